@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats/nats-server
+export NATS_SERVER_BIN
+
+.PHONY: demo test lint
+
+demo: .venv/.runtime $(NATS_SERVER_BIN)
+	$(BIN)/protolink-bus demo
+
+test: .venv/.dev $(NATS_SERVER_BIN)
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.runtime
+
+$(CURDIR)/.tools/nats/nats-server:
+	scripts/nats-server $(@D)

@@ -1,0 +1,1 @@
+"""The `protolink-bus` command."""

@@ -1,0 +1,132 @@
+"""A function's parameters as JSON Schema, and the check of arguments against them."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from protolink_bus.errors import InvalidArgumentsError, UsageError
+
+
+class Injected:
+    """A parameter of this type is filled in by the runtime, and hidden from callers. `Run` is one."""
+
+    __slots__ = ()
+
+
+class _Untitled(GenerateJsonSchema):
+    """Titles only repeat the names, and cost tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str, declared: Mapping[str, Any] | None = None) -> None:
+        self.name = name
+        try:
+            signature = inspect.signature(function, eval_str=True)
+        except NameError as error:
+            raise UsageError(f"The annotations of tool {name!r} cannot be read: {error}.") from None
+        doc = docstring_parser.parse(inspect.getdoc(function.func if isinstance(function, partial) else function) or "")
+        self.summary = (doc.description or "").strip()
+        parameters = dict(signature.parameters)
+        self.run_parameter = next((key for key, each in parameters.items() if _is_injected(each.annotation)), None)
+        parameters.pop(self.run_parameter or "", None)
+        self.returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
+        self.output_schema = _output_schema(self.returns)
+        self.validate: Callable[[Mapping[str, Any]], dict[str, Any]]
+        if declared is not None and _is_json_schema(declared):
+            self.input_schema = dict(declared)
+            self.validate = self._check_schema
+            self._checker: Any = None
+            return
+        if declared is not None:
+            parameters = {
+                key: parameters.get(key, inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY)).replace(
+                    annotation=kind
+                )
+                for key, kind in declared.items()
+            }
+        self._model(parameters, {each.arg_name: each.description for each in doc.params})
+        self.validate = self._check_model
+
+    def _model(self, parameters: dict[str, inspect.Parameter], notes: dict[str, str | None]) -> None:
+        # Fields go by alias, since a parameter may have a name that pydantic keeps for itself, such as `json`.
+        fields: dict[str, Any] = {}
+        self._names: dict[str, str] = {}
+        takes_more = False
+        for key, each in parameters.items():
+            if each.kind is each.VAR_KEYWORD:
+                takes_more = True
+            elif each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY):
+                raise UsageError(f"Tool {self.name!r} is called by keyword, so it cannot have the parameter {each}.")
+            else:
+                note: dict[str, Any] = {"description": notes[key]} if notes.get(key) else {}
+                kind = Any if each.annotation is each.empty else each.annotation
+                default = ... if each.default is each.empty else each.default
+                self._names[field := f"field_{len(fields)}"] = key
+                fields[field] = (Annotated[kind, pydantic.Field(alias=key, **note)], default)
+        config = pydantic.ConfigDict(extra="allow" if takes_more else "forbid")
+        try:
+            model = pydantic.create_model("Arguments", __config__=config, **fields)
+            self.input_schema = model.model_json_schema(schema_generator=_Untitled)
+        except pydantic.PydanticUserError as error:
+            raise UsageError(f"The parameters of tool {self.name!r} are not JSON types: {error.message}") from None
+        del self.input_schema["title"]
+        self._parse = model.__pydantic_validator__.validate_python
+
+    def _check_model(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            checked = self._parse(args)
+        except pydantic.ValidationError as error:
+            raise InvalidArgumentsError(f"Wrong arguments for tool {self.name!r}: {describe(error)}") from None
+        names = self._names
+        return {names[field]: value for field, value in checked.__dict__.items()} | (checked.__pydantic_extra__ or {})
+
+    def _check_schema(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        self._checker = self._checker or schema_checker(self.input_schema)
+        if problems := self._checker(dict(args)):
+            raise InvalidArgumentsError(f"Wrong arguments for tool {self.name!r}: {problems}")
+        return dict(args)
+
+
+def describe(error: pydantic.ValidationError) -> str:
+    """One line that names each wrong field, and repeats no value."""
+    return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['msg']}" for each in error.errors()[:10])
+
+
+def schema_checker(schema: Mapping[str, Any]) -> Callable[[Any], str]:
+    """A function that says what is wrong with a value, or gives "" if it fits the JSON Schema."""
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    # An empty registry: a schema's `$ref` must never make this process fetch a URL.
+    validator = validator_for(schema)(schema, registry=Registry())
+
+    def check(value: Any) -> str:
+        found = list(validator.iter_errors(value))[:10]
+        return "; ".join(f"{'.'.join(map(str, each.path)) or 'value'}: {each.message[:200]}" for each in found)
+
+    return check
+
+
+def _is_injected(annotation: Any) -> bool:
+    options = typing.get_args(annotation) if type(None) in typing.get_args(annotation) else (annotation,)
+    return any(inspect.isclass(each) and issubclass(each, Injected) for each in options)
+
+
+def _is_json_schema(declared: Mapping[str, Any]) -> bool:
+    return all(isinstance(value, str | int | float | list | dict | None) for value in declared.values())
+
+
+def _output_schema(returns: Any) -> dict[str, Any] | None:
+    try:
+        return pydantic.TypeAdapter(returns).json_schema(mode="serialization", schema_generator=_Untitled) or None
+    except pydantic.PydanticUserError:
+        return None

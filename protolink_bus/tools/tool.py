@@ -1,0 +1,105 @@
+"""A function made callable by models and other agents."""
+
+import asyncio
+import contextvars
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
+
+from protolink_bus.errors import ToolError, UsageError
+from protolink_bus.tools.signature import Signature
+
+# The worker's slots bound the threads. A smaller pool would queue a call behind slow ones.
+_threads = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="protolink-tool")
+
+
+async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a sync one off the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    result = await asyncio.get_running_loop().run_in_executor(_threads, call)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Tool:
+    """A sync or async function, with its schema taken from its signature and docstring.
+
+    A parameter annotated `Run` is filled in by the runtime. `input_schema` is JSON Schema, or a map of names to types.
+    Only an `idempotent` tool is run again after a crash. For any other, `reconcile` may find out what happened: it
+    returns the result, or raises `OutcomeUnknownError`. `preview` shows an approver what the call would do.
+    Both take the tool's arguments.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        input_schema: Mapping[str, Any] | None = None,
+        output_schema: dict[str, Any] | None = None,
+        tags: Sequence[str] = (),
+        examples: Sequence[Any] = (),
+        capabilities: Sequence[str] = (),
+        idempotent: bool = False,
+        timeout: float | None = None,
+        preview: Callable[..., Any] | None = None,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name: str = name or str(getattr(function, "__name__", ""))
+        if not re.fullmatch(r"[^\x00-\x1f]{1,128}", self.name) or self.name == "<lambda>":
+            raise UsageError(f"A tool needs a name of 1 to 128 printable characters, not {self.name!r}: pass name=.")
+        if isinstance(capabilities, str) or isinstance(tags, str):
+            raise UsageError(f"The capabilities and tags of tool {self.name!r} are lists, not one string.")
+        self.function = function
+        self.signature = Signature(function, self.name, input_schema)
+        self.description = self.signature.summary if description is None else description
+        self.input_schema = self.signature.input_schema
+        self.output_schema = output_schema or self.signature.output_schema
+        self.tags = tuple(tags)
+        self.examples = tuple(examples)
+        self.capabilities = tuple(capabilities)
+        self.idempotent = idempotent
+        self.timeout = timeout
+        self.preview = preview
+        self.reconcile = reconcile
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The function's keyword arguments for these JSON ones. Raises `InvalidArgumentsError`."""
+        return self.signature.validate(args)
+
+    async def call(self, kwargs: dict[str, Any], run: object = None) -> Any:
+        """Run the function on validated arguments."""
+        if self.signature.run_parameter:
+            kwargs = {**kwargs, self.signature.run_parameter: run}
+        if self.timeout is None:
+            return await call_function(self.function, **kwargs)
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                return await call_function(self.function, **kwargs)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise ToolTimeoutError(f"Tool {self.name!r} did not finish within {self.timeout:g} s.") from None
+
+
+class ToolTimeoutError(ToolError):
+    """A tool was given up on. Its effect may still have happened."""
+
+    code = "tool_timeout"
+
+
+@runtime_checkable
+class ToolSource(Protocol):
+    """Tools that exist only while something is open, such as those of an MCP server."""
+
+    def open(self) -> AbstractAsyncContextManager[Sequence[Tool]]: ...
