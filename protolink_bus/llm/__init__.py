@@ -1,1 +1,24 @@
 """Language models behind one interface."""
+
+from protolink_bus.llm.base import LLM
+from protolink_bus.llm.chat import AGENT_CALL, Attachment, ChatMessage, Reply, Request, ToolCall, ToolSpec
+from protolink_bus.llm.factory import PROVIDERS, create_llm
+from protolink_bus.llm.mock import MockLLM
+from protolink_bus.llm.parser import parse_reply
+from protolink_bus.llm.retry import RetryPolicy
+
+__all__ = [
+    "AGENT_CALL",
+    "LLM",
+    "PROVIDERS",
+    "Attachment",
+    "ChatMessage",
+    "MockLLM",
+    "Reply",
+    "Request",
+    "RetryPolicy",
+    "ToolCall",
+    "ToolSpec",
+    "create_llm",
+    "parse_reply",
+]

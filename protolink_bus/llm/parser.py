@@ -1,0 +1,176 @@
+"""From the text that a model wrote to tool calls, an answer, or a problem to send back to it."""
+
+import re
+from typing import Any
+
+from protolink_bus.llm.chat import AGENT_CALL, ChatMessage, Reply, Request, ToolCall
+from protolink_bus.llm.lenient_json import dump, load_object, load_strict_object, object_end
+
+EMPTY = "Your reply was empty. Answer, or call a tool."
+CUT_OFF = "Your reply was cut off before its end, so nothing was run. Send it again, shorter."
+MALFORMED = "Your reply was not a valid action, so nothing was run. Send it again as one complete JSON object."
+AMBIGUOUS = "Your reply held several different actions, so nothing was run. Send only the one that you mean."
+
+THINKING = re.compile(r"\s*<(think|thinking)>")
+_LANDMARK = re.compile(r"""\{(?=\s*+(?:["']|\w++\s*+:|//))|(?<!`)</think(?:ing)?>""")
+_END_OF_THINKING = re.compile(r"^</think(?:ing)?>", re.MULTILINE)
+_TYPED_ACTION = re.compile(r"""\btype["']?\s*+:\s*+["']?(?:tool_call|agent_call|final)\b""")
+_UNTYPED_CALL = re.compile(r"""\{\s*+["']?(?:type|name|tool|function|tool_calls)["']?\s*+(?::|$)""")
+_CALL_TAG = re.compile(r"(?<!`)(?:<tool_call>|\[TOOL_CALLS\]|<function=)")
+_WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|TOOL_CALLS)*+")
+_ARGUMENT_KEYS = ("args", "arguments", "parameters", "input")
+_CALL_KEYS = {"type", "id", "thought", "name", "tool", *_ARGUMENT_KEYS}
+
+_Call = tuple[str, dict[str, Any]]
+_Action = str | list[_Call]
+"""An answer, or calls."""
+
+
+class _UnusableError(Exception):
+    """Its message is for the model."""
+
+
+def parse_reply(text: str, request: Request) -> Reply:
+    """Read a reply in the JSON-action protocol. Text that holds no action is the answer."""
+    try:
+        whole = load_strict_object(text) if text.startswith("{") else None
+        action = _search(text, request) if whole is None else _action(whole, request)
+        if isinstance(action, list):
+            number = request.call_number
+            calls = [ToolCall(f"call_{number}_{index}", name, args) for index, (name, args) in enumerate(action)]
+            return Reply(ChatMessage("assistant", tool_calls=calls))
+        answer = text if action is None else action
+        if not answer or answer.isspace():
+            raise _UnusableError(EMPTY)
+        return Reply(ChatMessage("assistant", answer if request.output_schema is None else bare_json(answer)))
+    except _UnusableError as problem:
+        return Reply(ChatMessage("assistant", text), problem=str(problem))
+
+
+def without_thinking(text: str) -> str | None:
+    """What follows a leading block of thinking. None if that block never ends."""
+    if opened := THINKING.match(text):
+        _, closed, rest = text.partition(f"</{opened[1]}>")
+        return rest.lstrip() if closed else None
+    return text
+
+
+def bare_json(answer: str) -> str:
+    """A typed answer without the code fence that models like to put around it."""
+    fenced = re.fullmatch(r"```(?:json)?(.*)```", answer.strip(), re.DOTALL)
+    return fenced[1].strip() if fenced else answer
+
+
+def _search(reply: str, request: Request) -> _Action:
+    """Find the action among thinking, prose, fences and tags."""
+    text = without_thinking(reply)
+    if text is None:
+        raise _UnusableError(CUT_OFF)
+    found: list[_Action] = []
+    problem = None
+    side_by_side = True
+    begin = position = last_end = 0
+    while landmark := _LANDMARK.search(text, position):
+        start = landmark.start()
+        end = object_end(text, start) if landmark[0] == "{" else None
+        if end is None:
+            # Some chat templates open the thinking themselves, so only its end shows. All before it was a draft.
+            closing = _END_OF_THINKING.search(text, start) if landmark[0] == "{" else landmark
+            if closing is None:
+                problem = CUT_OFF if _meant_as_action(text, start, len(text), request) else problem
+                break
+            found, problem, side_by_side = [], None, True
+            begin = position = closing.end()
+            continue
+        position = end
+        try:
+            value = load_object(text[start:end])
+            if value is None and _meant_as_action(text, start, end, request):
+                problem = MALFORMED
+            if value is not None and (action := _action(value, request)) is not None:
+                side_by_side = side_by_side and (not found or bool(_WRAPPING.fullmatch(text, last_end, start)))
+                found.append(action)
+                last_end = end
+        except _UnusableError as error:
+            problem = str(error)
+    if problem:
+        raise _UnusableError(problem)
+    if found:
+        return _choose(found, side_by_side)
+    if request.tools and (_CALL_TAG.search(text, begin) or text[begin:].strip() == "{"):
+        raise _UnusableError(MALFORMED)
+    return text[begin:].lstrip() if begin else text
+
+
+def _choose(found: list[_Action], side_by_side: bool) -> _Action:
+    """Calls side by side are parallel calls. With prose between them, one may be an example or a rejected idea."""
+    if side_by_side and all(isinstance(action, list) for action in found):
+        return [call for action in found if isinstance(action, list) for call in action]
+    if any(action != found[0] for action in found):
+        raise _UnusableError(AMBIGUOUS)
+    return found[0]
+
+
+def _meant_as_action(text: str, start: int, end: int, request: Request) -> bool:
+    if _TYPED_ACTION.search(text, start, end):
+        return True
+    if not request.tools:
+        return False
+    if _WRAPPING.fullmatch(text, 0, start):
+        return True
+    return bool(_UNTYPED_CALL.match(text, start, end)) and any(tool.name in text[start:end] for tool in request.tools)
+
+
+def _action(value: dict[str, Any], request: Request) -> _Action | None:
+    """None for an object that is only data."""
+    kind = value.get("type")
+    if kind == "tool_call":
+        return [_call(value)]
+    if kind == "final":
+        content = value.get("content")
+        if content is None:
+            raise _UnusableError('A "final" action needs its answer in "content".')
+        return content if isinstance(content, str) else dump(content)
+    if kind == AGENT_CALL:
+        args = {key: value[key] for key in ("agent", "action", "prompt", "tool") if value.get(key) is not None}
+        args.setdefault("action", "tool_call" if "tool" in args else "infer")
+        if args["action"] == "tool_call":
+            args["args"] = _arguments(value)
+        return [(AGENT_CALL, args)]
+    if not request.tools:
+        return None
+    # Models fall back on the shapes that they were trained on.
+    listed = value.get("tool_calls")
+    entries = listed if isinstance(listed, list) and listed else [value]
+    entries = [entry.get("function", entry) if isinstance(entry, dict) else entry for entry in entries]
+    return [_call(entry) for entry in entries] if all(_is_call(entry, request) for entry in entries) else None
+
+
+def _is_call(value: Any, request: Request) -> bool:
+    if not isinstance(value, dict) or not value.keys() <= _CALL_KEYS:
+        return False
+    name = value.get("tool") or value.get("name")
+    has_arguments = any(key in value for key in _ARGUMENT_KEYS)
+    if any(tool.name == name for tool in request.tools):
+        return has_arguments or request.output_schema is None
+    return isinstance(name, str) and has_arguments and request.output_schema is None
+
+
+def _call(value: dict[str, Any]) -> _Call:
+    name = value.get("tool") or value.get("name")
+    if not isinstance(name, str):
+        raise _UnusableError('A "tool_call" action needs the name of the tool in "tool".')
+    return name, _arguments(value)
+
+
+def _arguments(value: dict[str, Any]) -> dict[str, Any]:
+    for key in _ARGUMENT_KEYS:
+        if (args := value.get(key)) is not None:
+            args = load_object(args or "{}") if isinstance(args, str) else args
+            if not isinstance(args, dict):
+                raise _UnusableError(f'"{key}" must be a JSON object of argument names and values.')
+            return args
+    # Running the tool on its defaults would silently drop arguments that were put in the wrong place.
+    if stray := value.keys() - _CALL_KEYS - {"agent", "action", "prompt"}:
+        raise _UnusableError(f'Put the arguments ({", ".join(sorted(stray))}) inside "args".')
+    return {}
