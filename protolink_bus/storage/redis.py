@@ -4,6 +4,7 @@ Each entry is a hash that Redis expires itself. Beside them, a namespace has a s
 one of their deadlines for tidying the first, and a hash with the format and the last revision.
 """
 
+import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -79,7 +80,13 @@ class RedisStorage(ServerStorage["Redis"]):
     @asynccontextmanager
     async def _open(self) -> AsyncIterator["Redis"]:
         await self._load_driver("redis.asyncio", "redis")
-        from redis.asyncio import BlockingConnectionPool, Redis
+        from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
+
+        class TLSConnection(SSLConnection):
+            async def connect(self) -> None:
+                if not self.is_connected:  # the driver would load the system's certificates on the event loop
+                    await asyncio.to_thread(self.ssl_context.get)
+                await super().connect()  # type: ignore[no-untyped-call]
 
         # A pool made this way never sends a command again, which would make a put conflict with itself.
         pool = BlockingConnectionPool.from_url(
@@ -91,6 +98,8 @@ class RedisStorage(ServerStorage["Redis"]):
             socket_connect_timeout=CONNECT_SECONDS,
         )
         pool.connection_kwargs["decode_responses"] = False  # whatever a URL shared with other code says
+        if pool.connection_class is SSLConnection:
+            pool.connection_class = TLSConnection
         async with Redis.from_pool(pool) as client:
             check_format(int(await self._run(client, _GET_FORMAT) or FORMAT), self._place)
             yield client

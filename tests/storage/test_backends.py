@@ -3,8 +3,10 @@
 import asyncio
 import json
 import sqlite3
+import ssl
 import subprocess
 import sys
+import threading
 import traceback
 from contextlib import aclosing, closing
 
@@ -24,7 +26,7 @@ from protolink_bus.storage import (
     connected,
     json_files,
 )
-from tests.storage.servers import free_port
+from tests.storage.servers import Redis, free_port
 from tests.storage.waiting import until, until_gone
 
 
@@ -210,6 +212,28 @@ def test_a_garbled_url_is_refused_without_its_password(kind, scheme, rest):
     with pytest.raises(UsageError, match="Percent-encode") as caught:
         kind(f"{scheme}://{rest}")
     assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_redis_over_tls_checks_the_certificate_and_loads_it_off_the_loop(tmp_path, monkeypatch):
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    threads, create = set(), ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", lambda: threads.add(threading.current_thread()) or create())
+    server = Redis(tmp_path)
+    server.command[server.command.index("--port")] = "--tls-port"
+    server.command += ["--port", "0", "--tls-cert-file", "cert", "--tls-key-file", "key", "--tls-auth-clients", "no"]
+    server.start()
+    try:
+        url = server.url.replace("redis:", "rediss:")
+        with pytest.raises(StorageError, match="certificate verify failed"):
+            await RedisStorage(url).get("key")
+        async with aclosing(RedisStorage(f"{url}?ssl_ca_certs={tmp_path}/cert")) as storage:
+            revision = await storage.put("key", b"secret")
+            assert await storage.get("key") == (b"secret", revision)
+    finally:
+        server.stop()
+    assert threads
+    assert threading.main_thread() not in threads
 
 
 def test_a_place_that_would_be_misread_is_refused():
