@@ -3,13 +3,16 @@ BIN := $(CURDIR)/.venv/bin
 NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats/nats-server
 export NATS_SERVER_BIN
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-model
 
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
 
 test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres
 	$(BIN)/pytest $(ARGS)
+
+test-model: .venv/.dev $(NATS_SERVER_BIN)
+	$(BIN)/pytest -m real_model $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

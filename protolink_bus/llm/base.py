@@ -5,10 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack
 
+from msgspec.structs import replace
+
 from protolink_bus.errors import UsageError, suggest
-from protolink_bus.llm.chat import Reply, Request
+from protolink_bus.llm.actions import action_schema, as_text, instruct, schema_instruction
+from protolink_bus.llm.chat import ChatMessage, Reply, Request
+from protolink_bus.llm.errors import ToolsUnsupportedError
+from protolink_bus.llm.lenient_json import dump
+from protolink_bus.llm.parser import check_native, parse_reply
 from protolink_bus.llm.per_loop import PerLoop
 from protolink_bus.llm.retry import RetryPolicy
+from protolink_bus.llm.tokens import TokenFilter
 
 OnToken = Callable[[str], None]
 
@@ -45,11 +52,12 @@ class LLM(ABC):
 
     def __init__(self, model: str | None = None, **options: Unpack[Options]) -> None:
         self.model = model or self.model
+        check_names(self.provider, options, Options)
         for name, value in options.items():
-            if name not in Options.__annotations__:
-                raise UsageError(f"{self.provider} has no option {name!r}.{suggest(name, Options.__annotations__)}")
             if name in ("context_window", "max_concurrency") and not (value is None or _is_count(value)):
                 raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+            if name == "retry" and not isinstance(value, RetryPolicy):
+                raise UsageError(f"retry must be a RetryPolicy, not {value!r}.")
             setattr(self, name, value)
 
     def __repr__(self) -> str:
@@ -72,7 +80,48 @@ class LLM(ABC):
         """Close this event loop's connections. The model can still be used afterwards."""
 
     async def _attempt(self, request: Request, on_token: OnToken | None) -> Reply:
-        return await self.generate(request, on_token)
+        if self.supports_tool_calling is not False:
+            try:
+                return await self._ask(request, on_token, json_actions=False)
+            except ToolsUnsupportedError:
+                if self.supports_tool_calling or not request.tools:
+                    raise
+                self.supports_tool_calling = False
+        return await self._ask(request, on_token, json_actions=True)
+
+    async def _ask(self, request: Request, on_token: OnToken | None, *, json_actions: bool) -> Reply:
+        if json_actions:
+            schema = action_schema(request) if request.tools else request.output_schema
+            sent = Request(as_text(request), (), schema, request.call_number)
+        else:
+            sent = replace(request, messages=list(request.messages))
+            # Also where the API takes the schema: most servers enforce it without showing it to the model.
+            if request.output_schema is not None:
+                instruct(sent.messages, schema_instruction(request.output_schema))
+
+        tokens = on_token and TokenFilter(on_token, json_actions=json_actions, has_tools=bool(request.tools))
+        raw = await self.generate(sent, tokens.feed if tokens else None)
+        if raw.problem:
+            reply = Reply(ChatMessage("assistant", raw.message.content), problem=raw.problem)
+        else:
+            reply = parse_reply(raw.message.content, request) if json_actions else check_native(raw.message, request)
+        # A server that reports no usage must not make a token budget endless.
+        reply.input_tokens = raw.input_tokens or estimate_tokens(sent.messages)
+        reply.output_tokens = raw.output_tokens or estimate_tokens([raw.message])
+        reply.cached_tokens = raw.cached_tokens
+        if tokens:
+            tokens.finish(reply)
+        return reply
+
+
+def check_names(provider: str, options: Mapping[str, object], known: type) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        hint = suggest(name, known.__annotations__)
+        raise UsageError(f"{provider} has no option {name!r}.{hint} Sampling settings go in model_params.")
+
+
+def estimate_tokens(messages: list[ChatMessage]) -> int:
+    return sum([len(m.content) + (len(dump(m.tool_calls)) if m.tool_calls else 0) for m in messages]) // 4 + 1
 
 
 def _is_count(value: object) -> bool:

@@ -63,3 +63,5 @@ class Reply(Struct, omit_defaults=True):
     output_tokens: int = 0
     problem: str | None = None
     """What to tell the model about a reply that was cut off, empty or malformed. Such a reply has no calls."""
+    cached_tokens: int = 0
+    """How many of the input tokens came from the provider's prompt cache."""

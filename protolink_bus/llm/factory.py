@@ -1,19 +1,35 @@
 """Models by name."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from protolink_bus.errors import UsageError, suggest
 from protolink_bus.llm.base import LLM
 from protolink_bus.llm.mock import MockLLM
+from protolink_bus.llm.providers.anthropic import AnthropicLLM
+from protolink_bus.llm.providers.compatible import DIALECTS, OpenAICompatibleLLM
+from protolink_bus.llm.providers.llama_cpp import LlamaCppLLM
+from protolink_bus.llm.providers.ollama import OllamaLLM
+from protolink_bus.llm.providers.openai import OpenAILLM
 
-PROVIDERS = {"mock": MockLLM}
+PROVIDERS: dict[str, Callable[..., LLM]] = {
+    "mock": MockLLM,
+    "openai": OpenAILLM,
+    "anthropic": AnthropicLLM,
+    "ollama": OllamaLLM,
+    "llama.cpp-local": LlamaCppLLM,
+    **{name: partial(OpenAICompatibleLLM, provider=name) for name in DIALECTS},
+}
+"""What `create_llm` can make. Add your own under a lower-case name."""
 
 
 def create_llm(provider: str, model: str | None = None, **options: Any) -> LLM:
-    """`create_llm("ollama", model="gemma3")`, or `create_llm("ollama:gemma3")`."""
-    name, _, named_model = provider.strip().partition(":")
+    """`create_llm("ollama", model="gemma3")`, or `create_llm("ollama:gemma3")`. An option of None is left unset."""
+    name, _, named_model = (part.strip() for part in provider.partition(":"))
     if name.lower() not in PROVIDERS:
         raise UsageError(f"There is no model provider {name!r}.{suggest(name, PROVIDERS)}")
     if model and named_model and model != named_model:
         raise UsageError(f"Two models were named: {named_model!r} and {model!r}.")
-    return PROVIDERS[name.lower()](model=model or named_model or None, **options)
+    given = {key: value for key, value in options.items() if value is not None}
+    return PROVIDERS[name.lower()](model=model or named_model or None, **given)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from protolink_bus.errors import UsageError
 from protolink_bus.llm.actions import as_text
-from protolink_bus.llm.base import LLM, OnToken, Options
+from protolink_bus.llm.base import LLM, OnToken, Options, estimate_tokens
 from protolink_bus.llm.chat import ChatMessage, Reply, Request
 from protolink_bus.llm.lenient_json import dump
 from protolink_bus.llm.parser import parse_reply
@@ -64,7 +64,7 @@ class MockLLM(LLM):
         text = entry if isinstance(entry, str) else "" if entry is None else dump(entry)
 
         reply = parse_reply(text, request)
-        reply.input_tokens = sum([len(message.content) for message in messages]) // 4 + 1
+        reply.input_tokens = estimate_tokens(messages)
         reply.output_tokens = len(text) // 4 + 1
         if on_token and reply.message.content and not reply.problem:
             *words, last = reply.message.content.split(" ")

@@ -2,6 +2,9 @@
 
 import re
 from typing import Any
+from uuid import uuid4
+
+from msgspec.structs import replace
 
 from protolink_bus.llm.chat import AGENT_CALL, ChatMessage, Reply, Request, ToolCall
 from protolink_bus.llm.lenient_json import dump, load_object, load_strict_object, object_end
@@ -12,7 +15,8 @@ MALFORMED = "Your reply was not a valid action, so nothing was run. Send it agai
 AMBIGUOUS = "Your reply held several different actions, so nothing was run. Send only the one that you mean."
 
 THINKING = re.compile(r"\s*<(think|thinking)>")
-_LANDMARK = re.compile(r"""\{(?=\s*+(?:["']|\w++\s*+:|//))|(?<!`)</think(?:ing)?>""")
+_OBJECT = re.compile(r"""\{(?=\s*+(?:["']|\w++\s*+:|//))""")
+_OBJECT_OR_END_OF_THINKING = re.compile(rf"{_OBJECT.pattern}|(?<!`)</think(?:ing)?>")
 _END_OF_THINKING = re.compile(r"^</think(?:ing)?>", re.MULTILINE)
 _TYPED_ACTION = re.compile(r"""\btype["']?\s*+:\s*+["']?(?:tool_call|agent_call|final)\b""")
 _UNTYPED_CALL = re.compile(r"""\{\s*+["']?(?:type|name|tool|function|tool_calls)["']?\s*+(?::|$)""")
@@ -42,12 +46,37 @@ def parse_reply(text: str, request: Request) -> Reply:
         answer = text if action is None else action
         if not answer or answer.isspace():
             raise _UnusableError(EMPTY)
-        return Reply(ChatMessage("assistant", answer if request.output_schema is None else bare_json(answer)))
+        return Reply(ChatMessage("assistant", answer if request.output_schema is None else _bare_json(answer)))
     except _UnusableError as problem:
         return Reply(ChatMessage("assistant", text), problem=str(problem))
 
 
-def without_thinking(text: str) -> str | None:
+def check_native(message: ChatMessage, request: Request) -> Reply:
+    """Read a reply from a model with native tools."""
+    text = _without_thinking(message.content)
+    if text is None:
+        return Reply(ChatMessage("assistant", message.content), problem=CUT_OFF)
+    if message.tool_calls:
+        calls: dict[str, ToolCall] = {}
+        for call in message.tool_calls:
+            call_id = call.id if call.id and call.id not in calls else f"call_{uuid4().hex[:16]}"
+            calls[call_id] = replace(call, id=call_id)
+        return Reply(replace(message, content=text, tool_calls=list(calls.values())))
+    if not (bare := text.strip()):
+        return Reply(ChatMessage("assistant"), problem=EMPTY)
+    if request.tools:
+        # A server leaves in the text any call that it did not recognise. One that is only quoted stays text.
+        if _CALL_TAG.match(bare) or bare.endswith("</tool_call>"):
+            return parse_reply(bare, request)
+        whole = load_strict_object(bare)
+        if whole and any(key in whole for key in _ARGUMENT_KEYS) and _is_call(whole, request):
+            reply = parse_reply(bare, request)
+            if any(call.name == tool.name for call in reply.message.tool_calls for tool in request.tools):
+                return reply
+    return Reply(replace(message, content=text if request.output_schema is None else _bare_json(text)))
+
+
+def _without_thinking(text: str) -> str | None:
     """What follows a leading block of thinking. None if that block never ends."""
     if opened := THINKING.match(text):
         _, closed, rest = text.partition(f"</{opened[1]}>")
@@ -55,7 +84,7 @@ def without_thinking(text: str) -> str | None:
     return text
 
 
-def bare_json(answer: str) -> str:
+def _bare_json(answer: str) -> str:
     """A typed answer without the code fence that models like to put around it."""
     fenced = re.fullmatch(r"```(?:json)?(.*)```", answer.strip(), re.DOTALL)
     return fenced[1].strip() if fenced else answer
@@ -63,20 +92,20 @@ def bare_json(answer: str) -> str:
 
 def _search(reply: str, request: Request) -> _Action:
     """Find the action among thinking, prose, fences and tags."""
-    text = without_thinking(reply)
+    text = _without_thinking(reply)
     if text is None:
         raise _UnusableError(CUT_OFF)
     found: list[_Action] = []
     problem = None
     side_by_side = True
     begin = position = last_end = 0
-    while landmark := _LANDMARK.search(text, position):
+    while landmark := (_OBJECT if begin else _OBJECT_OR_END_OF_THINKING).search(text, position):
         start = landmark.start()
         end = object_end(text, start) if landmark[0] == "{" else None
         if end is None:
             # Some chat templates open the thinking themselves, so only its end shows. All before it was a draft.
             closing = _END_OF_THINKING.search(text, start) if landmark[0] == "{" else landmark
-            if closing is None:
+            if closing is None or begin:
                 problem = CUT_OFF if _meant_as_action(text, start, len(text), request) else problem
                 break
             found, problem, side_by_side = [], None, True
@@ -97,7 +126,8 @@ def _search(reply: str, request: Request) -> _Action:
         raise _UnusableError(problem)
     if found:
         return _choose(found, side_by_side)
-    if request.tools and (_CALL_TAG.search(text, begin) or text[begin:].strip() == "{"):
+    barely_begun = text.rstrip().endswith("{") and _WRAPPING.fullmatch(text, begin, text.rindex("{"))
+    if request.tools and (barely_begun or _CALL_TAG.search(text, begin)):
         raise _UnusableError(MALFORMED)
     return text[begin:].lstrip() if begin else text
 

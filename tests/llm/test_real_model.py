@@ -1,0 +1,108 @@
+"""The four wire APIs against a real server and a real model."""
+
+import asyncio
+import json
+
+import jsonschema
+import pytest
+
+from protolink_bus.errors import ModelError
+from protolink_bus.llm import ChatMessage, ContextOverflowError, Request, ToolSpec, create_llm
+from protolink_bus.llm.parser import CUT_OFF
+
+pytestmark = pytest.mark.real_model
+
+APIS = ["openai", "openai-compatible", "anthropic", "ollama"]
+NUMBERS = {"a": {"type": "integer"}, "b": {"type": "integer"}}
+ADD = ToolSpec("add", "Add two numbers.", {"type": "object", "properties": NUMBERS, "required": ["a", "b"]})
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Oslo"]}, "is_capital": {"type": "boolean"}},
+    "required": ["city", "is_capital"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture
+async def model(local_model):
+    made = []
+
+    def make(provider, name="smollm2", params=(), **options):
+        params = {"temperature": 0, "max_tokens": 100, **dict(params)}
+        options = {"context_window": 4096, **options}
+        made.append(create_llm(provider, name, base_url=local_model, model_params=params, **options))
+        return made[-1]
+
+    yield make
+    for llm in made:
+        await llm.aclose()
+
+
+def asking(prompt, *args):
+    return Request([ChatMessage("system", "You are a helpful assistant."), ChatMessage("user", prompt)], *args)
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_plain_and_streamed_answers(model, api):
+    llm, request, tokens = model(api), asking("What is the capital of France?"), []
+    plain, streamed = await llm.respond(request), await llm.respond(request, tokens.append)
+    assert "Paris" in plain.message.content and plain.problem is None
+    assert len(tokens) > 2 and "".join(tokens) == streamed.message.content
+    assert plain.input_tokens > 10 and plain.output_tokens > 2
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_tool_round_trip(model, api):
+    llm, request = model(api), asking("Add 17 and 25.", (ADD,))
+    reply = await llm.respond(request)
+    [call] = reply.message.tool_calls
+    assert (call.name, call.args) == ("add", {"a": 17, "b": 25})
+    request.messages += [reply.message, ChatMessage("tool", "42", call_id=call.id, name="add")]
+    answer = await llm.respond(request)
+    assert "42" in answer.message.content and not answer.message.tool_calls
+
+
+@pytest.mark.parametrize("api", ["openai", "openai-compatible", "ollama"])
+async def test_output_is_bound_to_the_schema(model, api):
+    reply = await model(api).respond(asking("Name the capital of France.", (), CITY))
+    jsonschema.validate(json.loads(reply.message.content), CITY)
+
+
+@pytest.mark.parametrize("api", ["openai-compatible", "ollama"])
+async def test_json_actions_are_constrained(model, api):
+    reply = await model(api, supports_tool_calling=False).respond(asking("Add 17 and 25.", (ADD,), CITY))
+    assert reply.problem is None
+    for call in reply.message.tool_calls:
+        jsonschema.validate(call.args, ADD.parameters)
+    if not reply.message.tool_calls:
+        jsonschema.validate(json.loads(reply.message.content), CITY)
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_cut_off_reply_is_no_answer(model, api):
+    reply = await model(api, params={"max_tokens": 3}).respond(asking("Tell a long story."))
+    assert reply.problem == CUT_OFF
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_an_unknown_model_is_named_and_not_retried(model, api):
+    with pytest.raises(ModelError, match=r"404.*absent") as raised:
+        await model(api, "absent").respond(asking("Hello"))
+    assert not raised.value.retryable
+
+
+@pytest.mark.parametrize("turns", [1, 300])
+async def test_ollama_never_cuts_the_input(model, turns):
+    messages = [ChatMessage(("user", "assistant")[turn % 2], "word " * (6000 // turns)) for turn in range(turns)]
+    with pytest.raises(ContextOverflowError):
+        await model("ollama").respond(Request([*messages, ChatMessage("user", "Hello")]))
+
+
+async def test_a_cancelled_stream_frees_the_server(model):
+    llm, started = model("ollama", params={"max_tokens": 4000}), asyncio.Event()
+    story = asyncio.create_task(llm.respond(asking("Count from 1 to 2000."), lambda _: started.set()))
+    await started.wait()
+    story.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await story
+    assert "Paris" in (await llm.respond(asking("What is the capital of France?"))).message.content
