@@ -15,10 +15,10 @@ MALFORMED = "Your reply was not a valid action, so nothing was run. Send it agai
 AMBIGUOUS = "Your reply held several different actions, so nothing was run. Send only the one that you mean."
 
 THINKING = re.compile(r"\s*<(think|thinking)>")
-_OBJECT = re.compile(r"""\{(?=\s*+(?:["']|\w++\s*+:|//))""")
+_OBJECT = re.compile(r"""\{(?=\s*+(?:["'\u201c]|\w++\s*+:|//))""")
 _OBJECT_OR_END_OF_THINKING = re.compile(rf"{_OBJECT.pattern}|(?<!`)</think(?:ing)?>")
 _END_OF_THINKING = re.compile(r"^</think(?:ing)?>", re.MULTILINE)
-_TYPED_ACTION = re.compile(r"""\btype["']?\s*+:\s*+["']?(?:tool_call|agent_call|final)\b""")
+_TYPED_ACTION = re.compile(r"""\btype["'\u201d]?\s*+:\s*+["'\u201c]?(?:tool_call|agent_call|final)\b""")
 _UNTYPED_CALL = re.compile(r"""\{\s*+["']?(?:type|name|tool|function|tool_calls)["']?\s*+(?::|$)""")
 _CALL_TAG = re.compile(r"(?<!`)(?:<tool_call>|\[TOOL_CALLS\]|<function=)")
 _WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|TOOL_CALLS)*+")
@@ -156,7 +156,7 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
     kind = value.get("type")
     if kind == "tool_call":
         return [_call(value)]
-    if kind == "final":
+    if kind in ("final", "final_answer"):
         content = value.get("content")
         if content is None:
             raise _UnusableError('A "final" action needs its answer in "content".')
@@ -177,17 +177,25 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
 
 
 def _is_call(value: Any, request: Request) -> bool:
-    if not isinstance(value, dict) or not value.keys() <= _CALL_KEYS:
+    """Whether an object with no action type is a call. It takes more to say so when the answer is to be JSON too."""
+    if not isinstance(value, dict):
         return False
-    name = value.get("tool") or value.get("name")
-    has_arguments = any(key in value for key in _ARGUMENT_KEYS)
-    if any(tool.name == name for tool in request.tools):
-        return has_arguments or request.output_schema is None
-    return isinstance(name, str) and has_arguments and request.output_schema is None
+    name = _tool_name(value)
+    signs = (
+        any(tool.name == name for tool in request.tools),
+        any(key in value for key in _ARGUMENT_KEYS),
+        value.keys() <= _CALL_KEYS,
+    )
+    return isinstance(name, str) and sum(signs) >= (2 if request.output_schema is None else 3)
+
+
+def _tool_name(value: dict[str, Any]) -> Any:
+    kind = value.get("type")
+    return value.get("tool") or value.get("name") or (None if kind == "tool_call" else kind)
 
 
 def _call(value: dict[str, Any]) -> _Call:
-    name = value.get("tool") or value.get("name")
+    name = _tool_name(value)
     if not isinstance(name, str):
         raise _UnusableError('A "tool_call" action needs the name of the tool in "tool".')
     return name, _arguments(value)

@@ -10,7 +10,7 @@ from protolink_bus.llm.parser import THINKING
 _LOOKAHEAD = 80
 _MARKUP = re.compile(r"[{<`\[]")
 _ACTION = re.compile(
-    r"""(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*(?:["']|\w+\s*:|//)|<tool_call>|\[TOOL_CALLS]|<function=|</think"""
+    r"""(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*(?:["'\u201c]|\w+\s*:|//)|<tool_call>|\[TOOL_CALLS]|<function=|</think"""
 )
 _FINAL = re.compile(r'(?:```(?:json)?\s*)?\{\s*"type"\s*:\s*"final"\s*,\s*"content"\s*:\s*"')
 # Up to the closing quote, or an escape (or pair of them) that has not all arrived.

@@ -1,4 +1,5 @@
 import json
+import re
 
 import jsonschema
 import pytest
@@ -64,6 +65,8 @@ def outcome(text):
         '{"type": "function", "name": "scale", "parameters": {"value": 3, "by": 4}}',
         '{"type": "tool_use", "id": "1", "name": "scale", "input": {"value": 3, "by": 4}}',
         '{"tool_calls": [{"type": "function", "function": {"name": "scale", "arguments": {"value": 3, "by": 4}}}]}',
+        '{"type": "scale", "args": {"value": 3, "by": 4}}',
+        '{"action": "tool_call", "tool": "scale", "args": {"value": 3, "by": 4}, "why": "asked"}',
         f"I will send {CALL}. Here it is: {CALL}",
     ],
 )
@@ -90,6 +93,7 @@ def test_the_ways_to_write_a_call(text):
         f"I could send {CALL} but {OTHER} is better.",
         f'{CALL}\n{{"type": "final", "content": "It is 12."}}',
         f"[{CALL}, {OTHER[:-5]}",
+        re.sub(r'"(\w+)"', "\u201c\\1\u201d", CALL),
         "<tool_call>scale(3, 4)</tool_call>",
         r'{"type": "final", "content": "\ud83d"}',
         pytest.param('{"type": "tool_call", "args": ' + "[" * 100_000 + "]" * 100_000 + "}", id="deep"),
@@ -110,6 +114,7 @@ def test_nothing_runs_and_nothing_is_answered(text):
         '{"type": "circle", "radius": 2}',
         f'{{"example": {CALL}}}',
         'The file starts with {"name": "app", and goes on.',
+        '{"name": "scale", "description": "Multiplies.", "calls": 3}',
         "[1, 2]",
     ],
 )

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import jsonschema
 import pytest
@@ -106,3 +107,43 @@ async def test_a_cancelled_stream_frees_the_server(model):
     with pytest.raises(asyncio.CancelledError):
         await story
     assert "Paris" in (await llm.respond(asking("What is the capital of France?"))).message.content
+
+
+async def test_a_model_that_takes_no_tools_is_found_out(model, local_model):
+    import ollama
+
+    template = (
+        "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+    )
+    async with ollama.AsyncClient(local_model) as client:
+        await client.create("toolless", from_="smollm2", template=template)
+    llm, tokens = model("ollama", "toolless"), []
+    reply = await llm.respond(asking("Add 17 and 25.", (ADD,)), tokens.append)
+    assert llm.supports_tool_calling is False and reply.problem is None
+    assert "".join(tokens) == reply.message.content
+
+
+async def test_llama_cpp_in_process(local_model):
+    pytest.importorskip("llama_cpp", reason="needs the llama-cpp extra, which is compiled when installed")
+    import ollama
+
+    async with ollama.AsyncClient(local_model) as client:
+        gguf = re.search(r"^FROM (.+)", (await client.show("smollm2")).modelfile, re.MULTILINE)[1]
+    params, load_params = {"temperature": 0, "max_tokens": 200}, {"n_threads": 1, "n_threads_batch": 1}
+    llm = create_llm("llama.cpp-local", gguf, context_window=1024, model_params=params, load_params=load_params)
+
+    started = asyncio.Event()
+    story = asyncio.create_task(llm.respond(asking("Tell a long story."), lambda _: started.set()))
+    await started.wait()
+    story.cancel()
+    tokens = []
+    reply = await llm.respond(asking("What is the capital of France?"), tokens.append)
+    assert story.cancelled() and "Paris" in reply.message.content == "".join(tokens)
+    assert reply.input_tokens > 10 and reply.output_tokens == len(tokens) > 2
+
+    typed = await llm.respond(asking("Name the capital of France.", (), CITY))
+    jsonschema.validate(json.loads(typed.message.content), CITY)
+    assert (await llm.respond(asking("Add 17 and 25.", (ADD,), CITY))).problem is None
+    with pytest.raises(ContextOverflowError):
+        await llm.respond(asking("word " * 2000))
+    await llm.aclose()
