@@ -1,0 +1,63 @@
+"""A tool: a built-in one, or the outline of one's own."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from ..fields import JsonObject, Section, form
+
+_CUSTOM = {"implementation": ["custom"]}
+
+
+class ToolConfig(Section):
+    """A built-in tool, or a function of your own."""
+
+    implementation: Annotated[Literal["builtin", "custom"], form("Implementation")] = "custom"
+    builtin: Annotated[
+        Literal["calculator", "current_datetime", "fetch_url", "web_search"],
+        form("Built-in tool", when={"implementation": ["builtin"]}),
+    ] = "calculator"
+    name: Annotated[str, form("Name", when=_CUSTOM, derived="{slug}")]
+    description: Annotated[str, form("Description", widget="text", when=_CUSTOM, derived="{label} tool.")]
+    input_schema: Annotated[JsonObject, form("Arguments", "A JSON Schema.", when=_CUSTOM)] = Field(
+        default={"type": "object", "additionalProperties": True}
+    )
+    capabilities: Annotated[
+        list[str], form("Capabilities", "What a policy judges, such as files.write.", when=_CUSTOM)
+    ] = Field(default=[])
+    response_template: Annotated[
+        str, form("Placeholder reply", "Returned until you write the code.", when=_CUSTOM, derived="{label} completed.")
+    ]
+    output_schema: Annotated[JsonObject, form("Result", "A JSON Schema.", group="Card", when=_CUSTOM)] = Field(
+        default={"type": "object"}
+    )
+    tags: Annotated[list[str], form("Tags", group="Card", when=_CUSTOM)] = Field(default=[])
+    examples: Annotated[list[Any], form("Examples", group="Card", when=_CUSTOM)] = Field(default=[])
+    args: Annotated[JsonObject, form("Sample arguments", "Never applied to a call.", group="Card", when=_CUSTOM)] = (
+        Field(default={})
+    )
+
+    @property
+    def tool_name(self) -> str:
+        """What a model calls it."""
+        return self.builtin if self.implementation == "builtin" else self.name
+
+    @field_validator("name")
+    @classmethod
+    def _custom_is_named(cls, name: str, info: ValidationInfo) -> str:
+        if info.data.get("implementation") == "custom" and not name.strip():
+            raise ValueError("must not be blank")
+        return name
+
+    @field_validator("input_schema", "output_schema")
+    @classmethod
+    def _is_json_schema(cls, schema: JsonObject, info: ValidationInfo) -> JsonObject:
+        from jsonschema import Draft202012Validator, SchemaError, validators
+
+        if info.data.get("implementation") == "custom":
+            known = isinstance(schema.get("$schema"), str)
+            try:
+                validators.validator_for(schema if known else {}, default=Draft202012Validator).check_schema(schema)
+            except SchemaError as error:
+                raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message[:200]}") from None
+        return schema

@@ -1,0 +1,97 @@
+"""What is allowed in a blueprint, but probably not what its author meant."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from .kinds.llm import MOCK_MODEL
+from .model import AgentNode, BaseNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
+from .problems import Problem, locate
+from .wiring import WiredAgent, WiredFlow, Wiring
+
+Notes = Iterator[tuple[str, str]]  # a config field, or "" for the whole node, and a message
+_TUNING = {
+    "agent": {"transport_options", "transport_config", "discovery_ttl", "registry_heartbeat_interval"},
+    "registry": {"transport_options", "transport_config", "entry_ttl_seconds", "verbosity"},
+}
+
+
+def find_warnings(wiring: Wiring) -> list[Problem]:
+    """Warnings block nothing."""
+    document = wiring.blueprint.to_json()
+    warnings = [
+        locate(document, ("nodes", index, *(("config", field) if field else ())), message)
+        for index, (name, node) in enumerate(wiring.nodes.items())
+        for field, message in _notes(wiring, name, node)
+    ]
+    graphs = [flow for flow in wiring.flows.values() if flow.entry]
+    transitions = {edge.id for flow in graphs for edge in wiring.edges_among(flow.members)}
+    for index, edge in enumerate(wiring.blueprint.edges):
+        between_agents = all(wiring.names[end] in wiring.agents for end in (edge.source, edge.target))
+        if edge.id not in transitions and (edge.condition or between_agents):
+            what = "has no effect" if between_agents else "its condition has no effect"
+            warnings.append(locate(document, ("edges", index), f"{what} unless both ends are members of one graph"))
+    return warnings
+
+
+def _notes(wiring: Wiring, name: str, node: Node) -> Notes:
+    for field, value in node.config.model_dump(include=_TUNING.get(node.kind, set()), exclude_defaults=True).items():
+        detail = f" ({', '.join(value)})" if isinstance(value, dict) else ""
+        yield field, f"{field}{detail} is not used: the bus has no such setting"
+    if node.kind in ("llm", "tool", "module") and not wiring.neighbours(node, BaseNode):
+        yield "", "is not attached to anything"
+    if node.kind == "llm" and node.config.provider != "mock" and node.config.model == MOCK_MODEL:
+        yield "model", f"{MOCK_MODEL} is the mock's model, not one of {node.config.provider}"
+    if node.kind in ("agent", "flow"):
+        yield from _ignored(wiring.neighbours(node, RegistryNode)[1:], "only the first registry counts")
+    if node.kind == "registry":
+        yield from _ignored(wiring.neighbours(node, ModuleNode)[1:], "only the first storage counts")
+    if node.kind == "agent":
+        yield from _agent_notes(wiring, wiring.agents[name])
+    if node.kind == "flow":
+        yield from _flow_notes(wiring, wiring.flows[name])
+
+
+def _ignored(nodes: list[LLMNode] | list[ToolNode] | list[ModuleNode] | list[RegistryNode], why: str) -> Notes:
+    if nodes:
+        yield "", f"ignores {', '.join(node.label for node in nodes)}: {why}"
+
+
+def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
+    node = agent.node
+    if agent.llm is None:
+        yield "", "has no model, so it takes tool calls but no prompts"
+    used = {part.id for part in (*agent.tools, *agent.modules)}
+    tools = [tool for tool in wiring.neighbours(node, ToolNode) if tool.id not in used]
+    modules = [module for module in wiring.neighbours(node, ModuleNode) if module.id not in used]
+    yield from _ignored(wiring.neighbours(node, LLMNode)[1:], "only the first model counts")
+    yield from _ignored(tools, "of tools with one name, only the last counts")
+    yield from _ignored(modules, "only the first module of that type counts")
+    first = next(other for other in wiring.nodes.values() if isinstance(other, AgentNode) and other.name == node.name)
+    if first is not node:
+        yield "name", f"has the same name as {first.label}, so its runtime name is {agent.name}"
+
+
+def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
+    def labels(names: list[str]) -> str:
+        return ", ".join(wiring.nodes[name].label for name in dict.fromkeys(names))
+
+    if not flow.members:
+        yield "", "has no members: join an agent or a flow to it"
+    if flow.routes and (hidden := [name for name in flow.members if name not in flow.routes.values()]):
+        yield "", f"can never choose {labels(hidden)}: a later route has the same key"
+    if flow.entry is None:
+        return
+    if flow.node.config.entry_node not in (None, flow.entry, wiring.nodes[flow.entry].id):
+        yield "entry_node", f"its entry is not a member, so it starts at {labels([flow.entry])}"
+    if unreached := [name for name in flow.members if name not in flow.transitions]:
+        yield "", f"never reaches {labels(unreached)}"
+    plain = Counter(wiring.names[edge.source] for edge in wiring.edges_among(flow.members) if not edge.condition)
+    if forked := [name for name, count in plain.items() if count > 1]:
+        yield "", f"follows only the last edge out of {labels(forked)}: put conditions on the others"
+    for edge in wiring.edges_among(flow.members):
+        inner, member = wiring.names[edge.source], wiring.names[edge.target]
+        inner, member = (inner, member) if inner in wiring.flows else (member, inner)
+        if inner in wiring.flows:
+            yield "", f"one of its transitions also makes {labels([member])} a member of {labels([inner])}"
+    if all(transition.otherwise for transition in flow.transitions.values()):
+        yield "", "never ends: put a condition on an edge of its loop"

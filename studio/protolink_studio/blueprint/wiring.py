@@ -1,0 +1,154 @@
+"""What the edges mean, worked out once for everything that reads a blueprint."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import pairwise
+from typing import TypeVar
+
+from .model import AgentNode, Blueprint, Condition, Edge, FlowNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
+from .names import slug, unique_names
+
+N = TypeVar("N")
+REPEATABLE_MODULES = ("knowledge", "telemetry")
+
+
+@dataclass(frozen=True)
+class WiredAgent:
+    """`modules` has all the knowledge and telemetry and the first of each other type. `peers` share its registry."""
+
+    name: str
+    node: AgentNode
+    llm: LLMNode | None
+    tools: tuple[ToolNode, ...]
+    modules: tuple[ModuleNode, ...]
+    registry: RegistryNode | None
+    peers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WiredRegistry:
+    name: str
+    node: RegistryNode
+    storage: ModuleNode | None
+
+
+@dataclass(frozen=True)
+class Transition:
+    """The way out of a graph member: the first case that holds, else `otherwise`, else the end."""
+
+    cases: tuple[tuple[Condition, str], ...] = ()
+    otherwise: str | None = None
+
+    @property
+    def targets(self) -> list[str]:
+        return [target for _, target in self.cases] + ([self.otherwise] if self.otherwise else [])
+
+
+@dataclass(frozen=True)
+class WiredFlow:
+    """Members are runtime names, in running order. `routes` is a router's. `entry` and `transitions` are a graph's,
+    and `transitions` has exactly the members that the entry leads to."""
+
+    name: str
+    node: FlowNode
+    members: tuple[str, ...]
+    registry: RegistryNode | None
+    routes: Mapping[str, str]
+    entry: str | None
+    transitions: Mapping[str, Transition]
+
+
+class Wiring:
+    """A blueprint, resolved. `names` maps node ids to runtime names, which key everything else.
+
+    `flows` lists a nested flow before the flows that contain it.
+    """
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        names = list(unique_names(slug(node.name) or node.kind for node in blueprint.nodes))
+        self.names = {node.id: name for node, name in zip(blueprint.nodes, names, strict=True)}
+        self.nodes: dict[str, Node] = dict(zip(names, blueprint.nodes, strict=True))
+        self._links: dict[str, list[tuple[Edge, Node]]] = {node.id: [] for node in blueprint.nodes}
+        for edge in blueprint.edges:
+            self._links[edge.source].append((edge, self.nodes[self.names[edge.target]]))
+            self._links[edge.target].append((edge, self.nodes[self.names[edge.source]]))
+        nodes = self.nodes.items()
+        self.agents = {name: self._agent(name, node) for name, node in nodes if node.kind == "agent"}
+        self.registries = {
+            name: WiredRegistry(name, node, _first(self.neighbours(node, ModuleNode)))
+            for name, node in nodes
+            if node.kind == "registry"
+        }
+        flows = {name: self._flow(name, node) for name, node in nodes if node.kind == "flow"}
+        order = TopologicalSorter({name: flow.members for name, flow in flows.items()}).static_order()
+        self.flows = {name: flows[name] for name in order if name in flows}
+
+    def neighbours(self, node: Node, kind: type[N]) -> list[N]:
+        """The nodes of one kind that are joined to `node`, once each, in the order of the edges."""
+        return list({other.id: other for _, other in self._links[node.id] if isinstance(other, kind)}.values())
+
+    def member_edges(self, flow: FlowNode) -> list[tuple[Edge, Node]]:
+        links = [
+            (edge, other)
+            for edge, other in self._links[flow.id]
+            if other.kind == "agent" or (other.kind == "flow" and edge.source == flow.id)
+        ]
+        return sorted(links, key=lambda link: (link[0].order, link[0].id))
+
+    def edges_among(self, members: Iterable[str]) -> list[Edge]:
+        ids = {self.nodes[name].id for name in members}
+        return [edge for edge in self.blueprint.edges if edge.source in ids and edge.target in ids]
+
+    def _agent(self, name: str, node: AgentNode) -> WiredAgent:
+        modules: dict[tuple[str, str], ModuleNode] = {}
+        for module in self.neighbours(node, ModuleNode):
+            module_type = module.config.module_type
+            modules.setdefault((module_type, module.id if module_type in REPEATABLE_MODULES else ""), module)
+        tools = {tool.name: tool for tool in self.neighbours(node, ToolNode)}
+        registry = self._registry(node)
+        peers = [
+            self.names[other.id]
+            for other in (self.neighbours(registry, AgentNode) if registry else [])
+            if other is not node and other.config.advertise and self._registry(other) is registry
+        ]
+        llm = _first(self.neighbours(node, LLMNode))
+        return WiredAgent(name, node, llm, tuple(tools.values()), tuple(modules.values()), registry, tuple(peers))
+
+    def _registry(self, node: Node) -> RegistryNode | None:
+        return _first(self.neighbours(node, RegistryNode))
+
+    def _flow(self, name: str, node: FlowNode) -> WiredFlow:
+        links = self.member_edges(node)
+        members = tuple(self.names[member.id] for _, member in links)
+        routes, entry, transitions = {}, None, {}
+        if node.config.flow_type == "router":
+            for edge, member in links:
+                routes[slug(edge.label) or slug(member.name) or self.names[member.id]] = self.names[member.id]
+        if node.config.flow_type == "graph" and members:
+            wanted = node.config.entry_node or ""
+            entry = next((match for match in (self.names.get(wanted), wanted) if match in members), members[0])
+            transitions = self._transitions(list(dict.fromkeys(members)), str(entry))
+        return WiredFlow(name, node, members, self._registry(node), routes, entry, transitions)
+
+    def _transitions(self, members: list[str], entry: str) -> dict[str, Transition]:
+        edges = self.edges_among(members)
+        cases: dict[str, list[tuple[Condition, str]]] = {member: [] for member in members}
+        for edge in sorted(edges, key=lambda edge: (edge.order, edge.id)):
+            if edge.condition:
+                cases[self.names[edge.source]].append((edge.condition, self.names[edge.target]))
+        otherwise = {self.names[edge.source]: self.names[edge.target] for edge in edges if not edge.condition}
+        if not edges:
+            otherwise = dict(pairwise(members))
+        reached: dict[str, Transition] = {}
+        queue = [entry]
+        for member in queue:
+            if member not in reached:
+                reached[member] = Transition(tuple(cases[member]), otherwise.get(member))
+                queue += reached[member].targets
+        return reached
+
+
+def _first(items: Iterable[N]) -> N | None:
+    return next(iter(items), None)
