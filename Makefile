@@ -8,16 +8,17 @@ export NATS_SERVER_BIN
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
 
-test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres
+test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres .tools/chromium/chromium
 	$(BIN)/pytest $(ARGS)
 
 test-model: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/pytest -m real_model $(ARGS)
 
-lint: .venv/.dev
+lint: .venv/.dev studio/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	npm --prefix studio run --silent lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -35,3 +36,10 @@ $(CURDIR)/.tools/nats/nats-server:
 
 .tools/redis/redis-server .tools/postgres/postgres:
 	scripts/$(@F) $(@D)
+
+.tools/chromium/chromium: | .venv/.dev
+	scripts/chromium $(@D)
+
+studio/node_modules: studio/package-lock.json
+	npm --prefix studio ci --no-audit --no-fund
+	touch $@

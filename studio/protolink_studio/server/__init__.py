@@ -1,0 +1,7 @@
+"""The web server of the dashboard and the Studio."""
+
+from .app import create_app, listen
+from .process import ProjectProcess
+from .studio_api import Generated, Generator
+
+__all__ = ["Generated", "Generator", "ProjectProcess", "create_app", "listen"]

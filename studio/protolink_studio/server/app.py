@@ -1,0 +1,86 @@
+"""The aiohttp application: the page, its files and the API."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from yarl import URL
+
+from protolink_bus.errors import ConflictError, ProtolinkError, UsageError
+
+from ..blueprint import BlueprintError
+from ..blueprint.limits import MAX_BYTES
+from ..page import WEB, served_page
+from .guard import ForbiddenError, Guard, UnauthenticatedError, add_headers
+from .studio_api import Generator, StudioApi
+
+GUARD = web.AppKey("guard", Guard)
+VIEWS = ("registry", "runs", "telemetry", "chat", "studio")
+_STATUSES = {BlueprintError: 422, UsageError: 400, UnauthenticatedError: 401, ForbiddenError: 403, ConflictError: 409}
+
+
+def create_app(
+    *,
+    host: str = "127.0.0.1",
+    token: str | None = None,
+    allowed_hosts: Iterable[str] = (),
+    document: Any = None,
+    generator: Generator | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> web.Application:
+    """The app for one address. Routes that are added to it get its guard and its error format.
+
+    Off loopback it needs a `token`, and makes one if none is given. The editor opens on `document`, a blueprint's
+    JSON, which need not be valid yet. `generator` turns on Generate and Run, and `environment` is added to that
+    of the project that runs.
+    """
+    guard, studio = Guard(host, token, allowed_hosts), StudioApi(generator, environment or {})
+    html = served_page(studio.features, document)
+
+    async def page(_: web.Request) -> web.Response:
+        return web.Response(text=html, content_type="text/html")
+
+    app = web.Application(middlewares=[_errors_as_json, guard.check], client_max_size=MAX_BYTES + 1024)
+    app[GUARD] = guard
+    app.on_response_prepare.append(add_headers)
+    app.on_shutdown.append(lambda _: studio.process.stop())
+    app.add_routes(studio.routes())
+    app.router.add_get("/", page)
+    app.router.add_get(f"/{{view:(?:{'|'.join(VIEWS)})(?:/.*)?}}", page)
+    app.router.add_static("/static", WEB)
+    return app
+
+
+@asynccontextmanager
+async def listen(app: web.Application, port: int = 8765, view: str = "") -> AsyncIterator[str]:
+    """Serve the app while the block runs. Gives the link to open, with the token if one is needed."""
+    guard = app[GUARD]
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)  # an access log would hold the token
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, guard.host, port).start()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise UsageError(f"Cannot listen on {guard.host}:{port}: {reason}.") from None
+        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(guard.host, guard.host)
+        query = {"token": guard.token} if guard.token else {}
+        yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path=f"/{view}", query=query))
+    finally:
+        await runner.cleanup()
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPRequestEntityTooLarge:
+        return web.json_response({"code": "too_large", "error": "A request may have 1 MiB at most."}, status=413)
+    except ProtolinkError as error:
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        problems = [asdict(problem) for problem in error.problems] if isinstance(error, BlueprintError) else []
+        return web.json_response({"code": error.code, "error": str(error), "problems": problems}, status=status)

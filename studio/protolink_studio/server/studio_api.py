@@ -1,0 +1,108 @@
+"""The routes under /api/studio/."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from aiohttp import web
+
+from protolink_bus.errors import UsageError
+
+from ..blueprint import Blueprint, BlueprintError, Problem, Wiring, catalog, find_warnings, footprint
+from ..blueprint.validate import parse_document, validate_blueprint
+from .guard import require_loopback
+from .process import ProjectProcess
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A blueprint as a Python module. `warnings` are the generator's own, beyond those of `find_warnings`."""
+
+    filename: str
+    source: str
+    warnings: Sequence[Problem] = ()
+
+
+Generator = Callable[[Blueprint], Generated]
+
+
+class StudioApi:
+    """Requests carry a blueprint and never code: what runs is always generated here."""
+
+    def __init__(self, generator: Generator | None, environment: Mapping[str, str]) -> None:
+        self.process = ProjectProcess()
+        self.features = ["validate", "generate", "run"] if generator else ["validate"]
+        self._generator, self._environment = generator, environment
+
+    def routes(self) -> list[web.RouteDef]:
+        posts = [self.validate, self.stop, *([self.generate, self.run] if self._generator else [])]
+        return [
+            *(web.get(f"/api/studio/{handler.__name__}", handler) for handler in (self.catalog, self.status)),
+            *(web.post(f"/api/studio/{handler.__name__}", handler) for handler in posts),
+        ]
+
+    async def catalog(self, _: web.Request) -> web.Response:
+        return web.json_response(catalog())
+
+    async def validate(self, request: web.Request) -> web.Response:
+        """A report either way: an invalid blueprint is the normal state of one being edited."""
+        try:
+            report = await asyncio.to_thread(_report, await _blueprint(request))
+        except BlueprintError as error:
+            return web.json_response({"valid": False, "problems": [asdict(problem) for problem in error.problems]})
+        return web.json_response(report)
+
+    async def generate(self, request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(self._generate, await _blueprint(request)))
+
+    async def run(self, request: web.Request) -> web.Response:
+        require_loopback(request)
+        result = await asyncio.to_thread(self._generate, await _blueprint(request))
+        variables = [use["name"] for use in result["uses"] if use["resource"] == "environment"]
+        hidden = [value for name in variables if (value := self._environment.get(name) or os.environ.get(name))]
+        await self.process.start(result["source"], result["filename"], environment=self._environment, secrets=hidden)
+        return web.json_response({"generated": result, "status": self.process.status()})
+
+    async def status(self, request: web.Request) -> web.Response:
+        after = request.query.get("after", "0")
+        if not (after.isdecimal() and len(after) < 20):
+            raise UsageError("`after` is the `cursor` of an earlier status.")
+        return web.json_response(self.process.status(int(after)))
+
+    async def stop(self, request: web.Request) -> web.Response:
+        require_loopback(request)
+        await self.process.stop((await _body(request)).get("run_id"))
+        return web.json_response(self.process.status())
+
+    def _generate(self, blueprint: Blueprint) -> dict[str, Any]:
+        assert self._generator is not None
+        code, report = self._generator(blueprint), _report(blueprint)
+        report["warnings"] += [asdict(warning) for warning in code.warnings]
+        return report | {"filename": code.filename, "source": code.source, "language": "python"}
+
+
+def _report(blueprint: Blueprint) -> dict[str, Any]:
+    wiring = Wiring(blueprint)
+    return {
+        "valid": True,
+        "problems": [],
+        "blueprint": blueprint.to_json(),
+        "digest": blueprint.digest,
+        "names": wiring.names,
+        "warnings": [asdict(warning) for warning in find_warnings(wiring)],
+        "uses": [asdict(use) for use in footprint(blueprint)],
+    }
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
+    body = parse_document(await request.read() or b"{}")
+    if not isinstance(body, dict):
+        raise UsageError("The body must be a JSON object.")
+    return body
+
+
+async def _blueprint(request: web.Request) -> Blueprint:
+    body = await _body(request)
+    return await asyncio.to_thread(validate_blueprint, body.get("blueprint", body))

@@ -1,0 +1,52 @@
+import { emptyState } from "../ui/components.js";
+import { h } from "../ui/dom.js";
+import { boot } from "./boot.js";
+
+/**
+ * A view's module exports `mount`. `path` is what follows its name in the address, and `signal` aborts on leaving.
+ * @typedef {(root: HTMLElement, route: {path: string[], signal: AbortSignal}) => void | Promise<void>} Mount
+ * @typedef {{name: import("../ui/icons.js").IconName, title: string, load: () => Promise<{mount: Mount}>}} View
+ */
+
+/** The address of a view, such as `href("runs", id)`. A static file keeps it after the `#`. @param {string[]} path */
+export function href(...path) {
+  return `${boot.served ? "" : "#"}/${path.map(encodeURIComponent).join("/")}`;
+}
+
+/** @param {string} address As `href` gives it. */
+export function navigate(address) {
+  history.pushState(null, "", address);
+  dispatchEvent(new PopStateEvent("popstate"));
+}
+
+/** @param {View[]} views @param {HTMLElement} outlet @param {(view: View) => void} onChange */
+export function startRouter(views, outlet, onChange) {
+  let current = new AbortController();
+
+  async function show() {
+    current.abort();
+    current = new AbortController();
+    const { signal } = current;
+    const [name, ...path] = (boot.served ? location.pathname : location.hash.slice(1)).split("/").filter(Boolean);
+    const view = views.find((each) => each.name === name) ?? views[0];
+    const root = h("div", { class: `view view-${view.name}` });
+    outlet.replaceChildren(root);
+    onChange(view);
+    try {
+      const { mount } = await view.load();
+      if (!signal.aborted) await mount(root, { path: path.map(decodeURIComponent), signal });
+    } catch (error) {
+      if (!signal.aborted) root.replaceChildren(emptyState("warning", `${view.title} did not open`, String(error)));
+    }
+  }
+
+  addEventListener("popstate", show);
+  document.addEventListener("click", (event) => {
+    const address = /** @type {Element} */ (event.target).closest("a:not([download], [target])")?.getAttribute("href");
+    const ours = views.some((view) => `${address}/`.startsWith(`${href(view.name)}/`));
+    if (!address || !ours || event.metaKey || event.ctrlKey || event.shiftKey) return;
+    event.preventDefault();
+    navigate(address);
+  });
+  show();
+}
