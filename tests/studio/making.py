@@ -31,7 +31,7 @@ def largest():
     """200 nodes and 400 edges: 20 pipelines of 4 agents, each agent with a model, and tools that are shared."""
     items = []
     for i in range(20):
-        items += [node(f"f{i}", "flow"), node(f"t{i}", "tool", implementation="builtin")]
+        items += [node(f"f{i}", "flow"), node(f"t{i}", "tool")]
         for k in range(4):
             agent = f"a{i}-{k}"
             items += [node(agent, "agent"), node(f"m{i}-{k}", "llm"), edge(f"f{i}", agent), edge(f"m{i}-{k}", agent)]

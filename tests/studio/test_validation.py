@@ -49,6 +49,11 @@ def test_outer_levels_are_lenient():
     assert (blueprint.edges[0].id, blueprint.edges[0].order, blueprint.edges[0].relation) == ("edge-1", 1, "my_model")
 
 
+def test_numbers_as_other_programs_write_them():
+    agent = config("agent", verbosity=2.0, registry_heartbeat_interval="1.5", version="2")
+    assert (agent.verbosity, agent.registry_heartbeat_interval, agent.version) == (2, 1.5, "2")
+
+
 def test_other_spellings_are_folded_in():
     advanced = {"model": "other", "base_url": "http://box:1", "model_params": {"temperature": 1, "seed": 2}}
     llm = config("llm", provider="ollama", model="plain", temperature=0, advanced=advanced)
@@ -65,6 +70,8 @@ def test_other_spellings_are_folded_in():
         ("agent", {"sytem_prompt": "x"}, "sytem_prompt", "Did you mean 'system_prompt'"),
         ("agent", {"name": " "}, "name", "blank"),
         ("agent", {"verbosity": True}, "verbosity", "integer"),
+        ("agent", {"verbosity": 1.5}, "verbosity", "integer"),
+        ("llm", {"temperature": "nan"}, "temperature", "number"),
         ("agent", {"transport": "http"}, "url", "http://"),
         ("agent", {"transport": "http", "url": "https://a"}, "url", "http://"),
         ("agent", {"transport": "http", "url": "http://a:99999"}, "url", "Port"),

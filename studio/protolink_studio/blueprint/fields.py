@@ -1,6 +1,8 @@
 """The parts that the models are made of. A field's hints serve both validation and the inspector's form."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
@@ -45,10 +47,20 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, data: Any) -> Any:
+    def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return cls.prepare({key: value for key, value in data.items() if not cls.is_unset(key, value)})
+        given = cls.prepare({key: value for key, value in data.items() if not cls.is_unset(key, value)})
+        return {key: cls._read_number(key, value) for key, value in given.items()}
+
+    @classmethod
+    def _read_number(cls, key: str, value: Any) -> Any:
+        """`"15"` and `15.0` are the number 15. Strictness still refuses a bool, and 1.5 as an integer."""
+        if isinstance(value, str | float) and key in cls.model_fields and _is_number(cls.model_fields[key].annotation):
+            with suppress(ValueError):
+                if math.isfinite(number := float(value)):
+                    return int(number) if number.is_integer() else number
+        return value
 
     @classmethod
     def is_unset(cls, key: str, value: object) -> bool:
@@ -85,6 +97,10 @@ class Sparse(Section):
     @model_serializer(mode="wrap")
     def _given(self, write: SerializerFunctionWrapHandler) -> JsonObject:
         return {key: value for key, value in write(self).items() if key in self.model_fields_set}
+
+
+def _is_number(annotation: Any) -> bool:
+    return annotation in (int, float) or any(map(_is_number, get_args(annotation)))
 
 
 def check_url(url: str, schemes: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from .names import slug
 
 ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 Id = Annotated[str, Field(pattern=ID)]
-Coordinate = Annotated[float, Field(ge=-100_000, le=100_000, strict=False)]
+Coordinate = Annotated[float, Field(ge=-100_000, le=100_000)]
 
 
 def _cut(length: int) -> AfterValidator:
@@ -143,17 +143,24 @@ class Edge(Outline):
     target: str = Field(alias="to")
     relation: Annotated[str, AfterValidator(lambda text: text.strip().lower().replace(" ", "_")[:32])] = "auto"
     label: Annotated[str, _cut(80), form("Label", "For a router, this is the route's key.")] = ""
-    order: Annotated[int, Field(strict=False), form("Order", "Lower comes first.")]
+    order: Annotated[int, form("Order", "Lower comes first.")]
     condition: Condition | None = None
 
 
 class Blueprint(Outline):
     """A valid blueprint, with its defaults filled in. Get one from `validate_blueprint` or `load_blueprint`."""
 
-    version: Literal[1] = 1
+    version: int = 1
     project: Project = Project()
     nodes: list[Annotated[Node, Field(discriminator="kind")]] = Field(default=[])
     edges: list[Edge] = Field(default=[])
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError("only version 1 of the format is known")
+        return version
 
     def to_json(self) -> JsonObject:
         return self.model_dump(mode="json")

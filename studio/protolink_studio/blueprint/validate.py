@@ -55,6 +55,13 @@ def parse_document(data: bytes) -> Any:
         raise BlueprintError([Problem(f"the JSON {TOO_DEEP}")]) from None
     except UnicodeDecodeError as error:
         raise BlueprintError([Problem(f"byte {error.start} is not UTF-8: save the file as UTF-8")]) from None
+    except json.JSONDecodeError as error:
+        # Only a sign of what stands there, since the rest of the line might be a secret.
+        sign = error.doc[error.pos : error.pos + 1]
+        reason = f"{error.msg}, at {sign!r}" if sign else "it ends too soon"
+        raise BlueprintError(
+            [Problem(f"not valid JSON (line {error.lineno}, column {error.colno}): {reason}")]
+        ) from None
     except ValueError as error:
         raise BlueprintError([Problem(f"not valid JSON: {error}")]) from None
 
@@ -130,7 +137,7 @@ def _parse(model: type[S], raw: JsonObject, at: Location, found: Found) -> S | N
     try:
         return model.model_validate(raw)
     except ValidationError as errors:
-        for error in errors.errors(include_input=False)[:MAX_PROBLEMS]:
+        for error in errors.errors(include_input=False)[: max(0, MAX_PROBLEMS - len(found))]:
             message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
             match error["type"], error["loc"]:
                 case "extra_forbidden", ("config", str(key)):
@@ -163,7 +170,7 @@ def _bad_edges(edges: dict[int, Edge], nodes: dict[str, Node], ids: set[str]) ->
         source, target = nodes.get(edge.source), nodes.get(edge.target)
         if missing := {end: id_ for end, id_ in (("from", edge.source), ("to", edge.target)) if id_ not in ids}:
             for end, id_ in missing.items():
-                yield (*at, end), f"no node has the id {id_[:64]!r}.{suggest(id_[:64], ids)}"
+                yield (*at, end), f"no node has the id {id_[:64]!r}"
         elif edge.source == edge.target:
             yield at, "joins a node to itself"
         elif (earlier := first.setdefault((edge.source, edge.target, edge.relation, edge.condition), index)) != index:

@@ -26,7 +26,7 @@ export function adopt(json) {
   ) {
     throw new Error("A blueprint is a JSON object, with nodes and edges.");
   }
-  if ((json.version ?? 1) !== 1) throw new Error("Only version 1 of the blueprint format is known.");
+  if (Number(json.version ?? 1) !== 1) throw new Error("Only version 1 of the blueprint format is known.");
   /** @type {string[]} */
   const secrets = [];
   const raw = withoutSecrets(json, [], secrets);
