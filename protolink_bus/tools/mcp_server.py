@@ -1,0 +1,86 @@
+"""The tools of a Model Context Protocol server, as an agent's own."""
+
+import asyncio
+import importlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from protolink_bus.errors import UsageError, suggest
+from protolink_bus.tools.tool import Tool
+
+if TYPE_CHECKING:
+    import mcp.types
+
+    from protolink_bus.tools.mcp_link import Link
+
+
+class MCPServer:
+    """A server that `command` starts, spoken to over stdio, or one at `url`, over streamable HTTP.
+
+    The server's hints that a tool is read-only or idempotent count only if it is `trusted`.
+    A tool needs the capability `mcp.<name>`, unless `capabilities` gives a list for all tools, or lists by the
+    server's names for them. `prefix` goes before each name.
+    """
+
+    def __init__(
+        self,
+        command: str | None = None,
+        args: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 60,
+        trusted: bool = False,
+        capabilities: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        prefix: str = "",
+    ) -> None:
+        if bool(command) == bool(url):
+            raise UsageError("An MCP server needs either a command or a url.")
+        if (url and (args or env or cwd)) or (command and headers):
+            raise UsageError("For an MCP server, args, env and cwd go with a command, and headers with a url.")
+        if url and urlsplit(url).scheme not in ("http", "https"):
+            raise UsageError("The url of an MCP server must start with http:// or https://.")
+        if isinstance(args, str) or isinstance(capabilities, str):
+            raise UsageError("The args and capabilities of an MCP server are lists, not one string.")
+        self.command, self.args, self.env, self.cwd = command, [str(each) for each in args], dict(env or {}), cwd
+        self.url, self.headers = url, dict(headers or {})
+        self.timeout, self.trusted, self.capabilities, self.prefix = timeout, trusted, capabilities, prefix
+
+    def __repr__(self) -> str:
+        # Arguments, and all of a URL but its host, may hold a key.
+        return f"MCPServer({str(self.command or urlsplit(self.url or '').netloc.rpartition('@')[2])!r})"
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Sequence[Tool]]:
+        """Connect and list the tools. Leaving closes the connection, and ends a server that was started."""
+        module = await asyncio.to_thread(importlib.import_module, "protolink_bus.tools.mcp_link")
+        async with aclosing(module.Link(self)) as link:
+            listed = await link.list_tools()
+            names = [each.name for each in listed]
+            for name in self.capabilities if isinstance(self.capabilities, Mapping) else ():
+                if name not in names:  # A misspelt name would leave its tool outside the policy meant for it.
+                    raise UsageError(f"{self} has no tool {name!r}.{suggest(name, names)}")
+            yield [self._tool(link, each) for each in listed]
+
+    def _tool(self, link: "Link", listed: "mcp.types.Tool") -> Tool:
+        hints = listed.annotations
+        idempotent = bool(self.trusted and hints and (hints.read_only_hint or hints.idempotent_hint))
+        name = self.prefix + listed.name
+        given = self.capabilities.get(listed.name) if isinstance(self.capabilities, Mapping) else self.capabilities
+
+        async def tool(**args: object) -> object:
+            return await link.call(listed.name, idempotent, args)
+
+        return Tool(
+            tool,
+            name=name,
+            description=listed.description or "",
+            input_schema=listed.input_schema,
+            output_schema=listed.output_schema,
+            capabilities=[f"mcp.{name}"] if given is None else given,
+            idempotent=idempotent,
+        )
