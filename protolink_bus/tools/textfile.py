@@ -33,10 +33,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return path.read_bytes()
 
 
-def decode(data: bytes, charset: str | None = None) -> tuple[str, str]:
+def decode(data: bytes, charset: str | None = None, errors: str = "strict") -> tuple[str, str]:
     """The text and its encoding: that of its byte-order mark, else the declared one, else UTF-8."""
     try:
-        text, encoding = webencodings.decode(data, charset or "utf-8", errors="strict")
+        text, encoding = webencodings.decode(data, charset or "utf-8", errors=errors)
     except LookupError:
         raise UnreadableError(f"its charset {charset!r} is unknown") from None
     except UnicodeDecodeError as error:
@@ -101,9 +101,13 @@ class TextFile:
 
 
 def visible_files(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    """The files under a folder, in order, but for hidden ones, installed packages and those in linked folders."""
+    """The files under a folder, in order, but for hidden ones and installed packages.
+
+    A link to a folder is not followed. It is given like a file, so that the caller can name it as unread.
+    """
     for parent, folders, files in os.walk(folder, onerror=on_error):
         folders[:] = sorted(name for name in folders if not _is_clutter(Path(parent, name)))
+        files += [name for name in folders if Path(parent, name).is_symlink()]
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
