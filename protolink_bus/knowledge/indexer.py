@@ -1,0 +1,146 @@
+"""Bringing an index in line with its sources."""
+
+import asyncio
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from protolink_bus.knowledge.embedders import Embedder, alike, embed
+from protolink_bus.knowledge.passages import Passage, cut
+from protolink_bus.knowledge.sources import Document, KnowledgeError, Source, documents, fetch
+from protolink_bus.knowledge.store import PROBE_ID, Store
+from protolink_bus.tools.readable import read
+from protolink_bus.tools.textfile import UnreadableError
+from protolink_bus.tools.tool import call_function
+
+_DOCUMENTS_A_BATCH = 200
+_PASSAGES_A_BATCH = 32
+_PROBE = "A change of embedding model shows in the vector of this sentence."
+
+
+@dataclass
+class IndexReport:
+    """Counts of documents. `skipped` names each one that could not be read, with the reason."""
+
+    indexed: int = 0
+    unchanged: int = 0
+    removed: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class Indexer:
+    def __init__(
+        self,
+        name: str,
+        sources: Sequence[Source],
+        store: Store,
+        embedder: Embedder | None,
+        on_progress: Callable[[str, int, int], Any] | None,
+    ) -> None:
+        self._name, self._sources, self._store = name, sources, store
+        self._embedder, self._on_progress = embedder, on_progress
+
+    async def run(self) -> IndexReport:
+        found = await asyncio.to_thread(self._documents)
+        known = await asyncio.to_thread(self._store.digests)
+        report = IndexReport()
+        gone = known.keys() - {each.name for each in found}
+        total = len(found)
+        await self._progress("reading", done := 0, total)
+        while done < total:
+            batch = found[done : done + _DOCUMENTS_A_BATCH]
+            if isinstance(url := batch[0].origin, str):
+                try:
+                    batch[0] = replace(batch[0], origin=await fetch(url))
+                except UnreadableError as error:
+                    if batch[0].name not in known:
+                        raise KnowledgeError(f"Cannot index {batch[0].name}: {error}.") from None
+                    report.skipped[batch[0].name] = f"{error}; the copy indexed before stays"
+                    await self._progress("reading", done := done + 1, total)
+                    continue
+            done += await asyncio.to_thread(self._index_batch, batch, known, report)
+            await self._progress("reading", done, total)
+        await asyncio.to_thread(self._store.replace, {}, gone)
+        report.removed += len(gone)
+        await asyncio.to_thread(self._warn, report, total)
+        if self._embedder:
+            await self._embed_passages(self._embedder)
+        return report
+
+    def _documents(self) -> list[Document]:
+        found: dict[object, Document] = {}
+        for source in self._sources:
+            for each in documents(source):
+                identity = os.path.abspath(each.origin) if isinstance(each.origin, Path) else (each.name, each.origin)
+                if identity not in found or not each.in_folder:
+                    found[identity] = each
+        for own in (f"{self._store.path}", f"{self._store.path}-journal") if self._store.path else ():
+            found.pop(os.path.abspath(own), None)
+        for name, count in Counter(each.name for each in found.values()).most_common(1):
+            if count > 1:
+                raise KnowledgeError(f"Two different knowledge sources are named {name!r}.")
+        return list(found.values())
+
+    def _index_batch(self, batch: list[Document], known: dict[str, str], report: IndexReport) -> int:
+        """Index documents up to the next URL or a few megabytes, and say how many that was."""
+        changed: dict[str, tuple[str, list[Passage]]] = {}
+        spoilt = []
+        count = size = 0
+        for each in batch:
+            if isinstance(each.origin, str) or size > 5_000_000:
+                break
+            count += 1
+            try:
+                content = each.load()
+                digest = f"{hashlib.sha256(content.data).hexdigest()} {content.media_type} {content.charset}"
+                if known.get(each.name) == digest:
+                    report.unchanged += 1
+                    continue
+                size += len(content.data)
+                document = read(content.data, content.media_type, content.charset)
+                if not (passages := list(cut(each.name, document))) and document.kind == "html":
+                    raise UnreadableError("the page has no text; one that scripts fill in cannot be read")
+                changed[each.name] = digest, passages
+                if document.kind == "pdf" and (blank := sum(not page.strip() for page in document.pages)):
+                    report.skipped[each.name] = (
+                        f"{blank} of its pages have no text, and may be scans; the rest is indexed"
+                    )
+            except UnreadableError as error:
+                if not each.in_folder:
+                    raise KnowledgeError(f"Cannot index {each.name}: {error}.") from None
+                report.skipped[each.name] = str(error)
+                spoilt += [each.name] if each.name in known else []
+        self._store.replace(changed, spoilt)
+        report.indexed += len(changed)
+        report.removed += len(spoilt)
+        return count
+
+    async def _embed_passages(self, embedder: Embedder) -> None:
+        store = self._store
+        [probe] = await embed(embedder, [_PROBE])
+        if not alike(probe, await asyncio.to_thread(store.probe)):
+            await asyncio.to_thread(store.put_vectors, {PROBE_ID: probe}, afresh=True)
+        keys = await asyncio.to_thread(store.unembedded)
+        for start in range(0, len(keys), _PASSAGES_A_BATCH):
+            batch = keys[start : start + _PASSAGES_A_BATCH]
+            if texts := await asyncio.to_thread(store.texts, batch):
+                vectors = await embed(embedder, list(texts.values()), like=probe)
+                await asyncio.to_thread(store.put_vectors, dict(zip(texts, vectors, strict=True)))
+            await self._progress("embedding", start + len(batch), len(keys))
+
+    async def _progress(self, stage: str, done: int, total: int) -> None:
+        if self._on_progress:
+            await call_function(self._on_progress, stage, done, total)
+
+    def _warn(self, report: IndexReport, total: int) -> None:
+        import structlog
+
+        log = structlog.get_logger("protolink_bus").bind(knowledge=self._name)
+        for source, reason in report.skipped.items():
+            log.warning("knowledge.skipped", source=source, reason=reason)
+        if not total:
+            log.warning("knowledge.empty")
