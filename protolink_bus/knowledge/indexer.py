@@ -102,8 +102,9 @@ class Indexer:
                     continue
                 size += len(content.data)
                 document = read(content.data, content.media_type, content.charset)
-                if not (passages := list(cut(each.name, document))) and document.kind == "html":
-                    raise UnreadableError("the page has no text; one that scripts fill in cannot be read")
+                if not (passages := list(cut(each.name, document))):
+                    hint = "; a page that scripts fill in cannot be read" if document.kind == "html" else ""
+                    raise UnreadableError(f"it has no text{hint}")
                 changed[each.name] = digest, passages
                 if document.kind == "pdf" and (blank := sum(not page.strip() for page in document.pages)):
                     report.skipped[each.name] = (

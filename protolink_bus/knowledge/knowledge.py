@@ -85,20 +85,9 @@ class Knowledge:
         if not self._report:
             async with self._indexing:
                 self._report = self._report or await self._indexer.run()
-        store, query = self._store, _ends(query.strip(), _MAX_QUERY_CHARS)
-        if not self._embedder or not query:
-            return await asyncio.to_thread(lambda: store.passages(store.matching(query, k)))
-        [vector] = await embed(self._embedder, [_ends(query, 2000)])
-        return await asyncio.to_thread(self._hybrid_search, query, vector, k)
-
-    def _hybrid_search(self, query: str, vector: bytes, k: int) -> list[Passage]:
-        """Reciprocal rank fusion, which needs no common scale for the two kinds of score."""
-        depth = max(k, MAX_K)
-        fused: dict[int, float] = {}
-        for ranking in self._store.matching(query, depth), self._store.nearest(vector, depth, self._min_similarity):
-            for rank, key in enumerate(ranking, 1):
-                fused[key] = fused.get(key, 0) + 1 / (60 + rank)
-        return self._store.passages(dict(sorted(fused.items(), key=lambda item: -item[1])[:k]))
+        query = _ends(query.strip(), _MAX_QUERY_CHARS)
+        vector = (await embed(self._embedder, [_ends(query, 2000)]))[0] if self._embedder and query else None
+        return await asyncio.to_thread(self._store.search, query, k, vector, self._min_similarity)
 
     def _search_tool(self) -> Tool:
         async def search(query: str, k: Annotated[int, Field(ge=1, le=MAX_K)] = self.default_k) -> list[dict[str, str]]:

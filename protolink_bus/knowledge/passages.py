@@ -9,6 +9,7 @@ from protolink_bus.tools.readable import Readable
 from protolink_bus.tools.textfile import split_lines
 
 PASSAGE_CHARS = 1000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _HEADING = re.compile(r"#{1,6} +(\S.*)")
 
 
@@ -26,12 +27,17 @@ class Passage:
 def cut(source: str, document: Readable) -> Iterator[Passage]:
     """Whole paragraphs where they fit, and a new passage at each heading."""
     for page, text in enumerate(document.pages, 1):
-        for section, first, last, body in _spans(unicodedata.normalize("NFC", text), document.title):
+        for section, first, last, body in _spans(_clean(text), document.title):
             if document.kind == "text":
                 place = f"line {first}" if first == last else f"lines {first}-{last}"
             else:
                 place = f"page {page}" if document.kind == "pdf" else section
             yield Passage(body, source, f"{source}, {place}" if place else source, section)
+
+
+def _clean(text: str) -> str:
+    """A log's colour codes would stick to the word after them."""
+    return _COLOUR.sub("", unicodedata.normalize("NFC", text)).replace("\xa0", " ")
 
 
 def _spans(text: str, section: str) -> Iterator[tuple[str, int, int, str]]:

@@ -22,6 +22,7 @@ CREATE INDEX IF NOT EXISTS {t}_by_source ON {t}_passages (source);
 CREATE TABLE IF NOT EXISTS {t}_vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL);
 CREATE VIRTUAL TABLE IF NOT EXISTS {t}_terms USING fts5(heading, text, tokenize = "{tokenizer}");
 """
+_FUSION_DEPTH = 50
 PROBE_ID = 0  # The vector of a fixed text, by which a change of model is noticed. Passages count from 1.
 
 
@@ -58,19 +59,18 @@ class Store:
                         [added, terms.indexed(each.section), terms.indexed(each.text)],
                     )
 
-    def matching(self, query: str, limit: int) -> dict[int, float]:
-        """The best passages by BM25, with their scores."""
-        if not (expression := terms.match_expression(query)):
-            return {}
-        table = f"{self._t}_terms"
-        select = f"SELECT rowid, -bm25({table}) FROM {table} WHERE {table} MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
-        with self._open() as db:
-            return dict(db.execute(select, [expression, limit]))
-
-    def passages(self, scores: Mapping[int, float]) -> list[Passage]:
+    def search(self, query: str, k: int, vector: bytes | None, min_similarity: float) -> list[Passage]:
+        """By words, and with a `vector` by meaning too. One transaction, as another process may be indexing."""
+        expression = terms.match_expression(query)
+        depth = max(k, _FUSION_DEPTH) if vector else k
+        words = f"{self._t}_terms"
+        match = f"SELECT rowid, -bm25({words}) FROM {words} WHERE {words} MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
         select = f"SELECT text, source, citation, section, ? FROM {self._t}_passages WHERE id = ?"
         with self._open() as db:
-            return [Passage(*row) for key, score in scores.items() for row in db.execute(select, [score, key])]
+            scores = db.execute(match, [expression, depth]).fetchall() if expression else []
+            if vector:
+                scores = _fused([key for key, _ in scores], self._nearest(db, vector, depth, min_similarity))
+            return [Passage(*db.execute(select, [score, key]).fetchone()) for key, score in scores[:k]]
 
     def probe(self) -> bytes:
         with self._open() as db:
@@ -94,19 +94,15 @@ class Store:
         with self._open() as db:
             return dict(db.execute(select, keys))
 
-    def nearest(self, vector: bytes, limit: int, min_similarity: float) -> list[int]:
+    def _nearest(self, db: sqlite3.Connection, vector: bytes, limit: int, min_similarity: float) -> list[int]:
         import numpy
 
-        with self._open() as db:
-            version = db.execute("PRAGMA data_version").fetchone()  # It changes when another process writes.
-            if not self._matrix or self._matrix[0] != version:
-                rows = db.execute(f"SELECT id, vector FROM {self._t}_vectors WHERE id != ?", [PROBE_ID]).fetchall()
-                self._matrix = (
-                    version,
-                    [row[0] for row in rows],
-                    numpy.frombuffer(b"".join(row[1] for row in rows), "<f4"),
-                )
-            _, keys, matrix = self._matrix
+        version = db.execute("PRAGMA data_version").fetchone()  # It changes when another process writes.
+        if not self._matrix or self._matrix[0] != version:
+            t = self._t
+            rows = db.execute(f"SELECT id, vector FROM {t}_vectors JOIN {t}_passages USING (id)").fetchall()
+            self._matrix = version, [row[0] for row in rows], numpy.frombuffer(b"".join(row[1] for row in rows), "<f4")
+        _, keys, matrix = self._matrix
         wanted = numpy.frombuffer(vector, "<f4")
         if matrix.size != len(keys) * wanted.size:
             raise KnowledgeError("The embedding model has changed since the index was built: index it again.")
@@ -128,7 +124,7 @@ class Store:
                 with self._db:
                     if write:
                         self._matrix = None
-                        self._db.execute("BEGIN IMMEDIATE")
+                    self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     yield self._db
             except (sqlite3.Error, OSError) as error:
                 raise KnowledgeError(f"The knowledge index in {self.path or 'memory'} failed: {error}.") from None
@@ -139,3 +135,12 @@ class Store:
         db = sqlite3.connect(self.path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False)
         db.executescript(f"BEGIN IMMEDIATE; {_TABLES.format(t=self._t, tokenizer=terms.TOKENIZER)} COMMIT;")
         return db
+
+
+def _fused(*rankings: list[int]) -> list[tuple[int, float]]:
+    """Reciprocal rank fusion, which needs no common scale for the kinds of score."""
+    scores: dict[int, float] = {}
+    for ranking in rankings:
+        for rank, key in enumerate(ranking, 1):
+            scores[key] = scores.get(key, 0) + 1 / (60 + rank)
+    return sorted(scores.items(), key=lambda item: -item[1])
