@@ -123,6 +123,7 @@ def test_all_errors_come_together():
         ("llm", {"api_key": "sk-hush"}),
         ("llm", {"provider": "ollama", "headers": {"X-API-Key": "sk-hush"}}),
         ("llm", {"provider": "openai", "api_key_env": "sk-hush"}),
+        ("llm", {"provider": "huggingface", "api_key_env": "hf_" + "hushHUSH" * 4}),
         ("llm", {"provider": "openai", "base_url": "https://me:sk-hush@host/v1"}),
         ("llm", {"model_params": {"properties": {"token": "sk-hush"}}}),
         ("tool", {"input_schema": {"properties": {"token": {"type": "string", "default": "sk-hush"}}}}),

@@ -1,10 +1,14 @@
 import keyword
+from typing import get_args
+from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from protolink_bus.llm import create_llm
 from protolink_studio.blueprint import Wiring, find_warnings, footprint, load_blueprint, validate_blueprint
+from protolink_studio.blueprint.kinds.llm import Provider
 from tests.studio.making import SAMPLES, document, edge, node
 
 GRAPH = [node("g", "flow", flow_type="graph"), *(node(id, "agent") for id in "abc"), *(edge("g", id) for id in "abc")]
@@ -116,7 +120,7 @@ def test_the_footprint_lists_files_hosts_and_variables(tmp_path):
     sources = ["https://docs.example/a", str(tmp_path), "Just some text. " * 500]
     raw = document(
         node("a", "agent", transport="http", url="http://127.0.0.1:9000", credentials_env="OUT"),
-        node("m", "llm", provider="openai", base_url="https://elsewhere.example/v1"),
+        node("m", "llm", provider="openai", base_url="https://elsewhere.example/v1", api_key_env="MINE"),
         node("k", "module", module_type="knowledge", implementation="sqlite", sources=sources, secret_env="LEFTOVER"),
         node("door", "module", module_type="auth", secret_env="JWT", path="leftover.db"),
         node("mock", "llm"),
@@ -125,9 +129,23 @@ def test_the_footprint_lists_files_hosts_and_variables(tmp_path):
         ("a", "host", "127.0.0.1:9000"),
         ("a", "environment", "OUT"),
         ("m", "host", "elsewhere.example"),
-        ("m", "environment", "OPENAI_API_KEY"),
+        ("m", "environment", "MINE"),
         ("k", "file", "knowledge.db"),
         ("k", "host", "docs.example"),
         ("k", "file", str(tmp_path)),
         ("door", "environment", "JWT"),
     }
+
+
+@pytest.mark.parametrize(
+    "provider",
+    sorted(set(get_args(Provider)) - {"mock", "llama.cpp-local", "openai-compatible"}),
+)
+def test_the_footprint_agrees_with_the_providers(provider, monkeypatch):
+    service = create_llm(provider, model="m", api_key="unused").service
+    monkeypatch.delenv(service.url_variable, raising=False)
+    blueprint = validate_blueprint(document(node("m", "llm", provider=provider, model="m")))
+    assert [use.name for use in footprint(blueprint)] == [urlsplit(service.url).netloc, *service.key_variables]
+    if service.url_variable:
+        monkeypatch.setenv(service.url_variable, "http://me:hush@box:1/v1")
+        assert footprint(blueprint)[0].name == "box:1"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .fields import ENV_NAME, JsonObject
+from .fields import JsonObject
 from .limits import MAX_BYTES, MAX_DEPTH, MAX_ITEMS
 from .model import ID, NODES, PAIRS, Condition, Edge, Project
-from .secrets import NAME_TABLES, SECRET_KEYS, URL_WITH_LOGIN
+from .secrets import NAME_TABLES, SECRET_KEYS, URL_WITH_LOGIN, VARIABLE
 from .validate import starter_document
 
 _TITLES = {"llm": "LLM"}
@@ -21,7 +21,7 @@ def catalog() -> JsonObject:
         "condition": Condition.model_json_schema(),
         "pairs": PAIRS,
         "limits": {**MAX_ITEMS, "bytes": MAX_BYTES, "depth": MAX_DEPTH, "id": ID},
-        "secrets": {"keys": sorted(SECRET_KEYS), "names": NAME_TABLES, "login": URL_WITH_LOGIN, "variable": ENV_NAME},
+        "secrets": {"keys": sorted(SECRET_KEYS), "names": NAME_TABLES, "login": URL_WITH_LOGIN, "variable": VARIABLE},
         "starter": starter_document(),
     }
 

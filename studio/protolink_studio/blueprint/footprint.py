@@ -11,14 +11,18 @@ from .model import Blueprint, LLMNode, ModuleNode, Node
 Resource = Literal["file", "host", "environment"]
 Uses = Iterator[tuple[Resource, str, str]]
 
-# Each provider's own host, and the variable that it reads unless told another.
+# Each provider's own host, the variable that can move it, and those that hold its key.
 _PROVIDERS = {
-    "openai": ("api.openai.com", "OPENAI_API_KEY"),
-    "anthropic": ("api.anthropic.com", "ANTHROPIC_API_KEY"),
-    "gemini": ("generativelanguage.googleapis.com", "GEMINI_API_KEY"),
-    "grok": ("api.x.ai", "XAI_API_KEY"),
-    "deepseek": ("api.deepseek.com", "DEEPSEEK_API_KEY"),
-    "huggingface": ("router.huggingface.co", "HF_API_TOKEN"),
+    "openai": ("api.openai.com", "OPENAI_BASE_URL", ["OPENAI_API_KEY"]),
+    "anthropic": ("api.anthropic.com", "ANTHROPIC_BASE_URL", ["ANTHROPIC_API_KEY"]),
+    "gemini": ("generativelanguage.googleapis.com", "", ["GEMINI_API_KEY"]),
+    "grok": ("api.x.ai", "", ["XAI_API_KEY"]),
+    "deepseek": ("api.deepseek.com", "", ["DEEPSEEK_API_KEY"]),
+    "huggingface": ("router.huggingface.co", "", ["HF_TOKEN", "HF_API_TOKEN"]),
+    "ollama": ("localhost:11434", "OLLAMA_HOST", []),
+    "lmstudio": ("localhost:1234", "", []),
+    "vllm": ("localhost:8000", "", []),
+    "llama.cpp-server": ("localhost:8080", "", []),
 }
 _NETWORK_TOOLS = {"fetch_url": "any public web site", "web_search": "a web search engine"}
 
@@ -55,13 +59,15 @@ def _uses(node: Node) -> Uses:
 
 def _llm_uses(node: LLMNode) -> Uses:
     config = node.config
-    host, variable = _PROVIDERS.get(config.provider, (f"the default {config.provider} server", None))
+    home, moved_by, keys = _PROVIDERS.get(config.provider, ("", "", []))
     if config.provider == "llama.cpp-local":
         yield "file", config.model, "reads"
-    elif config.provider != "mock":
-        yield "host", _host(config.base_url) if config.base_url else host, "sends prompts to"
-    if variable and not config.api_key_env:
-        yield "environment", variable, "reads"
+    if moved := os.environ.get(moved_by):
+        home = _host(moved)
+    if host := _host(config.base_url) if config.base_url else home:
+        yield "host", host, "sends prompts to"
+    if host == home and not config.api_key_env:  # a provider's own key goes to no other host
+        yield from (("environment", key, "reads") for key in keys)
 
 
 def _module_uses(node: ModuleNode) -> Uses:
@@ -86,6 +92,6 @@ def _module_uses(node: ModuleNode) -> Uses:
 
 def _host(url: str) -> str:
     try:
-        return urlsplit(url).netloc
+        return urlsplit(url if "//" in url else f"//{url}").netloc.rpartition("@")[2]
     except ValueError:
         return url

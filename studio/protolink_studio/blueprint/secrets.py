@@ -7,7 +7,7 @@ from typing import Any
 from .fields import ENV_NAME
 from .problems import Location
 
-# The editor gets these three through the catalog, and applies the same rule to imports and drafts.
+# The editor gets these four through the catalog, and applies the same rule to imports and drafts.
 SECRET_KEYS = frozenset(
     {"access_token", "api_key", "apikey", "auth_token", "authorization", "client_secret", "cookie", "credentials"}
     | {"passphrase", "password", "private_key", "proxy_authorization", "refresh_token", "secret", "secret_key"}
@@ -19,6 +19,8 @@ NAME_TABLES = (
     r"|(input|output)_schema/(.*/)?(properties|patternProperties|definitions|\$defs))$"
 )
 URL_WITH_LOGIN = r"^\s*[A-Za-z][A-Za-z0-9+.-]*://[^/?#\s]*@"
+# Some keys are spelt like a variable's name, but no name has so long a word with small letters in it.
+VARIABLE = rf"(?={ENV_NAME})(?!.*(?=[A-Za-z0-9]*[a-z])[A-Za-z0-9]{{30}})"
 
 
 def leaks(value: Any, at: Location = ()) -> Iterator[tuple[Location, str]]:
@@ -36,7 +38,7 @@ def leaks(value: Any, at: Location = ()) -> Iterator[tuple[Location, str]]:
                 continue
             if plain in SECRET_KEYS and (not named or _carries_value(item, at)):
                 yield (*at, key), "looks like a secret: keep it in an environment variable, and name that instead"
-            elif plain.endswith("_env") and not named and not (isinstance(item, str) and re.fullmatch(ENV_NAME, item)):
+            elif plain.endswith("_env") and not named and not (isinstance(item, str) and re.match(VARIABLE, item)):
                 yield (*at, key), "must be the name of an environment variable, not its value"
             else:
                 yield from leaks(item, (*at, key))

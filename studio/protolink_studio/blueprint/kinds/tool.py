@@ -1,5 +1,7 @@
 """A tool: a built-in one, or the outline of one's own."""
 
+import json
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -52,12 +54,18 @@ class ToolConfig(Section):
     @field_validator("input_schema", "output_schema")
     @classmethod
     def _is_json_schema(cls, schema: JsonObject, info: ValidationInfo) -> JsonObject:
-        from jsonschema import Draft202012Validator, SchemaError, validators
-
         if info.data.get("implementation") == "custom":
-            known = isinstance(schema.get("$schema"), str)
-            try:
-                validators.validator_for(schema if known else {}, default=Draft202012Validator).check_schema(schema)
-            except SchemaError as error:
-                raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message[:200]}") from None
+            _check_schema(json.dumps(schema))
         return schema
+
+
+@lru_cache(maxsize=256)  # the check is slow, and the editor validates after every edit
+def _check_schema(text: str) -> None:
+    from jsonschema import Draft202012Validator, SchemaError, validators
+
+    schema = json.loads(text)
+    dialect = schema if isinstance(schema.get("$schema"), str) else {}
+    try:
+        validators.validator_for(dialect, default=Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message[:200]}") from None

@@ -115,6 +115,7 @@ export class Canvas {
     this.connecting = connecting;
     this.#looseEdge.removeAttribute("d");
     for (const [id, { element }] of this.#nodes) {
+      element.tabIndex = !connecting || connecting.targets.has(id) ? 0 : -1;
       element.classList.toggle("compatible", Boolean(connecting?.targets.has(id)));
       element.classList.toggle(
         "incompatible",

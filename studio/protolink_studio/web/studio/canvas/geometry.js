@@ -26,32 +26,42 @@ export function freeSpot(point, nodes) {
 }
 
 /**
- * The curve from one node to another, between the sides that face each other, or round one side if they are stacked.
- * `lane` keeps apart the edges that join the same two nodes.
+ * The line, arrowhead and midpoint of an edge. `lane` keeps apart the edges that join the same two nodes.
  * @param {Point} from @param {Point} to @param {number} lane
  */
 export function route(from, to, lane) {
-  const stacked = Math.abs(to.x - from.x) < NODE.width + 24;
-  const out = stacked ? (to.y < from.y ? -1 : 1) : Math.sign(to.x - from.x);
-  const into = stacked ? out : -out;
-  const [a, b] = [port(from, out), port(to, into)];
-  const reach = stacked
-    ? Math.min(72, 40 + Math.abs(b.y - a.y) / 8) + Math.abs(lane) * 64
-    : Math.max(32, Math.abs(b.x - a.x) / 2);
-  const bend = stacked ? 0 : lane * 96;
-  const tip = b.x + into * 6;
-  const [c, d] = [
-    { x: a.x + out * reach, y: a.y + bend },
-    { x: tip + into * reach, y: b.y + bend },
-  ];
-  const length = Math.hypot(d.x - tip, d.y - b.y);
-  const [dx, dy] = [(d.x - tip) / length, (d.y - b.y) / length];
-  const base = { x: tip + dx * 9, y: b.y + dy * 9 };
+  const [a, c, d, b] = controlPoints(from, to, lane);
+  const length = Math.hypot(d.x - b.x, d.y - b.y);
+  const [dx, dy] = [(d.x - b.x) / length, (d.y - b.y) / length];
+  const [tip, base] = [5, 14].map((back) => ({ x: b.x + dx * back, y: b.y + dy * back }));
   return {
     line: `M${a.x} ${a.y}C${c.x} ${c.y} ${d.x} ${d.y} ${base.x} ${base.y}`,
-    arrow: `M${tip} ${b.y}L${base.x - dy * 4.5} ${base.y + dx * 4.5}L${base.x + dy * 4.5} ${base.y - dx * 4.5}z`,
+    arrow: `M${tip.x} ${tip.y}L${base.x - dy * 4.5} ${base.y + dx * 4.5}L${base.x + dy * 4.5} ${base.y - dx * 4.5}z`,
     middle: { x: (a.x + 3 * c.x + 3 * d.x + base.x) / 8, y: (a.y + 3 * c.y + 3 * d.y + base.y) / 8 },
   };
+}
+
+/**
+ * An edge joins the sides that face each other. In one column it goes round the side, unless the nodes are neighbours.
+ * @param {Point} from @param {Point} to @param {number} lane @returns {Point[]}
+ */
+function controlPoints(from, to, lane) {
+  const shifted = (/** @type {Point} */ { x, y }, dx = 0, dy = 0) => ({ x: x + dx, y: y + dy });
+  const [across, down] = [Math.sign(to.x - from.x), to.y < from.y ? -1 : 1];
+  if (Math.abs(to.x - from.x) >= NODE.width + 24) {
+    const [a, b] = [port(from, across), port(to, -across)];
+    const reach = across * Math.max(32, Math.abs(b.x - a.x) / 2);
+    return [a, shifted(a, reach, lane * 96), shifted(b, -reach, lane * 96), b];
+  }
+  const gap = Math.abs(to.y - from.y) - NODE.height;
+  if (gap >= 48 && gap <= 2.25 * NODE.height) {
+    const x = NODE.width / 2 + Math.max(-0.75, Math.min(0.75, lane)) * 120;
+    const [a, b] = [shifted(from, x, down > 0 ? NODE.height : 0), shifted(to, x, down > 0 ? 0 : NODE.height)];
+    return [a, shifted(a, 0, (down * gap) / 2), shifted(b, 0, (-down * gap) / 2), b];
+  }
+  const [a, b] = [port(from, down), port(to, down)];
+  const reach = down * (Math.min(80, 56 + gap / 8) + Math.abs(lane) * 64);
+  return [a, shifted(a, reach), shifted(b, reach), b];
 }
 
 /** The curve of an edge that is still being drawn. @param {Point} from @param {Point} pointer */

@@ -1,4 +1,5 @@
 import { members } from "../model/links.js";
+import { settings } from "../model/schema.js";
 import { NODE, snap } from "./geometry.js";
 
 /** @import { Blueprint, BlueprintNode } from "../model/types.js" */
@@ -27,7 +28,9 @@ export function autoLayout(blueprint) {
     placed.add(node);
     const fresh = children(node).filter((child) => !placed.has(child));
     for (const child of fresh) placed.add(child);
-    const bottom = fresh.reduce((y, child) => place(child, x + COLUMN, y), top);
+    // A graph's transitions need room between its members.
+    const gap = settings(node).flow_type === "graph" ? NODE.height : 0;
+    const bottom = fresh.reduce((y, child) => place(child, x + COLUMN, y) + gap, top) - gap;
     Object.assign(node, snap({ x, y: fresh.length ? (fresh[0].y + fresh[fresh.length - 1].y) / 2 : top }));
     return Math.max(bottom, top + ROW);
   }

@@ -17,6 +17,7 @@ export function openStore() {
       notes = opened.notes;
       if (readDraft()) store.replace(opened.blueprint);
       else store.blueprint = opened.blueprint;
+      if (store.canUndo) toast("Opened the file. Undo brings back the draft that this browser had.");
     } catch (error) {
       notes = [`The file did not open. ${/** @type {Error} */ (error).message}`];
     }

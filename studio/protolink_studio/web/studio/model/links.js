@@ -47,10 +47,10 @@ export function partners(blueprint, source) {
 export function captions(blueprint) {
   const texts = new Map(blueprint.edges.map((edge) => [edge.id, edge.label ?? ""]));
   for (const flow of blueprint.nodes.filter((node) => node.kind === "flow")) {
-    const type = settings(flow).flow_type;
-    for (const [index, { edge, node }] of members(blueprint, flow.id).entries()) {
-      const key = slug(edge.label ?? "") || slug(String(settings(node).name));
-      texts.set(edge.id, type === "router" ? key : [index + 1, edge.label].filter(Boolean).join(" · "));
+    const own = members(blueprint, flow.id);
+    for (const [index, mark] of marks(blueprint, flow, own).entries()) {
+      const { id, label } = own[index].edge;
+      texts.set(id, [mark, settings(flow).flow_type !== "router" && label].filter(Boolean).join(" · "));
     }
   }
   for (const { id, condition } of blueprint.edges) {
@@ -59,6 +59,21 @@ export function captions(blueprint) {
     texts.set(id, [texts.get(id), test].filter(Boolean).join(" · "));
   }
   return texts;
+}
+
+/** Each member's place in its flow. @param {Blueprint} blueprint @param {BlueprintNode} flow @param {ReturnType<members>} own */
+function marks({ edges }, flow, own) {
+  const { flow_type: type, entry_node: wanted } = settings(flow);
+  const name = (/** @type {BlueprintNode} */ node) => slug(String(settings(node).name));
+  if (type === "router") return own.map(({ edge, node }) => slug(edge.label ?? "") || name(node));
+  if (type !== "graph") return own.map((_, index) => String(index + 1));
+  const ids = own.map(({ node }) => node.id);
+  const entry = Math.max(
+    0,
+    own.findIndex(({ node }) => node.id === wanted || name(node) === wanted),
+  );
+  const chained = !edges.some(({ from, to }) => ids.includes(from) && ids.includes(to));
+  return own.map((_, index) => (index === entry ? "start" : chained ? String(index + 1) : ""));
 }
 
 /** Whether an edge can be a step from one member of a graph to another. @param {Blueprint} blueprint @param {Edge} edge */

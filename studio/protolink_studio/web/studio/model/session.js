@@ -51,7 +51,10 @@ export class Session extends EventTarget {
 
   /** Validate now. @returns {Promise<Report>} */
   async check(blueprint = this.#store.blueprint) {
-    const report = await api("studio/validate", { blueprint });
+    const report = await api("studio/validate", { blueprint }).catch((error) => {
+      if (error.body?.code !== "too_large") throw error;
+      return { valid: false, problems: [{ message: error.message, path: "", field: "" }] };
+    });
     if (content(blueprint) === content(this.#store.blueprint)) {
       [this.report, this.#checked, this.offline] = [report, content(blueprint), false];
       this.dispatchEvent(new Event("report"));

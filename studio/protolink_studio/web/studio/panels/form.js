@@ -56,7 +56,8 @@ function drawField(form, key, field) {
   control.addEventListener("input", () => {
     try {
       const value = read();
-      refuseSecrets(path, value);
+      // What was saved while a secret was being typed may be the start of it.
+      refuseSecrets(path, value, () => form.set(path, given, false));
       error.removeAttribute("data-unsaved");
       showError(control, error, "");
       form.set(path, value, redraw);
@@ -76,13 +77,15 @@ function drawField(form, key, field) {
   ];
 }
 
-/** @param {string[]} path @param {unknown} value */
-function refuseSecrets(path, value) {
+/** @param {string[]} path @param {unknown} value @param {() => void} revert */
+function refuseSecrets(path, value, revert) {
   /** @type {string[]} */
   const secrets = [];
   withoutSecrets({ [path[path.length - 1]]: value ?? null }, ["nodes", 0, ...path.slice(0, -1)], secrets);
-  if (secrets[0]?.endsWith("_env")) throw new Error("Give the name of an environment variable, not its value.");
-  if (secrets.length) throw new Error(`Secrets stay out of blueprints, and ${secrets[0]} looks like one.`);
+  if (!secrets.length) return;
+  revert();
+  if (secrets[0].endsWith("_env")) throw new Error("Give the name of an environment variable, not its value.");
+  throw new Error(`Secrets stay out of blueprints, and ${secrets[0]} looks like one.`);
 }
 
 /** @param {Element | null} control @param {Element} slot @param {string} message */
