@@ -103,8 +103,9 @@ async def test_a_missing_path_is_never_indexed_as_text(docs, source):
 @pytest.mark.parametrize(
     "data",
     [POLICY.replace("\n", "\r\n").encode("utf-8-sig"), POLICY.replace("\n", "\r").encode(), POLICY.encode("utf-16"),
+     POLICY.replace("The café ", "The\xa0\x1b[1;32mcafé\x1b[0m ").encode(),
      unicodedata.normalize("NFD", POLICY).encode(), POLICY.replace("\n", "  \n").encode()],
-    ids=range(5),
+    ids=range(6),
 )  # fmt: skip
 async def test_a_file_reads_the_same_however_it_was_saved(docs, data):
     clean = await Knowledge("docs").search("café parcels")
@@ -115,9 +116,10 @@ async def test_a_file_reads_the_same_however_it_was_saved(docs, data):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [("a.txt", "café".encode("cp1252"), "not UTF-8"), ("a.html", "café".encode("cp1252"), "not UTF-8"),
+     ("a.md", b"", "no text"),
      ("a.docx", b"PK\x03\x04", "office"), ("a.pdf", b"%PDF-1.4", "damaged"), ("a.pdf", pdf(""), "OCR"),
      ("a.pdf", pdf("x", password="p"), "password"), ("a.html", b"<script>go()</script>", "no text")],
-    ids=range(7),
+    ids=range(8),
 )  # fmt: skip
 async def test_a_file_that_cannot_be_read_is_named(docs, name, data, cause):
     (docs / name).write_bytes(data)
@@ -155,6 +157,20 @@ async def test_only_what_changed_is_indexed_again(docs):
 async def test_replicas_can_build_one_index_at_once(docs):
     replicas = [Knowledge("docs", path="index.db") for _ in range(6)]
     assert await asyncio.gather(*(cited(each, "dogs") for each in replicas)) == [["docs/pets.html, Pets"]] * 6
+
+
+async def test_a_search_is_whole_while_another_replica_indexes(docs):
+    reader = Knowledge(Text("dogs", "pets"), path="index.db")
+    await reader.index()
+
+    async def rewrite():
+        for version in range(100):
+            await Knowledge(Text(f"dogs {version}", "pets"), path="index.db").index()
+
+    writer = asyncio.create_task(rewrite())
+    while not writer.done():
+        assert await cited(reader, "dogs") == ["pets, line 1"]
+    await writer
 
 
 async def test_a_file_that_is_no_index_is_left_alone(docs):
