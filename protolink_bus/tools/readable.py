@@ -10,7 +10,10 @@ from protolink_bus.tools.textfile import UnreadableError, decode
 
 HTML_TYPES = ("text/html", "application/xhtml+xml")
 _DECLARED_CHARSET = re.compile(rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?(?!utf-16)([\w-]+)""", re.I)
-_UNSEEN = {"script", "style", "template", "noscript", "svg", "nav"}
+_UNSEEN = {"script", "style", "template", "noscript", "svg"}
+# Without these, 10<sup>2</sup> would read as 102, and a price that was struck out as the price.
+_OPENERS = {"sup": "^", "del": "~~", "s": "~~"}
+_CLOSERS = {"del": "~~", "s": "~~"}
 _HEADINGS = {f"h{level}": "\n\n" + "#" * level + " " for level in range(1, 7)}
 _PARAGRAPHS = {"p", "pre", "table", "ul", "ol", "dl", "blockquote", "section", "article", "hr", *_HEADINGS}
 _LINES = {"div", "br", "li", "tr", "dt", "dd", "header", "footer", "main", "aside", "option", "summary", "figcaption"}
@@ -54,17 +57,22 @@ class _Page(HTMLParser):
         super().__init__()
         self.text = ["\n"]
         self.title: list[str] = []
+        self._menus: list[int] = []
         self._depth = dict.fromkeys([*_UNSEEN, "title", "pre"], 0)
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
         if tag in self._depth:
             self._depth[tag] += 1
+        if tag == "nav":
+            self._menus.append(len(self.text))
         if tag in ("td", "th") and not self.text[-1].endswith("\n"):
             self._add("| " if self.text[-1].endswith(" ") else " | ")
-        self._add(_HEADINGS.get(tag) or self._gap(tag))
+        self._add(_HEADINGS.get(tag) or _OPENERS.get(tag) or self._gap(tag))
 
     def handle_endtag(self, tag: str) -> None:
-        self._add(self._gap(tag))
+        self._add(_CLOSERS.get(tag) or self._gap(tag))
+        if tag == "nav" and self._menus:  # Dropped only now, as one that is never closed would take the page with it.
+            del self.text[self._menus.pop() :]
         if self._depth.get(tag):
             self._depth[tag] -= 1
 

@@ -1,6 +1,7 @@
 """A text file that is read strictly, and written back the way that it was saved."""
 
 import contextlib
+import difflib
 import os
 import re
 import stat
@@ -8,6 +9,7 @@ import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 
 import webencodings
@@ -49,6 +51,18 @@ def decode(data: bytes, charset: str | None = None, errors: str = "strict") -> t
 def split_lines(text: str) -> list[tuple[str, str]]:
     """Each line and its ending. Unlike `str.splitlines`, this numbers lines as an editor does."""
     return _LINE.findall(text)
+
+
+def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:
+    before, after = (list(map("".join, split_lines(text))) for text in (old, new))
+    lines = difflib.unified_diff(before, after, old_name, new_name)
+    # difflib takes about a pass over the file for each change. With too many, show the whole file as replaced.
+    if len(set(pairwise(after)) - set(pairwise(before))) * len(before) > 20_000_000:
+        head = [f"--- {old_name}\n", f"+++ {new_name}\n", f"@@ -1,{len(before)} +1,{len(after)} @@\n"]
+        lines = chain(head, (f"-{line}" for line in before), (f"+{line}" for line in after))
+    return "".join(
+        line.rstrip("\r\n") + ("\n" if line[-1] in "\r\n" else "\n\\ No newline at end of file\n") for line in lines
+    )
 
 
 @dataclass(frozen=True)

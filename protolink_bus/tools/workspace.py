@@ -1,6 +1,5 @@
 """File tools that cannot leave one folder."""
 
-import difflib
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from protolink_bus.errors import OutcomeUnknownError, ToolError, UsageError
-from protolink_bus.tools.textfile import TextFile, UnreadableError, printable, split_lines, visible_files
+from protolink_bus.tools.textfile import TextFile, UnreadableError, printable, split_lines, unified_diff, visible_files
 from protolink_bus.tools.tool import Tool
 
 MAX_FILE_BYTES = 10_000_000
@@ -83,11 +82,7 @@ class Workspace:
         with _explained("write", path):
             target, old, new = self._plan(path, content)
         name = self._name(target)
-        before, after = (list(map("".join, split_lines(file.text))) if file else [] for file in (old, new))
-        lines = difflib.unified_diff(before, after, f"a/{name}" if old else "/dev/null", f"b/{name}")
-        return "".join(
-            line.rstrip("\r\n") + ("\n" if line[-1] in "\r\n" else "\n\\ No newline at end of file\n") for line in lines
-        )
+        return unified_diff(old.text if old else "", new.text, f"a/{name}" if old else "/dev/null", f"b/{name}")
 
     def list_directory(self, path: str = ".") -> dict[str, Any]:
         """List a folder. The names of folders end with a slash.

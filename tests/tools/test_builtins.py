@@ -10,6 +10,7 @@ from aiohttp import web
 
 from protolink_bus.errors import ToolError
 from protolink_bus.tools import calculator, create_fetch_url, create_web_search, current_datetime, fetch_url
+from protolink_bus.tools.readable import read_html
 from tests.web_server import serve
 
 
@@ -50,6 +51,11 @@ async def test_current_datetime():
 PAGE = """<meta charset=windows-1252><title>Café  menu</title><style>p {}</style><nav>Home</nav><h1>Today</h1>
 <p>So<b>up</b> &amp;
 bread<script>if (a<b) go()</script><table><tr><td>Tea<td>2 €<tr><td>Pie</td> <td>3</table><pre>a\n  b</pre>AT&T"""
+
+
+def test_markup_that_carries_meaning_is_kept():
+    page = read_html("<header><nav>Home</header><p>10<sup>2</sup> for <del>5</del> 4")
+    assert page.pages == ["Home\n\n10^2 for ~~5~~ 4"]
 
 
 async def pages(request):

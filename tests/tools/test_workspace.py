@@ -152,6 +152,15 @@ def test_the_preview_is_a_patch_that_makes_the_write(use, root, path):
     assert (root / path).read_text() == content
 
 
+def test_a_preview_of_very_many_changes_replaces_the_whole_file(use, root):
+    (root / "f").write_text("".join(f"{n}\n" for n in range(10_000)))
+    content = "".join(f"{n if n % 2 else -n}\n" for n in range(10_000))
+    patch = use.write.preview(path="f", content=content)
+    assert "\n " not in patch
+    subprocess.run(["git", "apply"], input=patch.encode(), cwd=root, check=True)
+    assert (root / "f").read_text() == content
+
+
 async def test_an_interrupted_write_is_settled_only_if_the_file_holds_its_text(use):
     with pytest.raises(OutcomeUnknownError):
         use.write.reconcile(path="b", content="x")
