@@ -52,6 +52,7 @@ def test_outer_levels_are_lenient():
 def test_numbers_as_other_programs_write_them():
     agent = config("agent", verbosity=2.0, registry_heartbeat_interval="1.5", version="2")
     assert (agent.verbosity, agent.registry_heartbeat_interval, agent.version) == (2, 1.5, "2")
+    assert config("llm", model_params={"top_p": "0.5", "stop": "5"}).params == {"top_p": 0.5, "stop": "5"}
 
 
 def test_other_spellings_are_folded_in():

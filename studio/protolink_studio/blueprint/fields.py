@@ -51,16 +51,8 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return data
         given = cls.prepare({key: value for key, value in data.items() if not cls.is_unset(key, value)})
-        return {key: cls._read_number(key, value) for key, value in given.items()}
-
-    @classmethod
-    def _read_number(cls, key: str, value: Any) -> Any:
-        """`"15"` and `15.0` are the number 15. Strictness still refuses a bool, and 1.5 as an integer."""
-        if isinstance(value, str | float) and key in cls.model_fields and _is_number(cls.model_fields[key].annotation):
-            with suppress(ValueError):
-                if math.isfinite(number := float(value)):
-                    return int(number) if number.is_integer() else number
-        return value
+        numbers = [key for key, field in cls.model_fields.items() if key in given and _is_number(field.annotation)]
+        return given | {key: as_number(given[key]) for key in numbers}
 
     @classmethod
     def is_unset(cls, key: str, value: object) -> bool:
@@ -97,6 +89,14 @@ class Sparse(Section):
     @model_serializer(mode="wrap")
     def _given(self, write: SerializerFunctionWrapHandler) -> JsonObject:
         return {key: value for key, value in write(self).items() if key in self.model_fields_set}
+
+
+def as_number(value: Any) -> Any:
+    """`"15"` and `15.0` are the number 15. Anything else, a bool too, is left for validation to refuse."""
+    with suppress(ValueError):
+        if isinstance(value, str | float) and math.isfinite(number := float(value)):
+            return int(number) if number.is_integer() else number
+    return value
 
 
 def _is_number(annotation: Any) -> bool:

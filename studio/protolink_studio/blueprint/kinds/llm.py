@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
 
-from ..fields import Count, EnvName, JsonObject, Section, Sparse, WebUrl, form
+from ..fields import Count, EnvName, JsonObject, Section, Sparse, WebUrl, as_number, form
 
 Provider = Literal[
     "mock",
@@ -23,6 +23,7 @@ Provider = Literal[
 ]
 MOCK_MODEL = "mock-gpt"
 _SERVERS = ("ollama", "lmstudio", "openai-compatible", "vllm", "llama.cpp-server")
+_NUMERIC_PARAMS = ("temperature", "max_tokens", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _MOCK = {"provider": ["mock"]}
 
 
@@ -88,6 +89,11 @@ class LLMConfig(Section):
             if (value := advanced.pop(name, None)) not in (None, "") and data.get(name) in (None, "", {}):
                 data[name] = value
         return data
+
+    @field_validator("model_params")
+    @classmethod
+    def _numbers_are_numbers(cls, params: JsonObject) -> JsonObject:
+        return {key: as_number(value) if key in _NUMERIC_PARAMS else value for key, value in params.items()}
 
     @field_validator("model")
     @classmethod
