@@ -61,6 +61,100 @@ class ModelError(ProtolinkError):
         self.retry_after = retry_after
 
 
+class TooLargeError(UsageError):
+    """A value is past the size limit."""
+
+    code = "too_large"
+
+
+class BusError(ProtolinkError):
+    """The bus refused something."""
+
+    code = "bus_error"
+
+
+class BusUnavailableError(BusError):
+    """The bus cannot be reached, or has no JetStream."""
+
+    code = "bus_unavailable"
+
+
+class PermissionDeniedError(BusError):
+    """The server's permissions do not let this user do that."""
+
+    code = "permission_denied"
+
+
+class StoreFullError(BusError):
+    """JetStream has no room. Nothing was stored, and nothing was dropped."""
+
+    code = "store_full"
+
+
+class NotFoundError(ProtolinkError, LookupError):
+    """There is no such agent, task, tool or open request."""
+
+    code = "not_found"
+
+
+class TaskFailedError(ProtolinkError):
+    """A task did not complete. `cause` is the code of its failure."""
+
+    code = "task_failed"
+
+    def __init__(self, message: str, task_id: str, state: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.task_id = task_id
+        self.state = state
+        self.cause = cause
+
+
+class InputRequiredError(ProtolinkError):
+    """A task has no result yet, because it waits for a person."""
+
+    code = "input_required"
+
+    def __init__(self, message: str, task_id: str) -> None:
+        super().__init__(message)
+        self.task_id = task_id
+
+
+class RejectedError(ProtolinkError):
+    """An agent does not take this kind of task. Raised by a handler, it ends the task `rejected`."""
+
+    code = "rejected"
+
+
+class DeniedError(ProtolinkError):
+    """A policy or a person did not let an action run."""
+
+    code = "denied"
+
+
+class BudgetExceededError(ProtolinkError):
+    """A budget, or a cap on steps or depth, is spent."""
+
+    code = "budget_exceeded"
+
+
+class WaitTimeoutError(ProtolinkError, TimeoutError):
+    """A question, a delegation or a wait for a task ran out of time."""
+
+    code = "timeout"
+
+
+class CanceledError(ProtolinkError):
+    """Raised by `CancellationToken.raise_if_cancelled`."""
+
+    code = "canceled"
+
+
+class StepError(ProtolinkError):
+    """A step failed with an exception whose class cannot be rebuilt, or was settled as failed."""
+
+    code = "step_failed"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the near ones, or else a few of the known ones."""
     names = sorted(known)

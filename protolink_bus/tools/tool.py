@@ -17,6 +17,9 @@ from protolink_bus.tools.signature import Signature
 # The worker's slots bound the threads. A smaller pool would queue a call behind slow ones.
 _threads = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="protolink-tool")
 
+RETRY = object()
+"""What a `reconcile` function returns once it knows that the effect did not happen."""
+
 
 async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await an async function, or run a sync one off the event loop."""
@@ -32,7 +35,7 @@ class Tool:
 
     A parameter annotated `Run` is filled in by the runtime. `input_schema` is JSON Schema, or a map of names to types.
     Only an `idempotent` tool is run again after a crash. For any other, `reconcile` may find out what happened: it
-    returns the result, or raises `OutcomeUnknownError`. `preview` shows an approver what the call would do.
+    returns the result or `RETRY`, or raises `OutcomeUnknownError`. `preview` shows an approver what the call would do.
     Both take the tool's arguments.
     """
 

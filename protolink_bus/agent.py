@@ -1,0 +1,216 @@
+"""An agent: a name, with tools, a model, a handler, or any mix of them."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Literal, TypeVar, overload
+
+import msgspec
+
+from protolink_bus.data.card import AgentCard, AgentSkill
+from protolink_bus.data.content import Artifact, Message, Part
+from protolink_bus.data.context import Budget
+from protolink_bus.data.ids import check_name
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import plain
+from protolink_bus.errors import RejectedError, UsageError, suggest
+from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.loop import infer
+from protolink_bus.mesh import Mesh
+from protolink_bus.runtime.calls import call_tool
+from protolink_bus.runtime.execution import Execution
+from protolink_bus.runtime.policy import Policy
+from protolink_bus.tools.tool import Tool, ToolSource, call_function
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CARD_FIELDS = frozenset(AgentCard.__struct_fields__) - {
+    "name",
+    "description",
+    "skills",
+    "replicas",
+    "outdated_replicas",
+}
+
+
+class Agent:
+    """A task that calls one of its tools runs that tool. Any other goes to the handler or, with none, to the model.
+
+    `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
+    that it may call. `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    The remaining keyword arguments are fields of its `AgentCard`, such as `role`, `version` and `tags`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        *,
+        llm: LLM | str | None = None,
+        system_prompt: str = "",
+        override_system_prompt: bool = False,
+        tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
+        delegates: Iterable["str | Agent"] | None = None,
+        policy: Policy | None = None,
+        approval_handler: Callable[..., Any] | None = None,
+        approval_timeout: float | None = None,
+        budget: Budget | None = None,
+        max_iterations: int = 25,
+        max_depth: int = 10,
+        max_concurrency: int | None = None,
+        lifespan: Callable[..., Any] | None = None,
+        skills: Literal["auto", "fixed"] | Sequence[AgentSkill] = "auto",
+        **card: Any,
+    ) -> None:
+        check_name("An agent's name", name)
+        for option in card.keys() - _CARD_FIELDS:
+            known = {*inspect.signature(Agent).parameters, *_CARD_FIELDS}
+            raise UsageError(f"An agent has no option {option!r}.{suggest(option, known)}")
+        if isinstance(delegates, str) or (isinstance(skills, str) and skills not in ("auto", "fixed")):
+            raise UsageError(f"For {name!r}, delegates is a list of names, and skills is 'auto', 'fixed' or a list.")
+        try:
+            listed = [] if isinstance(skills, str) else list(skills)
+            self.card = msgspec.convert({"name": name, "description": description, "skills": listed, **card}, AgentCard)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"The card of {name!r} is wrong: {error}.") from None
+        self.name = name
+        self.llm = create_llm(llm) if isinstance(llm, str) else llm
+        self.system_prompt = system_prompt
+        self.override_system_prompt = override_system_prompt
+        self.delegates = None if delegates is None else tuple(getattr(each, "name", str(each)) for each in delegates)
+        self.policy = policy
+        self.approval_handler = approval_handler
+        self.approval_timeout = approval_timeout
+        self.budget = budget
+        self.max_iterations = max_iterations
+        self.max_depth = max_depth
+        self.max_concurrency = max_concurrency
+        self.lifespan = lifespan
+        self.tools: dict[str, Tool] = {}
+        self._sources: list[ToolSource] = []
+        self._lists_tools = skills == "auto"
+        self._handler: Callable[..., Any] | None = None
+        self._companions: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
+        """What a worker keeps open beside the agent, once that takes tasks."""
+        for each in tools:
+            self.add_tool(each)
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"
+
+    def add_tool(self, tool: Tool | ToolSource | Callable[..., Any]) -> None:
+        if isinstance(tool, ToolSource):
+            self._sources.append(tool)
+        else:
+            self._add(self.tools, tool if isinstance(tool, Tool) else Tool(tool))
+
+    def _add(self, tools: dict[str, Tool], tool: Tool) -> None:
+        if tool.name in tools or tool.name == AGENT_CALL:
+            raise UsageError(f"Agent {self.name!r} has a tool named {tool.name!r} already.")
+        tools[tool.name] = tool
+
+    @overload
+    def tool(self, function: F, /) -> F: ...
+    @overload
+    def tool(self, /, **options: Any) -> Callable[[F], F]: ...
+    def tool(self, function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
+        """Make a function one of this agent's tools, and leave it as it is. The options are `Tool`'s."""
+
+        def add(function: F) -> F:
+            self.add_tool(Tool(function, **options))
+            return function
+
+        return add if function is None else add(function)
+
+    def handler(self, function: F) -> F:
+        """Give this agent's tasks to `function(task, run)`, whose return value is the result."""
+        try:
+            inspect.signature(function).bind(None, None)
+        except TypeError:
+            raise UsageError(f"The handler of {self.name!r} must take two arguments: (task, run).") from None
+        self._handler = function
+        return function
+
+    def served_agents(self) -> Iterable["Agent"]:
+        return [self]
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[tuple[AgentCard, dict[str, Tool], Any]]:
+        async with AsyncExitStack() as stack:
+            resources = None
+            if opener := self.lifespan:
+                opener = asynccontextmanager(opener) if inspect.isasyncgenfunction(opener) else opener
+                opened = opener(self) if inspect.signature(opener).parameters else opener()
+                resources = await stack.enter_async_context(opened)
+            if self.llm:
+                stack.push_async_callback(self.llm.aclose)
+            tools = dict(self.tools)
+            for source in self._sources:
+                for tool in await stack.enter_async_context(source.open()):
+                    self._add(tools, tool)
+            yield self._full_card(tools), tools, resources
+
+    def _full_card(self, tools: Mapping[str, Tool]) -> AgentCard:
+        skills = [
+            AgentSkill(name, each.description, each.input_schema, each.output_schema, [*each.tags], [*each.examples])
+            for name, each in tools.items()
+            if self._lists_tools
+        ]
+        answers = bool(self.llm or self._handler)
+        capabilities = {
+            "has_llm": self.llm is not None,
+            "tool_calling": bool(tools),
+            "supports_inference": answers,
+            "streaming": True,
+            "delegation": answers and self.delegates != (),
+        }
+        card = msgspec.structs.replace(
+            self.card, skills=self.card.skills + skills, capabilities=capabilities | self.card.capabilities
+        )
+        return msgspec.convert(plain(card, f"The card of {self.name!r}"), AgentCard)
+
+    async def _perform(self, task: Task, execution: Execution) -> dict[str, Any]:
+        """Do a task, and give the payload of its completion."""
+        parts, tools = task.messages[-1].parts if task.messages else [], execution.host.tools
+        calls = [_tool_call(part) for part in parts if part.type == "tool_call"]
+        if calls and (self._handler is None or all(name in tools for name, _, _ in calls)):
+            outputs = [Part.tool_output(id, await call_tool(execution, name, args)) for name, args, id in calls]
+            return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
+        if self._handler is not None:
+            if not execution.replay:  # the claim first, so that even a handler's own code runs in one place
+                await execution.writer.stored()
+                execution.check_open()
+            known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
+            return _completion(await call_function(self._handler, task, execution.run), known)
+        if self.llm is None:
+            offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."
+            raise RejectedError(f"Agent {self.name!r} has no model or handler to read a prompt. {offer}")
+        answer = plain(await self._infer(execution, task, None, None), "The answer")
+        return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(answer)])]}
+
+    async def _infer(self, execution: Execution, task: Task, output: Any, instruction: str | None) -> Any:
+        if self.llm is None:
+            raise UsageError(f"Agent {self.name!r} has no model: give it llm=.")
+        return await infer(execution, self.llm, task, output, instruction)
+
+
+def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:
+    content = part.content if isinstance(part.content, dict) else {}
+    name, args = content.get("tool_name"), content.get("args", {})
+    if not isinstance(name, str) or not isinstance(args, dict):
+        raise RejectedError("A tool call needs a `tool_name`, and an object as its `args`.")
+    return name, args, content.get("call_id")
+
+
+def _completion(result: Any, known: set[str]) -> dict[str, Any]:
+    """A handler may return any value, a part, an artifact, a message, or a task with new ones of those."""
+    ending: dict[str, Any] = {"state": TaskState.COMPLETED}
+    if isinstance(result, Task):
+        artifacts = [each for each in result.artifacts if each.id not in known]
+        extras = {"messages": [each for each in result.messages if each.id not in known], "metadata": result.metadata}
+        ending |= plain({name: value for name, value in extras.items() if value}, "The handler's result")
+    elif isinstance(result, Artifact):
+        artifacts = [result]
+    else:
+        artifacts = [Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])]
+    return ending | {"artifacts": msgspec.convert(plain(artifacts, "The handler's result"), list[Artifact])}

@@ -1,0 +1,43 @@
+"""Background tasks that have an owner, and the library's log."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from functools import cache
+from typing import Any
+
+
+@cache
+def log() -> Any:
+    """Fields by structlog, handed to the standard `protolink_bus` logger, which the program configures."""
+    import structlog
+
+    render = structlog.processors.LogfmtRenderer(key_order=["event"], bool_as_flag=False)
+    processors: list[Any] = [structlog.stdlib.filter_by_level, structlog.processors.format_exc_info, render]
+    return structlog.wrap_logger(logging.getLogger("protolink_bus"), processors, structlog.stdlib.BoundLogger)
+
+
+class Background:
+    """Holds the tasks that it starts, logs those that fail, and ends them all on `close`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log().error("background work failed", exc_info=error)
+
+    async def close(self, grace: float = 0) -> None:
+        if self._tasks and grace:
+            await asyncio.wait(self._tasks, timeout=grace)
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)  # users' code may ignore a cancel

@@ -1,0 +1,154 @@
+"""What the runtime needs from a bus. `subject` may hold wildcards wherever it selects messages."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+Listener = Callable[[str, bytes, str], None]
+"""Called with a live message's subject, body and reply subject."""
+
+
+class Stream(NamedTuple):
+    name: str
+    subjects: tuple[str, ...]
+    work_queue: bool = False
+    """An acknowledged message is removed."""
+    last_only: bool = False
+    """A subject keeps only its newest message."""
+    republish: tuple[str, str] | None = None
+    """Messages stored under the first pattern are also sent live under the second. Both end in `>`."""
+
+
+class Stored(Struct):
+    subject: str
+    seq: int
+    data: bytes
+    time: float
+    relayed: bool = False
+    """The server copied it here from a stream, in reply to someone who may have no right to this subject."""
+
+
+class Delivery(Stored, kw_only=True):
+    """A message from a queue. It comes again unless it is acknowledged within the lease."""
+
+    attempt: int
+    respond: Callable[[bytes], None]
+
+    def ack(self) -> None:
+        self.respond(b"")
+
+    def nak(self, delay: float = 0) -> None:
+        self.respond(b'-NAK {"delay":%d}' % (delay * 1e9) if delay > 0 else b"-NAK")
+
+    def extend(self) -> None:
+        self.respond(b"+WPI")
+
+
+class Backlog(NamedTuple):
+    waiting: int
+    """Messages that were never delivered."""
+    delivered: int
+    """The sequence of the newest message that was."""
+
+
+class Consumer(ABC):
+    @abstractmethod
+    def want(self, room: int) -> None:
+        """Take up to this many more messages, in place of any number given before."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Stop. Messages already on their way are delivered first."""
+
+
+class Bus(ABC):
+    max_payload: int
+    """The largest body that fits in one message."""
+    version: str
+
+    def __init__(self) -> None:
+        self.on_reconnect: set[Callable[[], None]] = set()
+        """Called when live messages may have been missed."""
+
+    @property
+    @abstractmethod
+    def connected(self) -> bool: ...
+
+    @abstractmethod
+    async def ensure(self, streams: Sequence[Stream]) -> None:
+        """Create the streams, unless the last one is there."""
+
+    @abstractmethod
+    def publish(self, subject: str, data: bytes) -> None:
+        """Send a live message, which may be lost."""
+
+    @abstractmethod
+    async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
+        """Listen until the returned function is called. Listeners in one `group` share the messages."""
+
+    @abstractmethod
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes | None:
+        """A listener's reply to a live message, or None if there is none in time."""
+
+    @abstractmethod
+    def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
+        """Store a message, and give its sequence.
+
+        `expected` is the fence: the sequence of the subject's last message, or 0 if it must have none. A wrong one
+        gives `ConflictError`. With a fence the message is stored once; without, an outage may store it twice.
+        """
+
+    @abstractmethod
+    async def get(self, stream: str, seq: int) -> Stored | None: ...
+
+    @abstractmethod
+    async def last(self, stream: str, subject: str) -> Stored | None: ...
+
+    @abstractmethod
+    async def read(self, stream: str, subject: str, after: int = 0, limit: int = 256) -> list[Stored]:
+        """The next messages, in order. Fewer than `limit` means that there are no more."""
+
+    @abstractmethod
+    async def subjects(self, stream: str, subject: str) -> list[str]:
+        """The matching subjects that hold a message."""
+
+    @abstractmethod
+    async def bounds(self, stream: str) -> tuple[int, int]:
+        """The first and the last sequence."""
+
+    @abstractmethod
+    async def delete(self, stream: str, seq: int) -> None:
+        """Remove one message, if it is there."""
+
+    @abstractmethod
+    async def consume(
+        self, stream: str, name: str, subject: str, lease: float, deliver: Callable[[Delivery], None]
+    ) -> Consumer:
+        """Share the durable consumer of this name. Nothing is delivered before the first `want`."""
+
+    @abstractmethod
+    async def backlog(self, stream: str, name: str) -> Backlog | None: ...
+
+    @abstractmethod
+    async def remove_consumer(self, stream: str, name: str) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def scan(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Stored]:
+        """Every message from `after` to the end."""
+        while True:
+            page = await self.read(stream, subject, after, 256)
+            for message in page:
+                yield message
+            if len(page) < 256:
+                return
+            after = page[-1].seq
+
+    async def clear(self, stream: str, subject: str) -> None:
+        """Remove the matching messages. One by one, since the server's purge takes milliseconds each time."""
+        for message in [each.seq async for each in self.scan(stream, subject)]:
+            await self.delete(stream, message)

@@ -1,0 +1,333 @@
+"""Streams and queues through the JetStream API, riding out restarts and elections."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Self
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+
+from protolink_bus.background import log
+from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Stored, Stream
+from protolink_bus.bus.nats.link import Link, Reply
+from protolink_bus.bus.nats.pull import Puller
+from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError
+from protolink_bus.settings import Settings
+
+FORMAT = 1
+FENCE = "Nats-Expected-Last-Subject-Sequence"
+
+# JetStream's error codes
+WRONG_FENCE = {10071, 10164}
+FULL = {10002, 10023, 10028, 10047, 10077}
+NO_MESSAGE = {10037, 10043, 10057}
+NO_STREAM, NO_CONSUMER, NOT_CLUSTERED, EXISTS, NOT_ENABLED = 10059, 10014, 10074, 10058, {10039, 10076}
+
+
+class _Error(msgspec.Struct):
+    code: int
+    err_code: int = 0
+    description: str = ""
+
+
+class _Message(msgspec.Struct):
+    subject: str
+    seq: int
+    time: datetime
+    data: bytes = b""
+    hdrs: bytes = b""
+
+
+class _Response(msgspec.Struct):
+    """The fields that we read, of every response."""
+
+    error: _Error | None = None
+    seq: int = 0
+    message: _Message | None = None
+    config: dict[str, Any] = {}
+    state: dict[str, Any] = {}
+    total: int = 0
+    num_pending: int = 0
+    delivered: dict[str, Any] = {}
+
+
+_decode = msgspec.json.Decoder(_Response).decode
+
+
+class NatsBus(Bus):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._link = Link(settings, self._reconnected)
+        self._loop = asyncio.get_running_loop()
+        self._patience = settings.outage_timeout
+        self._patient = self._replicated = False
+        self._batched: set[str] = set()
+
+    @classmethod
+    async def connect(cls, settings: Settings, patient: bool) -> Self:
+        bus = cls(settings)
+        await bus._link.open()
+        client, found = bus._link.client, bus._link.client.connected_server_version
+        bus._release = (found.major, found.minor, found.patch)
+        bus.version = ".".join(map(str, bus._release))
+        bus.max_payload = client.max_payload - 512  # the server counts headers too, and hangs up on an excess
+        bus._patient = patient
+        return bus
+
+    _release: tuple[int, int, int]
+
+    @property
+    def connected(self) -> bool:
+        return self._link.client.is_connected
+
+    def _reconnected(self) -> None:
+        for callback in list(self.on_reconnect):
+            callback()
+
+    async def _attempts(self) -> AsyncIterator[None]:
+        """Once for each try, with a growing pause between, for as long as our patience lasts."""
+        deadline, pause = time.monotonic() + self._patience, 0.02
+        while not self._link.client.is_closed and time.monotonic() < deadline:
+            if self.connected:
+                yield
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.5)
+        state = "is closed" if self._link.client.is_closed else f"gave no answer for {self._patience:g} s"
+        raise BusUnavailableError(f"The connection to JetStream at {self._link.shown_url} {state}.")
+
+    async def _api(self, operation: str, body: Any = None, *, expect: set[int] | tuple[int, ...] = ()) -> _Response:
+        """Call the API until it answers. An error that is not in `expect` is raised."""
+        data = b"" if body is None else msgspec.json.encode(body)
+        async for _ in self._attempts():
+            if reply := await self._link.request(f"$JS.API.{operation}", data):
+                response = _decode(reply.data)
+                if not (error := response.error) or error.err_code in expect:
+                    return response
+                if error.code != 503 or error.err_code in FULL | NOT_ENABLED:
+                    raise _refusal(error)
+        raise AssertionError
+
+    async def ensure(self, streams: Sequence[Stream]) -> None:
+        probe = f"STREAM.INFO.{streams[-1].name}"
+        if not self._link.client.discovered_servers:  # a lone server that does not answer will not do so later
+            reply = await self._link.request(f"$JS.API.{probe}", b"", timeout=2)
+            if reply is None or ((error := _decode(reply.data).error) and error.err_code in NOT_ENABLED):
+                raise BusUnavailableError(f"The server at {self._link.shown_url} has no JetStream. Start it with -js.")
+        config = (await self._api(probe, expect=(NO_STREAM,))).config
+        if not config:
+            for stream in streams:
+                config = await self._create(stream)
+        stored = re.search(r"format (\d+)", config.get("description", ""))
+        if stored and int(stored[1]) > FORMAT:
+            raise BusError(f"The store has format {stored[1]}, and this release reads {FORMAT}. Upgrade protolink-bus.")
+        self._replicated = config["num_replicas"] > 1
+        if self._replicated and self._release < (2, 10, 27):
+            raise BusError(f"A cluster needs nats-server 2.10.27 or later: the fence of {self.version} does not hold.")
+        if self._release >= (2, 11):
+            self._batched |= {stream.name for stream in streams if not stream.work_queue}
+        if self._patient:
+            self._patience = math.inf
+
+    async def _create(self, stream: Stream) -> dict[str, Any]:
+        config: dict[str, Any] = {
+            "name": stream.name,
+            "description": f"protolink-bus, format {FORMAT}",
+            "subjects": stream.subjects,
+            "retention": "workqueue" if stream.work_queue else "limits",
+            "storage": "file",
+            "discard": "new",
+            "max_consumers": 100_000,
+            "max_msgs_per_subject": 1 if stream.last_only else -1,
+            "allow_direct": not stream.work_queue,
+            "num_replicas": self._settings.stream_replicas or 3,
+        }
+        if stream.republish:
+            config["republish"] = {"src": stream.republish[0], "dest": stream.republish[1], "headers_only": True}
+        operation = f"STREAM.CREATE.{stream.name}"
+        alone = () if self._settings.stream_replicas else (NOT_CLUSTERED,)
+        error = (await self._api(operation, config, expect=(EXISTS, *alone))).error
+        if error and error.err_code == NOT_CLUSTERED:
+            config["num_replicas"] = 1
+            await self._api(operation, config, expect=(EXISTS,))
+        return config
+
+    def publish(self, subject: str, data: bytes) -> None:
+        self._link.send(subject, data)
+
+    async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
+        async def hear(message: Msg) -> None:
+            listener(message.subject, message.data, message.reply)
+
+        async def stop() -> None:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+        def unsubscribe() -> None:
+            if not self._link.client.is_closed:
+                self._link.background.start(stop())
+
+        try:
+            subscription = await self._link.client.subscribe(subject, group, hear)
+        except nats.errors.ConnectionClosedError:
+            raise BusUnavailableError(f"The connection to {self._link.shown_url} is closed.") from None
+        return unsubscribe
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes | None:
+        reply = await self._link.request(subject, data, timeout=timeout)
+        return None if reply is None else reply.data
+
+    def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
+        stored: asyncio.Future[int] = self._loop.create_future()
+
+        def on_reply(reply: Reply) -> None:
+            if stored.done():
+                return
+            if isinstance(reply, PermissionDeniedError):
+                stored.set_exception(reply)
+            elif (response := _decode(reply.data) if reply else None) and not response.error:
+                stored.set_result(response.seq)
+            else:
+                retry = self._link.background.start(self._settle(stored, stream, subject, data, expected, response))
+                stored.add_done_callback(lambda _: retry.cancel())
+                retry.add_done_callback(lambda _: stored.cancel())
+
+        self._link.ask(subject, data, on_reply, None if expected is None else {FENCE: str(expected)})
+        return stored
+
+    async def _settle(
+        self,
+        stored: asyncio.Future[int],
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None,
+        response: _Response | None,
+    ) -> None:
+        """See an append through that was refused or got no answer."""
+        attempts, unsure, warned = self._attempts(), False, False
+        try:
+            while response is None or response.error:
+                error = response and response.error
+                if error and error.err_code in WRONG_FENCE and expected is not None:
+                    following = await self._get(stream, {"seq": expected + 1, "next_by_subj": subject})
+                    if following and unsure and following.data == data:
+                        return stored.set_result(following.seq)
+                    # A cluster may refuse a right fence while another write is under way.
+                    if following or (expected and not await self.get(stream, expected)):
+                        raise ConflictError(f"Somebody else wrote to {subject} first.")
+                elif error and error.err_code in FULL and self._patient:
+                    if not warned:
+                        log().warning("the store is full; waiting for room", cause=error.description)
+                    warned = True
+                elif error and (error.code not in (429, 503) or error.err_code in FULL):
+                    raise _refusal(error)
+                else:
+                    unsure = True
+                await anext(attempts)
+                reply = await self._link.request(subject, data, None if expected is None else {FENCE: str(expected)})
+                response = _decode(reply.data) if reply else None
+            stored.set_result(response.seq)
+        except (BusError, ConflictError) as problem:
+            stored.set_exception(problem)
+
+    async def _get(self, stream: str, selector: dict[str, Any]) -> Stored | None:
+        """Ask the leader, whose answer is never stale."""
+        found = (await self._api(f"STREAM.MSG.GET.{stream}", selector, expect=NO_MESSAGE)).message
+        if found is None:
+            return None
+        return Stored(found.subject, found.seq, found.data, found.time.timestamp(), b"\nNats-Stream:" in found.hdrs)
+
+    async def get(self, stream: str, seq: int) -> Stored | None:
+        return await self._get(stream, {"seq": seq})
+
+    async def last(self, stream: str, subject: str) -> Stored | None:
+        return await self._get(stream, {"last_by_subj": subject})
+
+    async def read(self, stream: str, subject: str, after: int = 0, limit: int = 256) -> list[Stored]:
+        found: list[Stored] = []
+        while len(found) < limit:
+            if limit > 1 and stream in self._batched:
+                complete = await self._batch(stream, subject, found[-1].seq if found else after, limit, found)
+                if len(found) == limit or (complete and not self._replicated):  # a replica may lag
+                    break
+            selector = {"seq": (found[-1].seq if found else after) + 1, "next_by_subj": subject}
+            if not (message := await self._get(stream, selector)):
+                break
+            found.append(message)
+        return found
+
+    async def _batch(self, stream: str, subject: str, after: int, limit: int, found: list[Stored]) -> bool:
+        """Add to `found` in one round trip, and tell whether that reached the end."""
+        complete: asyncio.Future[bool] = self._loop.create_future()
+        batch: list[Stored] = []
+
+        def on_reply(reply: Reply) -> bool:
+            headers = (reply.headers if isinstance(reply, Msg) else None) or {}
+            if isinstance(reply, Msg) and "Nats-Sequence" in headers and "Status" not in headers:
+                stamp = datetime.fromisoformat(headers["Nats-Time-Stamp"]).timestamp()
+                batch.append(Stored(headers["Nats-Subject"], int(headers["Nats-Sequence"]), reply.data, stamp))
+                return True
+            if not complete.done():
+                complete.set_result(headers.get("Status") == "404" or headers.get("Nats-Num-Pending") == "0")
+            return False
+
+        body = {"seq": after + 1, "next_by_subj": subject, "batch": limit - len(found), "max_bytes": 4 << 20}
+        self._link.ask(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(body), on_reply)
+        at_end = await complete
+        found += batch
+        return at_end
+
+    async def subjects(self, stream: str, subject: str) -> list[str]:
+        found: list[str] = []
+        while True:
+            response = await self._api(f"STREAM.INFO.{stream}", {"subjects_filter": subject, "offset": len(found)})
+            found += (page := response.state.get("subjects") or {})
+            if not page or len(found) >= response.total:
+                return found
+
+    async def bounds(self, stream: str) -> tuple[int, int]:
+        state = (await self._api(f"STREAM.INFO.{stream}")).state
+        return state["first_seq"], state["last_seq"]
+
+    async def delete(self, stream: str, seq: int) -> None:
+        await self._api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, expect=NO_MESSAGE)
+
+    async def consume(
+        self, stream: str, name: str, subject: str, lease: float, deliver: Callable[[Delivery], None]
+    ) -> Consumer:
+        config = {
+            "durable_name": name,
+            "filter_subject": subject,
+            "ack_policy": "explicit",
+            "ack_wait": int(lease * 1e9),
+            "max_ack_pending": -1,
+            "max_waiting": 16_384,
+        }
+        await self._api(f"CONSUMER.DURABLE.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+        puller = Puller(self._link, stream, name, deliver)
+        await puller.open()
+        self.on_reconnect.add(puller.restart)
+        return puller
+
+    async def backlog(self, stream: str, name: str) -> Backlog | None:
+        response = await self._api(f"CONSUMER.INFO.{stream}.{name}", expect=(NO_CONSUMER,))
+        return None if response.error else Backlog(response.num_pending, response.delivered["stream_seq"])
+
+    async def remove_consumer(self, stream: str, name: str) -> None:
+        await self._api(f"CONSUMER.DELETE.{stream}.{name}", expect=(NO_CONSUMER,))
+
+    async def close(self) -> None:
+        await self._link.close()
+
+
+def _refusal(error: _Error) -> BusError:
+    if error.err_code in FULL:
+        return StoreFullError(f"JetStream has no room ({error.description}). Nothing was stored or dropped.")
+    return BusError(f"JetStream refused: {error.description} ({error.err_code}).")

@@ -1,0 +1,171 @@
+"""One connection to NATS: an outbox, and requests on one standing inbox with one timer for them all."""
+
+import asyncio
+import re
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from protolink_bus.background import Background, log
+from protolink_bus.errors import BusUnavailableError, PermissionDeniedError, UsageError
+from protolink_bus.settings import Settings
+
+CONNECT_TIMEOUT = 2.0
+REPLY_TIMEOUT = 3.0
+
+Reply = Msg | PermissionDeniedError | None
+"""None if nobody listens, or no reply came in time: then the request may or may not have had its effect."""
+OnReply = Callable[[Reply], bool | None]
+"""Returns True to be given further replies to the same request."""
+
+
+class Link:
+    def __init__(self, settings: Settings, reconnected: Callable[[], None]) -> None:
+        self.client = Client()
+        self.background = Background()
+        self.shown_url = re.sub(r"(^|(?<=[/,]))[^/,]*@", "", settings.url)
+        self._settings = settings
+        self._reconnected = reconnected
+        self._outbox: list[tuple[str, bytes, str, dict[str, str] | None]] = []
+        self._has_mail = asyncio.Event()
+        self._waiting: dict[str, tuple[OnReply, str, float]] = {}
+        self._numbers = count()
+        self._last_error: Exception | None = None
+        self._closing = False
+
+    async def open(self) -> None:
+        settings = self._settings
+        options: dict[str, Any] = {
+            "servers": [url.strip() for url in settings.url.split(",") if url.strip()],
+            "user": settings.user,
+            "password": settings.password,
+            "token": settings.token,
+            "user_credentials": settings.credentials,
+            "inbox_prefix": settings.inbox_prefix,
+            "connect_timeout": 1,
+            "max_reconnect_attempts": -1,
+            "reconnect_time_wait": 0.2,
+            "ping_interval": 5,
+            "skip_subject_validation": True,  # every token is encoded before it gets here
+            "error_cb": self._on_error,
+            "reconnected_cb": self._on_reconnect,
+            "closed_cb": self._on_close,
+        }
+        try:
+            if settings.credentials:
+                open(settings.credentials).close()
+            if settings.tls_ca or settings.tls_cert:
+                options["tls"] = context = ssl.create_default_context(cafile=settings.tls_ca)
+                if settings.tls_cert:
+                    context.load_cert_chain(settings.tls_cert, settings.tls_key)
+        except OSError as error:
+            raise UsageError(f"The credentials or TLS files cannot be read: {error}") from None
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await self.client.connect(**options)
+        except (OSError, ValueError, nats.errors.Error) as error:
+            await self.close()
+            cause = str(self._last_error or error).removeprefix("nats: ") or "no answer"
+            hint = " Start one with `protolink-bus server`." if isinstance(self._last_error, ConnectionError) else ""
+            raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
+        self._inbox = self.client.new_inbox()
+        await self.client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        self.background.start(self._send_mail())
+        self.background.start(self._expire_requests())
+
+    def send(self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None) -> None:
+        if not self._outbox:
+            self._has_mail.set()
+        self._outbox.append((subject, data, reply, headers))
+
+    def ask(
+        self,
+        subject: str,
+        data: bytes,
+        on_reply: OnReply,
+        headers: dict[str, str] | None = None,
+        timeout: float = REPLY_TIMEOUT,
+    ) -> None:
+        reply = f"{self._inbox}.{next(self._numbers)}"
+        self._waiting[reply] = (on_reply, subject, time.monotonic() + timeout)
+        self.send(subject, data, reply, headers)
+
+    async def request(
+        self, subject: str, data: bytes, headers: dict[str, str] | None = None, timeout: float = REPLY_TIMEOUT
+    ) -> Msg | None:
+        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), headers, timeout)
+        if isinstance(reply := await answer, PermissionDeniedError):
+            raise reply
+        return reply
+
+    async def _send_mail(self) -> None:
+        while not self._closing:
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            await self._empty_outbox()
+
+    async def _empty_outbox(self) -> None:
+        mail, self._outbox = self._outbox, []
+        publish = self.client.publish
+        for subject, data, reply, headers in mail:
+            try:
+                await publish(subject, data, reply, headers)
+            except (nats.errors.Error, OSError):  # down for too long to buffer: a request times out and is sent again
+                continue
+
+    async def _on_reply(self, message: Msg) -> None:
+        if waiter := self._waiting.pop(message.subject, None):
+            nobody = message.headers and message.headers.get("Status") == "503"
+            if waiter[0](None if nobody else message):
+                self._waiting[message.subject] = (*waiter[:2], time.monotonic() + REPLY_TIMEOUT)
+
+    async def _expire_requests(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            moment = time.monotonic()
+            self._give_up(lambda _, due: due < moment, None)  # noqa: B023
+
+    def _give_up(self, chosen: Callable[[str, float], bool], reply: Reply) -> None:
+        for key in [key for key, (_, subject, due) in self._waiting.items() if chosen(subject, due)]:
+            self._waiting.pop(key)[0](reply)
+
+    async def _on_error(self, error: Exception) -> None:
+        self._last_error = error
+        # A denial comes apart from its request, and in lower case.
+        if denied := re.search(r'permissions violation for (publish|subscription) to "(.+?)"', str(error), re.I):
+            verb, target = denied[1].lower(), denied[2].lower()
+            problem = PermissionDeniedError(f"The server's permissions deny this user {verb} to {denied[2]}.")
+            deaf = target == f"{self._inbox}.*".lower()
+            if not any(subject.lower() == target for _, subject, _ in self._waiting.values()):
+                log().warning("permission denied", operation=verb, subject=denied[2])
+            self._give_up(lambda subject, _: deaf or subject.lower() == target, problem)
+        elif isinstance(error, nats.errors.SlowConsumerError):
+            self._reconnected()
+
+    async def _on_reconnect(self) -> None:
+        log().info("reconnected", url=self.shown_url)
+        self._give_up(lambda *_: True, None)
+        self._reconnected()
+
+    async def _on_close(self) -> None:
+        if not self._closing:
+            log().error("the server closed the connection", cause=str(self.client.last_error))
+
+    async def close(self) -> None:
+        self._closing = True
+        with suppress(Exception):
+            if self.client.is_connected:
+                await self._empty_outbox()
+                await self.client.flush(1)
+        await self.background.close()
+        self._give_up(lambda *_: True, None)
+        with suppress(Exception):
+            await self.client.close()

@@ -1,0 +1,83 @@
+"""Following stored messages. A live message is only a bell; what is read always comes from the store."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from protolink_bus.background import Background
+from protolink_bus.bus.base import Bus, Listener, Stored
+
+POLL = 5.0
+"""A bell can be lost, so readers also look this often."""
+
+
+class Bell:
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self, *_: object) -> None:
+        self._rung.set()
+
+    async def wait(self, timeout: float = POLL) -> bool:
+        """Whether it has rung since the last wait."""
+        if not self._rung.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._rung.wait()
+        rung = self._rung.is_set()
+        self._rung.clear()
+        return rung
+
+    @asynccontextmanager
+    async def on(self, bus: Bus, *subjects: str, listener: Listener | None = None) -> AsyncIterator[None]:
+        """Ring after a reconnect, and for each live message unless a `listener` takes them."""
+        stops = [await bus.subscribe(subject, listener or self.ring) for subject in subjects]
+        bus.on_reconnect.add(self.ring)
+        try:
+            yield
+        finally:
+            bus.on_reconnect.discard(self.ring)
+            for stop in stops:
+                stop()
+
+
+class Mirror:
+    """Feeds each message of a subject to `apply`, from the first one on, for as long as its owner lives."""
+
+    def __init__(self, bus: Bus, stream: str, subject: str, apply: Callable[[Stored], None]) -> None:
+        self._bus, self._stream, self._subject, self._apply = bus, stream, subject, apply
+        self._seq = 0
+        self._reading = asyncio.Lock()
+        self._bell = Bell()
+        self.behind = True
+        """A bell has rung for something that is not read yet."""
+
+    async def follow(self, bell_subject: str, owner: Background) -> None:
+        await self._bus.subscribe(bell_subject, self._ring)
+        self._bus.on_reconnect.add(self._ring)
+        await self.catch_up()
+        owner.start(self._keep_up())
+
+    def _ring(self, *_: object) -> None:
+        self.behind = self._again = True
+        self._bell.ring()
+
+    async def catch_up(self) -> None:
+        async with self._reading:
+            self._again = False
+            async for message in self._bus.scan(self._stream, self._subject, self._seq):
+                self._seq = message.seq
+                self._apply(message)
+            self.behind = self._again
+
+    async def settled(self) -> None:
+        """Return once all that a bell has announced is applied."""
+        async with self._reading:
+            pass
+        if self.behind:
+            await self.catch_up()
+
+    async def _keep_up(self) -> None:
+        while True:
+            await self._bell.wait()
+            await self.catch_up()

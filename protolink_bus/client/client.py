@@ -1,0 +1,300 @@
+"""Submit tasks, follow them, and answer what they ask."""
+
+import asyncio
+import getpass
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from contextlib import aclosing, suppress
+from datetime import datetime
+from typing import Any, Self
+
+from protolink_bus.background import Background
+from protolink_bus.client import events, listing, status
+from protolink_bus.client.submit import Results, prepare, submit
+from protolink_bus.data.card import AgentCard
+from protolink_bus.data.context import RunContext
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.requests import Answer, ApprovalRequest, Request, Verdict
+from protolink_bus.data.task import Task, TaskState, TaskSummary
+from protolink_bus.data.values import plain
+from protolink_bus.data.wire import Cancel
+from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.inbox import is_request_id
+from protolink_bus.settings import Settings
+
+_UNSET: Any = object()
+CANCEL_WAIT = 5.0
+
+
+class AgentClient:
+    """Use it with `async with`. The other keyword arguments are `Settings`.
+
+    An `approval_handler` answers the approvals of the tasks that this client waits for. `name` goes on its answers.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        approval_handler: Callable[..., Any] | None = None,
+        name: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = Settings.load(url=url, **settings)
+        self._approval_handler = approval_handler
+        self._name = name
+        self._mesh: Mesh | None = None
+
+    async def __aenter__(self) -> Self:
+        self._mesh = mesh = await Mesh.connect(self.settings)
+        self._background, self._results = Background(), Results(mesh)
+        await self._results.open(self._background)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        mesh, self._mesh = self.mesh, None
+        await self._background.close()
+        await mesh.bus.close()
+
+    @property
+    def mesh(self) -> Mesh:
+        if self._mesh is None:
+            raise UsageError("The client is not open: use `async with AgentClient(url) as client`.")
+        return self._mesh
+
+    @property
+    def connected(self) -> bool:
+        return self._mesh is not None and self._mesh.bus.connected
+
+    # Tasks
+
+    async def submit(self, agent: str, task: Task | str, *, context: RunContext | None = None) -> str:
+        """Store a task, or a prompt, and give its id."""
+        task, new = prepare(task, context)
+        await submit(self.mesh, getattr(agent, "name", agent), task, new)
+        return task.id
+
+    async def send_task(
+        self, agent: str, task: Task | str, *, context: RunContext | None = None, timeout: float | None = None
+    ) -> Task:
+        """`submit`, then `wait`."""
+        if timeout is not None:
+            return await self.wait(await self.submit(agent, task, context=context), timeout=timeout)
+        mesh, agent = self.mesh, getattr(agent, "name", agent)
+        task, new = prepare(task, context)
+        heard = self._results.expect(task.id)
+        if await submit(mesh, agent, task, new, self._results.caller) and (outcome := await heard):
+            return outcome.applied(task, agent)
+        return await self.wait(task.id)
+
+    async def ask(self, agent: str, task: Task | str, **options: Any) -> Any:
+        """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none."""
+        return (await self.send_task(agent, task, **options)).raise_for_state().result
+
+    async def wait(self, task_id: str, *, timeout: float | None = None, until_end: bool = False) -> Task:
+        """The task, once it has ended or, unless `until_end`, once it or a descendant needs a person."""
+        try:
+            async with asyncio.timeout(timeout) as limit, aclosing(status.changes(self.mesh, task_id)) as changes:
+                async for task in changes:
+                    if task.state.ended or (task.requests and not await self._decide(task) and not until_end):
+                        return task
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        raise WaitTimeoutError(f"Task {task_id} has not ended after {timeout:g} s. It goes on.")
+
+    async def _decide(self, task: Task) -> bool:
+        """Whether the approval handler answered any of the task's requests."""
+        if self._approval_handler is None:
+            return False
+        from protolink_bus.runtime.actions import decide
+
+        answered = False
+        for request in task.requests:
+            if isinstance(request, ApprovalRequest) and (
+                answer := await decide(self._approval_handler, request, self._who())
+            ):
+                answered = True
+                with suppress(ConflictError):
+                    await self.mesh.inbox.answer(request, answer)
+        return answered
+
+    async def get_task(self, task_id: str) -> Task:
+        return await status.get_task(self.mesh, task_id)
+
+    async def get_tree(self, task_id: str) -> list[Task]:
+        """The task, then its descendants in the order in which they began."""
+        return await status.get_tree(self.mesh, task_id)
+
+    async def cancel_task(self, task_id: str, reason: str | None = None) -> Task:
+        """Cancel a task with its descendants, and give it back. Raises `ConflictError` if it ended otherwise."""
+        task = await self.get_task(task_id)
+        if not task.state.ended:
+            await self.mesh.cancels.send(task.agent or "", Cancel(task_id, reason and reason[:10_000]))
+            with suppress(WaitTimeoutError):  # its worker is stuck, and the cancel is stored all the same
+                task = await self.wait(task_id, timeout=CANCEL_WAIT, until_end=True)
+        if task.state.ended and task.state is not TaskState.CANCELED:
+            raise ConflictError(f"Task {task_id} is {task.state} already, so it cannot be canceled.")
+        return task
+
+    async def list_tasks(
+        self,
+        *,
+        agent: str | None = None,
+        state: str | None = None,
+        session_id: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        search: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        children: bool = False,
+        limit: int | None = 50,
+        before: str | None = None,
+    ) -> list[TaskSummary]:
+        """Root tasks, or with `children` all, newest first. `search` reads ids and titles, `metadata` contexts."""
+        if state is not None and state not in list(TaskState):
+            raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+
+        def wanted(row: TaskSummary) -> bool:
+            return (
+                session_id in (None, row.context.session_id)
+                and (since is None or row.created_at.timestamp() >= since.timestamp())
+                and (until is None or row.created_at.timestamp() < until.timestamp())
+                and (search is None or search.casefold() in f"{row.id} {row.title}".casefold())
+                and all(row.context.metadata.get(key) == value for key, value in (metadata or {}).items())
+            )
+
+        found: list[TaskSummary] = []
+        async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted)) as rows:
+            while (limit is None or len(found) < limit) and (row := await anext(rows, None)):
+                found += [row] if state in (None, row.state) else []
+        return found
+
+    # Events
+
+    def events(self, task_id: str, *, after: str | None = None, follow: bool = True) -> AsyncGenerator[RunEvent, None]:
+        """Every stored event of a task and its descendants, once, with the live tokens between them.
+
+        It ends when they all have, or without `follow` at what is stored now. `after` is an event's `cursor`.
+        """
+        return events.of_tree(self.mesh, task_id, after, follow)
+
+    def live_events(self, *, agent: str | None = None, type: str | None = None) -> AsyncGenerator[RunEvent, None]:
+        """The mesh's events from now on, as far as they arrive. `type` may end in `.*`."""
+        return events.live(self.mesh, agent, type)
+
+    async def stored_events(self, *, after: str | None = None, follow: bool = True) -> AsyncGenerator[RunEvent, None]:
+        """Every stored event of the mesh, in the order stored."""
+        async with aclosing(events.of_mesh(self.mesh, after, follow)) as stream:
+            async for event in stream:
+                if event is not None:
+                    yield event
+
+    def consume(
+        self, name: str, *, types: Collection[str] | None = None, follow: bool = True
+    ) -> AsyncGenerator[RunEvent, None]:
+        """Every stored event of the mesh, from where the consumer of this name left off.
+
+        An event counts as handled when the next is asked for, so after a crash the last few come again.
+        """
+        return events.consume(self.mesh, name, types, follow)
+
+    async def consumers(self) -> dict[str, str]:
+        """The named consumers with their cursors. No task expires before they all have read it."""
+        return await self.mesh.cursors.all()
+
+    async def remove_consumer(self, name: str) -> None:
+        await self.mesh.cursors.remove(name)
+
+    # People
+
+    async def inbox(self, task_id: str | None = None) -> list[Request]:
+        """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants."""
+        return await self.mesh.inbox.requests(task_id)
+
+    async def approvals(self, task_id: str | None = None) -> list[ApprovalRequest]:
+        return [each for each in await self.inbox(task_id) if isinstance(each, ApprovalRequest)]
+
+    async def approve(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
+        """Like each way to answer, it raises `ConflictError` if another answer came first."""
+        await self._answer(request_id, "approval", "approve", None, reason, by)
+
+    async def deny(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
+        await self._answer(request_id, "approval", "deny", None, reason, by)
+
+    async def reply(self, id: str, answer: Any, *, by: str | None = None) -> None:
+        """Answer a question, given its id or that of a task with only one open."""
+        await self._answer(id, "question", "reply", answer, None, by)
+
+    async def settle(
+        self, id: str, *, retry: bool = False, result: Any = _UNSET, fail: str | bool = False, by: str | None = None
+    ) -> None:
+        """Say what became of an interrupted action: run it again, take this as its result, or fail it."""
+        if retry + (result is not _UNSET) + bool(fail) != 1:
+            raise UsageError("Settle with exactly one of retry, result and fail.")
+        verdict: Verdict = "retry" if retry else "fail" if fail else "result"
+        reason = fail if isinstance(fail, str) else None
+        await self._answer(id, "outcome", verdict, result if verdict == "result" else None, reason, by)
+
+    async def _answer(
+        self, id: str, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
+    ) -> None:
+        request = await self._request(getattr(id, "id", id), kind)
+        answer = Answer(request.id, request.digest, verdict, plain(value, "The answer"), reason, by or self._who())
+        await self.mesh.inbox.answer(request, answer)
+
+    async def _request(self, id: str, kind: str) -> Request:
+        if is_request_id(id):
+            return await self.mesh.inbox.find(id)
+        found = [each for each in (await self.get_task(id)).requests if each.kind == kind]
+        if len(found) > 1:
+            raise UsageError(f"Task {id} has several open. Name one: {', '.join(each.id for each in found)}.")
+        if not found:
+            raise NotFoundError(f"Task {id} has no open {kind}.")
+        return found[0]
+
+    def _who(self) -> str:
+        with suppress(OSError, KeyError):  # a container's user may have no name
+            return self._name or self.settings.user or getpass.getuser()
+        return "unknown"
+
+    # Agents
+
+    async def discover(
+        self,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        tags: Collection[str] = (),
+        skill: str | None = None,
+        down: bool = False,
+        hidden: bool = False,
+    ) -> list[AgentCard]:
+        """The agents that are up and fit every filter. `down` and `hidden` add those down or not advertised."""
+        return [
+            card
+            for card in (await self.mesh.registry.cards()).values()
+            if (down or card.replicas)
+            and (hidden or card.advertised)
+            and name in (None, card.name)
+            and role in (None, card.role)
+            and all(tag in card.tags for tag in ([tags] if isinstance(tags, str) else tags))
+            and (skill is None or any(each.id == skill for each in card.skills))
+        ]
+
+    async def get_agent_card(self, name: str) -> AgentCard:
+        cards = await self.mesh.registry.cards()
+        if name not in cards:
+            raise NotFoundError(f"No agent named {name[:200]!r} is registered.{suggest(name[:200], cards)}")
+        return cards[name]
+
+    async def queue_depth(self, agent: str) -> int:
+        """How many tasks and signals wait for a worker of this agent."""
+        return (await self.mesh.queues.backlog(agent)).waiting
+
+    async def remove_agent(self, name: str) -> None:
+        """Take an agent that is down out of the registry. Its tasks are kept, and run if it is ever served again."""
+        if replicas := (await self.get_agent_card(name)).replicas:
+            raise ConflictError(f"Agent {name!r} is up. Stop its workers first: {', '.join(replicas)}.")
+        await self.mesh.registry.remove(name)
+        await self.mesh.queues.remove(name)

@@ -1,0 +1,180 @@
+"""Reading events: a tree's from its journals, the mesh's live, and the mesh's for a named consumer."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from contextlib import suppress
+
+import msgspec
+
+from protolink_bus.bus.watch import POLL, Bell
+from protolink_bus.client.status import get_task
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.ids import check_name
+from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.cursors import START, Position, parse_cursor
+from protolink_bus.mesh.subjects import place, token
+
+MAX_LIVE_BYTES = 16 * 2**20
+"""What a slow reader may fall behind by on live messages, before the oldest are dropped."""
+
+_event = msgspec.json.Decoder(RunEvent).decode
+
+
+class _Buffer:
+    def __init__(self, limit: int) -> None:
+        self._items: deque[bytes] = deque()
+        self._room = limit
+
+    def add(self, data: bytes) -> None:
+        self._items.append(data)
+        self._room -= len(data)
+        while self._room < 0:
+            self._room += len(self._items.popleft())
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def take(self) -> list[RunEvent]:
+        events = []
+        while self._items:
+            self._room += len(data := self._items.popleft())
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
+                events.append(_event(data))
+        return events
+
+
+async def _stored(mesh: Mesh, subject: str, after: int) -> AsyncIterator[tuple[Position, RunEvent]]:
+    async for message, entry in mesh.journals.entries(subject, after):
+        for count, event in enumerate(entry.events, 1):
+            event.cursor = f"{message.seq}.{count}"
+            yield (message.seq, count), event
+
+
+async def of_tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> AsyncGenerator[RunEvent, None]:
+    """Stored events always come from the journals, in their order, so none is missed or doubled."""
+    start, seq, pause = parse_cursor(after), 0, 0.25
+    bell, tokens, stale = Bell(), _Buffer(2**20), True
+    members, unfinished = {task_id}, {task_id}
+    streaming: dict[tuple[str, str | None], int] = {}
+
+    def hear(subject: str, data: bytes, _: str) -> None:
+        nonlocal stale
+        if subject.endswith(".llm.stream"):
+            tokens.add(data)
+        else:
+            stale = True
+        bell.ring()
+
+    def current(live: list[RunEvent]) -> list[RunEvent]:
+        return [each for each in live if streaming.get((each.task_id, each.step)) == each.payload.get("attempt", -1)]
+
+    root = place(task_id).partition(".")[0]
+    async with bell.on(mesh.bus, f"{mesh.subjects.prefix}.events.*.{root}.>", listener=hear):
+        heard: list[RunEvent] = []
+        while True:
+            heard += tokens.take()
+            if stale:
+                stale = False
+                async for position, event in _stored(mesh, f"{mesh.subjects.tree('journal', task_id)}.*.*", seq):
+                    seq = position[0]
+                    if event.task_id not in members:
+                        continue
+                    step = (event.task_id, event.step)
+                    if step in streaming:  # its tokens go before its end
+                        heard += tokens.take()
+                        for live in current([each for each in heard if (each.task_id, each.step) == step]):
+                            yield live
+                        heard = [each for each in heard if (each.task_id, each.step) != step or not current([each])]
+                        del streaming[step]
+                    if event.type == "llm.call.started":
+                        streaming[step] = event.sequence
+                    elif child := event.type == "action.started" and event.payload.get("child_id"):
+                        members.add(child)
+                        unfinished.add(child)
+                    elif event.final:
+                        unfinished.discard(event.task_id)
+                    if position > start:
+                        yield event
+            for live in current(heard):
+                yield live
+            # Tokens of a call whose start we have not read yet are kept for the next round.
+            heard = [each for each in heard if not current([each])] if stale else []
+            if not seq and pause == 0.25:
+                await get_task(mesh, task_id)  # raises if there is no such task
+            if not unfinished or not follow:
+                return
+            if not await bell.wait(pause):
+                if await _only_cancelled_remain(mesh, unfinished):
+                    follow = False
+                stale, pause = True, min(pause * 2, POLL)
+            elif not tokens:
+                stale = True
+
+
+async def _only_cancelled_remain(mesh: Mesh, unfinished: set[str]) -> bool:
+    """Tasks that were cancelled while their agents were down have ended, though no worker has recorded it."""
+    if not await mesh.cancels.any_in_tree(next(iter(unfinished))):
+        return False
+    for task_id in list(unfinished):
+        with suppress(NotFoundError):
+            task = await get_task(mesh, task_id)
+            if not (task.state.ended and task.status_message):
+                return False
+    return True
+
+
+async def live(mesh: Mesh, agent: str | None, type: str | None) -> AsyncGenerator[RunEvent, None]:
+    types = ">" if type is None else ".".join(map(token, type.split(".")))
+    if type is not None and type.endswith(".*"):
+        types = f"{types.rpartition('.')[0]}.>"
+    bell, buffer = Bell(), _Buffer(MAX_LIVE_BYTES)
+
+    def hear(subject: str, data: bytes, _: str) -> None:
+        buffer.add(data)
+        bell.ring()
+
+    subject = f"{mesh.subjects.prefix}.events.{'*' if agent is None else token(agent)}.*.*.{types}"
+    async with bell.on(mesh.bus, subject, listener=hear):
+        while True:
+            await bell.wait()
+            for event in buffer.take():
+                yield event
+
+
+async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator[RunEvent | None, None]:
+    """Every stored event of the mesh, with a None each time that it has caught up."""
+    position, bell = parse_cursor(after), Bell()
+    async with bell.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
+        while True:
+            async for reached, event in _stored(mesh, f"{mesh.subjects.prefix}.journal.>", max(position[0] - 1, 0)):
+                if reached > position:
+                    position = reached
+                    yield event
+            yield None
+            if not follow:
+                return
+            await bell.wait()
+
+
+async def consume(mesh: Mesh, name: str, types: Collection[str] | None, follow: bool) -> AsyncGenerator[RunEvent, None]:
+    check_name("A consumer's name", name)
+    if isinstance(types, str):
+        raise UsageError("`types` is a list of event types, not one string.")
+    saved = (await mesh.cursors.all()).get(name)
+    handled, unsaved = saved or "{}.{}".format(*START), 0
+    try:
+        async for event in of_mesh(mesh, handled, follow):
+            if saved is None or (handled != saved and (event is None or unsaved >= 500)):
+                await mesh.cursors.save(name, saved := handled)
+                unsaved = 0
+            if event is not None:
+                if types is None or event.type in types:
+                    yield event
+                handled, unsaved = event.cursor or handled, unsaved + 1
+    finally:
+        if handled != saved:
+            with suppress(ProtolinkError, TimeoutError):
+                async with asyncio.timeout(1):
+                    await mesh.cursors.save(name, handled)

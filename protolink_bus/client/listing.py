@@ -1,0 +1,94 @@
+"""Task lists, newest first. The journal stream is read backwards, so a page costs no more as tasks pile up."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from datetime import UTC, datetime
+
+import msgspec
+
+from protolink_bus.bus import Stored
+from protolink_bus.client.status import get_task
+from protolink_bus.data.context import RunContext
+from protolink_bus.data.task import Task, TaskState, TaskSummary
+from protolink_bus.data.wire import Submission
+from protolink_bus.errors import NotFoundError, UsageError
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.journals import locate
+from protolink_bus.mesh.subjects import ROOT, token
+
+
+async def summaries(
+    mesh: Mesh,
+    agent: str | None,
+    children: bool,
+    before: str | None,
+    since: datetime | None,
+    wanted: Callable[[TaskSummary], bool],
+) -> AsyncGenerator[TaskSummary, None]:
+    """Those still in a queue, then those with a journal. `wanted` is asked before a row's state is read."""
+    if not (cursor := re.fullmatch(r"([qj])(\d{1,18})", before or "q0")):
+        raise UsageError(f"{str(before)[:40]!r} is no cursor. Take one from a task list.")
+    subjects, who, child = mesh.subjects, "*" if agent is None else token(agent), "*" if children else ROOT
+    queued: set[str] = set()
+    if cursor[1] == "q":
+        subject = f"{subjects.prefix}.tasks.{who}.submit.*.*.{child}"
+        async for page in _backwards(mesh, subjects.tasks_stream, subject, int(cursor[2]), since):
+            for message in page:
+                found = await mesh.queues.read(message)
+                if found and isinstance(found.body, Submission):
+                    row = _row(found.body.task, found.agent, message, "q")
+                    if wanted(row) and not await mesh.journals.head(row.id, row.agent):
+                        queued.add(row.id)
+                        yield await _with_state(mesh, row)
+    subject = f"{subjects.prefix}.journal.*.{child}.{who}"
+    async for page in _backwards(mesh, subjects.journal_stream, subject, int(cursor[2]) * (cursor[1] == "j"), since):
+        rows = []
+        for message in page:
+            entry = await mesh.journals.decode(message)
+            if entry and entry.events and entry.events[0].sequence == 1:
+                task = msgspec.convert(entry.events[0].payload["submission"], Submission).task
+                rows.append(_row(task, locate(message.subject)[1], message, "j"))
+        rows = [row for row in rows if row.id not in queued and wanted(row)]
+        for start in range(0, len(rows), 50):
+            for row in await asyncio.gather(*(_with_state(mesh, row) for row in rows[start : start + 50])):
+                yield row
+
+
+async def _backwards(
+    mesh: Mesh, stream: str, subject: str, before: int, since: datetime | None
+) -> AsyncIterator[list[Stored]]:
+    first, last = await mesh.bus.bounds(stream)
+    end, width = before - 1 if before else last, 128
+    while end >= max(first, 1):
+        start = max(end - width, first - 1, 0)
+        found = [each for each in await mesh.bus.read(stream, subject, start, 256) if each.seq <= end]
+        if len(found) == 256 and found[-1].seq < end:  # too wide a window after a gap
+            width //= 4
+            continue
+        yield found[::-1]
+        if since and found and found[0].time < since.timestamp():
+            return
+        end, width = start, width * 2 if len(found) < 128 else width
+
+
+def _row(task: Task, agent: str, message: Stored, source: str) -> TaskSummary:
+    parts = task.messages[-1].parts if task.messages else []
+    call = parts[0].content if parts and parts[0].type == "tool_call" else None
+    title = f"{call.get('tool_name')}()" if isinstance(call, dict) else " ".join(task.prompt[:400].split())
+    at = datetime.fromtimestamp(message.time, UTC)
+    context = task.context or RunContext()
+    return TaskSummary(task.id, agent, TaskState.SUBMITTED, title[:120], at, at, context, f"{source}{message.seq}")
+
+
+async def _with_state(mesh: Mesh, row: TaskSummary) -> TaskSummary:
+    head = await mesh.journals.head(row.id, row.agent)
+    if head and head.state.ended:
+        row.state, row.updated_at = head.state, head.events[-1].timestamp if head.events else row.updated_at
+        return row
+    try:
+        task = await get_task(mesh, row.id)
+    except NotFoundError:  # it has just expired
+        return row
+    row.state, row.updated_at = task.state, task.updated_at or row.updated_at
+    return row

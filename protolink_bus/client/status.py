@@ -1,0 +1,107 @@
+"""A task as it stands: its journal, with the stored signals that no worker has taken in yet."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+
+from protolink_bus.bus.watch import POLL, Bell
+from protolink_bus.data.context import Usage
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.wire import Cancel, Submission
+from protolink_bus.errors import NotFoundError
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.history import History, lineage
+from protolink_bus.mesh.queues import Queued
+from protolink_bus.mesh.subjects import place
+
+
+async def locate(mesh: Mesh, task_id: str) -> History | Queued:
+    """A task's journal or, before it has one, its message in the queue."""
+    for _ in range(2):  # it may pass from the one to the other between our reads
+        if len(task_id) > 400:
+            break
+        if (history := await mesh.journals.load(task_id)) and history.events:
+            return history
+        if queued := await mesh.queues.find(task_id):
+            return queued
+    raise NotFoundError(f"There is no task {task_id[:400]!r}. It may have expired, or be in another namespace.")
+
+
+def submitted(found: History | Queued) -> Task:
+    submission = found.submission if isinstance(found, History) else found.body
+    assert isinstance(submission, Submission)
+    return submission.task
+
+
+async def get_task(mesh: Mesh, task_id: str) -> Task:
+    found, cancel = await locate(mesh, task_id), None
+    if isinstance(found, History) and found.state.ended:
+        return found.task()
+    # The cancel is read before what tells that nobody runs the task. Whoever takes it up later must see it too.
+    if cancel := await mesh.cancels.find(lineage(submitted(found))):
+        taken = isinstance(found, Queued) and (await mesh.queues.backlog(found.agent)).delivered >= found.seq
+        found = await locate(mesh, task_id)
+        if isinstance(found, History) and found.state.ended:
+            return found.task()
+    if isinstance(found, History):
+        task = found.task()
+    else:
+        task = msgspec.structs.replace(submitted(found), agent=found.agent, usage=Usage())
+    card = (await mesh.registry.cards()).get(found.agent)
+    up = bool(card and card.replicas)
+    if not up:
+        task.status_message = f"No worker is up for {found.agent!r}. The task is kept until one is."
+    if cancel and not (up and (found.holder if isinstance(found, History) else taken)):
+        return _canceled(task, cancel)
+    if isinstance(found, History):
+        task.requests = await mesh.inbox.requests(under=task_id)
+        if task.requests or task.state is TaskState.INPUT_REQUIRED:
+            task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
+    return task
+
+
+def _canceled(task: Task, cancel: Cancel) -> Task:
+    task.state, task.failure = TaskState.CANCELED, Failure("canceled", cancel.reason or "It was canceled.")
+    return task
+
+
+async def get_tree(mesh: Mesh, task_id: str) -> list[Task]:
+    histories = await mesh.journals.tree(task_id)
+    ended = {each.task_id: each.task() for each in histories if each.state.ended}
+    known = [task_id, *(each.task_id for each in histories)]
+    known += [start["child_id"] for each in histories for start in each.started.values() if "child_id" in start]
+    tasks = []
+    for id in dict.fromkeys(known):
+        try:
+            tasks.append(ended.get(id) or await get_task(mesh, id))
+        except NotFoundError:  # a child that is about to be submitted
+            if id == task_id:
+                raise
+    return tasks
+
+
+async def changes(mesh: Mesh, task_id: str) -> AsyncGenerator[Task, None]:
+    """The task now, and again whenever its state may have changed."""
+    async with _bell_for(mesh, task_id) as bell:
+        pause = 0.25
+        while True:
+            yield await get_task(mesh, task_id)
+            if not await bell.wait(pause):
+                pause = min(pause * 2, POLL)
+            await asyncio.sleep(0)
+
+
+@asynccontextmanager
+async def _bell_for(mesh: Mesh, task_id: str) -> AsyncIterator[Bell]:
+    bell, own, root = Bell(), f".{place(task_id)}.task.status", place(task_id).partition(".")[0]
+
+    def hear(subject: str, data: bytes, _: str) -> None:
+        if not data or subject.endswith(own) or b'"state":"input-required"' in data:
+            bell.ring()
+
+    statuses, cancels = f"{mesh.subjects.prefix}.events.*.{root}.*.task.status", f"{mesh.subjects.cancel_bell}.{root}.*"
+    async with bell.on(mesh.bus, statuses, cancels, listener=hear):
+        yield bell

@@ -1,0 +1,124 @@
+"""Putting a task on the bus, once."""
+
+import asyncio
+import time
+
+import msgspec
+
+from protolink_bus.background import Background
+from protolink_bus.client.status import locate, submitted
+from protolink_bus.data.context import RunContext
+from protolink_bus.data.ids import check_name, new_id, short_hash
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import canonical, encode, plain
+from protolink_bus.data.wire import Binding, Notice, Outcome, Submission
+from protolink_bus.errors import ConflictError, NotFoundError, UsageError
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.subjects import token
+
+_notice = msgspec.json.Decoder(Notice).decode
+
+
+def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
+    """The task as it goes on the wire, and whether its id is sure to be new."""
+    if isinstance(task, str):
+        task = Task.create_infer(task)
+    elif not isinstance(task, Task):
+        raise UsageError(f"Send a Task or a prompt, not {type(task).__name__}.")
+    if not (new := task._take_unused_id()):
+        check_name("A task's id", task.id)
+        if "~" in task.id:
+            raise UsageError(f"The id {task.id!r} has a '~', which marks the ids of delegated tasks.")
+    if context is None and task.context is None and task.state is TaskState.SUBMITTED:
+        return task, new
+    return Task(
+        id=task.id,
+        messages=task.messages,
+        artifacts=task.artifacts,
+        metadata=task.metadata,
+        flow_state=task.flow_state,
+        created_at=task.created_at,
+        context=_merged(task.context or RunContext(), context),
+    ), new
+
+
+def _merged(own: RunContext, given: RunContext | None) -> RunContext:
+    """A new tree starts from what callers set. The rest is the runtime's, and stays behind."""
+    names = ("session_id", "trace_id", "workspace_uri", "permissions", "budget", "metadata")
+    return RunContext(**{name: getattr(given, name, None) or getattr(own, name) for name in names})
+
+
+async def submit(mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None) -> bool:
+    """False if the task had been submitted before."""
+    await mesh.registry.require(agent)
+    if new or await _bind(mesh, agent, task):
+        await mesh.queues.submit(agent, Submission(task, caller))
+        return True
+    return False
+
+
+async def _bind(mesh: Mesh, agent: str, task: Task) -> bool:
+    """Tie a chosen id to its agent and content for as long as its tree is kept. True if the task must be queued."""
+    wanted, stream, subject = _binding(agent, task), mesh.subjects.records_stream, mesh.subjects.tree("ids", task.id)
+    try:
+        found = await locate(mesh, task.id)
+        bound, missing = _binding(found.agent, submitted(found)), False
+    except NotFoundError:
+        bound, missing = wanted, True
+        try:
+            await mesh.bus.append(stream, subject, wanted, 0)
+        except ConflictError:
+            bound = (await mesh.bus.read(stream, subject, limit=1))[0].data
+    if bound != wanted:
+        raise ConflictError(f"The id {task.id!r} belongs to a task with another agent or content. Use a new id.")
+    return missing
+
+
+def _binding(agent: str, task: Task) -> bytes:
+    context = task.context or RunContext()
+    content = plain([task.essence(), task.flow_state, msgspec.structs.replace(context, trace_id=None)], "The task")
+    return encode(Binding(agent, short_hash(canonical(content))))
+
+
+class Results:
+    """Where workers send a root's outcome. It is a short cut: whoever hears nothing reads the journal."""
+
+    PATIENCE = 1.5
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._loop = asyncio.get_running_loop()
+        self._waiting: dict[str, tuple[asyncio.Future[Outcome | None], float]] = {}
+        self.caller = f"{token(mesh.settings.inbox_prefix)}.{new_id()}"
+
+    async def open(self, owner: Background) -> None:
+        await self._mesh.bus.subscribe(self._mesh.subjects.results(self.caller), self._hear)
+        owner.start(self._give_up())
+
+    def expect(self, task_id: str) -> asyncio.Future[Outcome | None]:
+        future: asyncio.Future[Outcome | None] = self._loop.create_future()
+        self._resolve(task_id, None)
+        self._waiting[task_id] = (future, time.monotonic())
+        return future
+
+    def _hear(self, subject: str, data: bytes, reply: str) -> None:
+        try:
+            notice = _notice(data)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return
+        self._resolve(notice.task_id, notice.outcome)
+
+    def _resolve(self, task_id: str, outcome: Outcome | None) -> None:
+        if (waiting := self._waiting.pop(task_id, None)) and not waiting[0].done():
+            waiting[0].set_result(outcome)
+
+    async def _give_up(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(0.25)
+                late = time.monotonic() - self.PATIENCE
+                for task_id in [task_id for task_id, (_, since) in self._waiting.items() if since < late]:
+                    self._resolve(task_id, None)
+        finally:
+            for task_id in list(self._waiting):
+                self._resolve(task_id, None)

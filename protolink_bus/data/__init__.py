@@ -1,0 +1,1 @@
+"""The types that are stored and sent. Nothing here does I/O."""

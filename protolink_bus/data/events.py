@@ -1,0 +1,52 @@
+"""The one record that is the audit trail, the resume log and the public event stream."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from protolink_bus.data.ids import root_of
+
+VERSION = "1.0"
+
+_SEVERITY = {
+    "action.failed": "error",
+    "llm.call.failed": "error",
+    "budget.exceeded": "error",
+    "action.denied": "warning",
+    "budget.warning": "warning",
+    "outcome.unknown": "warning",
+    "task.blocked": "warning",
+}
+
+
+class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, repr_omit_defaults=True):
+    type: str
+    task_id: str
+    agent_name: str
+    sequence: int
+    """Its place in its task, from 1, with no gaps. 0 for `llm.stream`, which is not stored."""
+    timestamp: datetime
+    payload: dict[str, Any]
+    step: str | None = None
+    """The key that the events of one step share. The keys of steps inside it begin with it and a slash."""
+    final: bool = False
+    """Whether this ends its task."""
+    cursor: str | None = None
+    """Set by readers of the journal: pass it as `after` to go on from here."""
+
+    @property
+    def version(self) -> str:
+        return VERSION
+
+    @property
+    def event_id(self) -> str:
+        return f"{self.task_id}:{self.sequence}"
+
+    @property
+    def root_id(self) -> str:
+        return root_of(self.task_id)
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.final and self.payload["state"] == "failed" else _SEVERITY.get(self.type, "info")

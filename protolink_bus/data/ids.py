@@ -1,0 +1,41 @@
+"""Ids, digests and the time."""
+
+import os
+import random
+import time
+from datetime import UTC, datetime
+from functools import partial
+from hashlib import blake2b
+
+from protolink_bus.errors import UsageError
+
+MAX_NAME = 200
+
+_random = random.Random()  # not the shared one, which a program may seed
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+now = partial(datetime.now, UTC)
+
+
+def new_id() -> str:
+    """24 hex digits, which sort by time."""
+    return f"{time.time_ns() // 1_000_000 << 52 | _random.getrandbits(52):024x}"
+
+
+def short_hash(data: bytes) -> str:
+    return blake2b(data, digest_size=10).hexdigest()
+
+
+def child_id(parent_id: str, step: str) -> str:
+    """The same on every resume, and it names its tree."""
+    return f"{root_of(parent_id)}~{short_hash(f'{parent_id} {step}'.encode())}"
+
+
+def root_of(task_id: str) -> str:
+    return task_id.partition("~")[0]
+
+
+def check_name(kind: str, name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name.encode()) > MAX_NAME:
+        raise UsageError(f"{kind} must be printable text of 1 to {MAX_NAME} bytes, not {repr(name)[:80]}.")

@@ -1,0 +1,92 @@
+"""Side effects before they run, what a task asks of a person, and the answers."""
+
+from datetime import datetime
+from hashlib import sha256
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from protolink_bus.data.content import Artifact
+from protolink_bus.data.ids import now
+from protolink_bus.data.values import canonical
+
+
+class RunAction(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """A side effect that is about to happen."""
+
+    kind: Literal["tool.call", "agent.call", "step"]
+    name: str
+    payload: dict[str, Any]
+    """A tool's arguments, a delegation's request, or a step's arguments."""
+    capabilities: tuple[str, ...] = ()
+    artifacts: list[Artifact] = []
+    """Previews, for an approver."""
+
+    @property
+    def digest(self) -> str:
+        return sha256(canonical([self.kind, self.name, self.payload])).hexdigest()
+
+
+class _Request(Struct, tag_field="kind", omit_defaults=True, repr_omit_defaults=True, kw_only=True):
+    id: str
+    task_id: str
+    agent: str
+    digest: str
+    """Of what is asked. An answer must quote it."""
+    created_at: datetime = field(default_factory=now)
+    expires_at: datetime | None = None
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class ApprovalRequest(_Request, tag="approval", kw_only=True):
+    action: RunAction
+
+    @property
+    def previews(self) -> list[Artifact]:
+        return self.action.artifacts
+
+
+class Question(_Request, tag="question", kw_only=True):
+    prompt: str
+
+
+class UnknownOutcome(_Request, tag="outcome", kw_only=True):
+    """An action was cut short, and nobody knows whether its effect happened."""
+
+    action: RunAction
+    idempotency_key: str
+
+
+Request = ApprovalRequest | Question | UnknownOutcome
+
+
+class ApprovalDecision(Struct, omit_defaults=True):
+    """What an approval handler may return, if a bool does not say enough."""
+
+    approved: bool
+    reason: str | None = None
+    decided_by: str | None = None
+
+
+Verdict = Literal["approve", "deny", "reply", "retry", "result", "fail", "expire"]
+VERDICTS: dict[str, tuple[Verdict, ...]] = {
+    "approval": ("approve", "deny"),
+    "question": ("reply",),
+    "outcome": ("retry", "result", "fail"),
+}
+
+
+class Answer(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    request_id: str
+    digest: str
+    verdict: Verdict
+    value: Any = None
+    reason: str | None = None
+    decided_by: str | None = None
+    decided_at: datetime = field(default_factory=now)
+
+    def fits(self, request: Request) -> bool:
+        return (self.request_id, self.digest) == (request.id, request.digest) and self.verdict in VERDICTS[request.kind]

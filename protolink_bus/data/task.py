@@ -1,0 +1,154 @@
+"""The one container that is sent to an agent and comes back."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Self
+
+from msgspec import Struct, field, structs
+
+from protolink_bus.data.content import Artifact, Message, Part
+from protolink_bus.data.context import Budget, RunContext, Usage
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.ids import new_id, now
+from protolink_bus.data.requests import Request
+from protolink_bus.data.values import as_text
+from protolink_bus.errors import InputRequiredError, TaskFailedError
+
+
+class TaskState(StrEnum):
+    SUBMITTED = "submitted"
+    WORKING = "working"
+    INPUT_REQUIRED = "input-required"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELED = "canceled"
+    REJECTED = "rejected"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def ended(self) -> bool:
+        return self in _ENDED
+
+
+_ENDED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.CANCELED, TaskState.REJECTED})
+
+
+class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, dict=True):
+    id: str = ""
+    """Generated if left out. The same id submitted again is the same task."""
+    messages: list[Message] = []
+    artifacts: list[Artifact] = []
+    metadata: dict[str, Any] = {}
+    flow_state: dict[str, Any] = {}
+    context: RunContext | None = None
+    created_at: datetime = field(default_factory=now)
+
+    # The runtime fills in the rest.
+    state: TaskState = TaskState.SUBMITTED
+    agent: str | None = None
+    updated_at: datetime | None = None
+    status_message: str | None = None
+    """Why it is not moving, such as that no worker is up."""
+    failure: Failure | None = None
+    requests: list[Request] = []
+    """What it or a descendant needs from a person."""
+    usage: Usage | None = None
+    """Its own, without its descendants'."""
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            self.id = self.__dict__["unused_id"] = new_id()
+
+    @classmethod
+    def create(
+        cls,
+        message: Message | str,
+        *,
+        id: str = "",
+        session_id: str | None = None,
+        budget: Budget | None = None,
+        context: RunContext | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Self:
+        if session_id is not None:
+            context = structs.replace(context or RunContext(), session_id=session_id)
+        if budget is not None:
+            context = structs.replace(context or RunContext(), budget=budget)
+        message = message if isinstance(message, Message) else Message.user(message)
+        return cls(id=id, messages=[message], context=context, metadata=metadata or {})
+
+    @classmethod
+    def create_infer(cls, prompt: str, *, user: str | None = None, output_schema: Any = None, **options: Any) -> Self:
+        """A prompt for a model. `output_schema` is a pydantic model or JSON Schema; the options are `create`'s."""
+        if hasattr(output_schema, "model_json_schema"):
+            output_schema = output_schema.model_json_schema()
+        return cls.create(Message("user", [Part.infer(prompt, user=user, output_schema=output_schema)]), **options)
+
+    @classmethod
+    def create_tool_call(
+        cls, tool_name: str, args: dict[str, Any] | None = None, call_id: str | None = None, **options: Any
+    ) -> Self:
+        """A call of one tool, with no model in between. The options are `create`'s."""
+        return cls.create(Message("user", [Part.tool_call(tool_name, args, call_id)]), **options)
+
+    @property
+    def result(self) -> Any:
+        """A completed task's answer; otherwise None."""
+        if self.state is TaskState.COMPLETED:
+            for artifact in reversed(self.artifacts):
+                if artifact.kind == "result" and artifact.parts:
+                    return artifact.parts[-1].content
+        return None
+
+    @property
+    def error(self) -> str | None:
+        return None if self.failure is None else str(self.failure)
+
+    @property
+    def prompt(self) -> str:
+        """The newest message as text, without its files."""
+        parts = self.messages[-1].parts if self.messages else []
+        return "\n\n".join(as_text(part.content) for part in parts if part.type not in ("file", "uri"))
+
+    def get_last_part_content(self) -> Any:
+        """The content of the last part of the newest message or artifact."""
+        if self.state is TaskState.COMPLETED:
+            return self.result
+        newest = [items[-1] for items in (self.artifacts, self.messages) if items and items[-1].parts]
+        return max(newest, key=lambda item: item.timestamp).parts[-1].content if newest else None
+
+    def raise_for_state(self) -> Self:
+        """Raise, and say why, unless the task has completed."""
+        if self.state is TaskState.COMPLETED:
+            return self
+        if self.requests:
+            wanted = ", ".join(f"{each.kind} {each.id}" for each in self.requests[:5])
+            raise InputRequiredError(f"Task {self.id} on {self.agent!r} waits for a person: {wanted}.", self.id)
+        why = self.error or self.status_message or "it has not ended"
+        cause = self.failure.code if self.failure else None
+        raise TaskFailedError(f"The task on {self.agent!r} is {self.state}: {why}", self.id, self.state, cause)
+
+    def essence(self) -> list[Any]:
+        """What is asked, without generated ids and times."""
+        messages = [(each.role, each.parts) for each in self.messages]
+        return [messages, [(each.kind, each.name, each.parts) for each in self.artifacts], self.metadata]
+
+    def _take_unused_id(self) -> bool:
+        """True once for a generated id, which nobody else can have submitted."""
+        return bool(self.__dict__.pop("unused_id", None) == self.id)
+
+
+class TaskSummary(Struct, omit_defaults=True):
+    """A row of a task list."""
+
+    id: str
+    agent: str
+    state: TaskState
+    title: str
+    created_at: datetime
+    updated_at: datetime
+    context: RunContext
+    cursor: str
+    """Pass it as `before` for the next page."""

@@ -1,0 +1,101 @@
+"""Users' values as JSON, and back as their annotated types."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from protolink_bus.errors import TooLargeError, UsageError
+
+MAX_BYTES = 100 * 2**20
+"""The most that a task or one result may take as JSON. 64 MiB of binary data fits."""
+
+
+def _is_model(kind: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+
+
+def _simplify(value: Any) -> Any:
+    if _is_model(type(value)):
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _simplify_or_name(value: Any) -> Any:
+    try:
+        return _simplify(value)
+    except TypeError:
+        return f"<{type(value).__qualname__}>"
+
+
+encode = msgspec.json.Encoder(enc_hook=_simplify).encode
+_sorted = msgspec.json.Encoder(enc_hook=_simplify_or_name, order="deterministic").encode
+
+
+def encode_checked(value: Any, what: str) -> bytes:
+    try:
+        data = encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{what} cannot be stored as JSON: {error}.") from None
+    if len(data) > MAX_BYTES:
+        raise TooLargeError(f"{what} takes {len(data) >> 20} MiB as JSON, and the limit is {MAX_BYTES >> 20} MiB.")
+    return data
+
+
+def plain(value: Any, what: str) -> Any:
+    """The value as it will be read back."""
+    if value is None or (type(value) is str and len(value) < 2**20 and value.isascii()):
+        return value
+    return msgspec.json.decode(encode_checked(value, what))
+
+
+def outline(value: Any) -> Any:
+    """Like `plain`, but what has no JSON form, such as a connection, is shown by its type's name."""
+    return msgspec.to_builtins(value, enc_hook=_simplify_or_name, str_keys=True)
+
+
+def canonical(value: Any) -> bytes:
+    """Equal bytes for equal values."""
+    try:
+        return _sorted(value)
+    except TypeError:  # keys that are not text
+        return _sorted(outline(value))
+
+
+def restore(value: Any, kind: Any) -> Any:
+    """A stored value as the type that it was declared to be. One that never was of that type stays plain."""
+    if kind is Any or type(value) is kind:
+        return value
+    with suppress(TypeError, ValueError, msgspec.ValidationError):
+        return _reader(kind)(value)
+    return value
+
+
+@lru_cache(1024)
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    def build(wanted: Any, value: Any) -> Any:
+        return wanted.model_validate(value) if _is_model(wanted) else wanted(value) if _is_path(wanted) else value
+
+    try:
+        msgspec.json.Decoder(kind, dec_hook=build)
+    except TypeError:  # a union that only pydantic can tell apart
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(kind).validate_python
+    return partial(msgspec.convert, type=kind, dec_hook=build, str_keys=True)
+
+
+def _is_path(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, PurePath)
+
+
+def as_text(value: Any) -> str:
+    """A value for a model or a person to read: text as it is, anything else as JSON."""
+    return value if isinstance(value, str) else encode(value).decode()

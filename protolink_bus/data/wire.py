@@ -1,0 +1,109 @@
+"""The bodies of the messages on the bus, other than events, answers and cards."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct, structs
+
+from protolink_bus.data.content import Artifact, Message
+from protolink_bus.data.context import Usage
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.task import Task, TaskState
+
+
+class Parent(Struct):
+    agent: str
+    step: str
+    replica: str
+
+
+class Submission(Struct, omit_defaults=True):
+    task: Task
+    caller: str | None = None
+    """Where the results subject of whoever waits for the root task ends."""
+    parent: Parent | None = None
+
+
+class Wake(Struct, omit_defaults=True):
+    """Look again at what this step waits for. With `due`, a timer, which stays in the queue until then."""
+
+    step: str = ""
+    due: datetime | None = None
+
+
+class Cancel(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    cancel: str
+    """The id of the task that ends, with all beneath it."""
+    reason: str | None = None
+
+
+class Binding(Struct):
+    """Ties an id that a caller chose to what was first submitted under it."""
+
+    agent: str
+    digest: str
+
+
+class Entry(Struct, tag_field="format", tag=1, omit_defaults=True):
+    """One append to a journal."""
+
+    state: TaskState
+    events: list[RunEvent]
+    replica: str
+    holder: int = 0
+    """The queue message that the task runs under; 0 while nobody runs it."""
+    done: list[int] = []
+    """Queue messages that have done their work, and must never start the task again."""
+
+
+class Charge(Struct):
+    """One entry of a tree's ledger."""
+
+    key: str
+    scopes: list[str]
+    usage: Usage
+
+
+class Outcome(Struct, omit_defaults=True):
+    """What has become of a task since it was submitted."""
+
+    state: TaskState
+    updated_at: datetime
+    usage: Usage
+    artifacts: list[Artifact] = []
+    messages: list[Message] = []
+    metadata: dict[str, Any] = {}
+    failure: Failure | None = None
+
+    def applied(self, task: Task, agent: str) -> Task:
+        return structs.replace(
+            task,
+            agent=agent,
+            state=self.state,
+            updated_at=self.updated_at,
+            usage=self.usage,
+            artifacts=task.artifacts + self.artifacts,
+            messages=task.messages + self.messages,
+            metadata=task.metadata | self.metadata,
+            failure=self.failure,
+        )
+
+
+class Notice(Struct, omit_defaults=True):
+    """A word to one process, which is never stored and never the only way to find out."""
+
+    task_id: str
+    outcome: Outcome | None = None
+    """For a caller, the task's own. For a worker, that of the child which `step` waits for."""
+    step: str | None = None
+    message: int | None = None
+    """A queue message for the task that reached another replica."""
+
+
+class Heartbeat(Struct):
+    """A worker's sign of life, which holds for `lease` seconds."""
+
+    lease: float
+    agents: dict[str, str]
+    """The digest of each card that it serves."""

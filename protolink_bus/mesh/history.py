@@ -1,0 +1,151 @@
+"""A task's state: a pure fold over the events of its journal."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from protolink_bus.data.content import Artifact, Message
+from protolink_bus.data.context import Usage
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.requests import Request
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.wire import Entry, Outcome, Submission
+
+SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
+RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
+"""The events that finish a step."""
+REQUESTS = {"approval": "approval.required", "question": "question.asked", "outcome": "outcome.unknown"}
+ANSWERS = {"approval": "approval.decided", "question": "question.answered", "outcome": "outcome.settled"}
+
+
+class History:
+    submission: Submission
+    queued_seq: int
+    """The queue message that brought the task, and so its place in its conversation."""
+    started_at: datetime
+
+    def __init__(self, task_id: str, agent: str) -> None:
+        self.task_id = task_id
+        self.agent = agent
+        self.events: list[RunEvent] = []
+        """Those that were read from the store."""
+        self.sequence = 0
+        self.seq = self.holder = 0
+        self.done: set[int] = set()
+        self.state = TaskState.SUBMITTED
+        self.updated_at: datetime
+        self.steps: dict[str, RunEvent] = {}
+        """Each step's newest event."""
+        self.started: dict[str, dict[str, Any]] = {}
+        """The start of each action that has no result, even if it was cancelled."""
+        self.requests: dict[str, Request] = {}
+        self.had_requests = False
+        self.usage = Usage()
+        self.artifacts: list[Artifact] = []
+        self.ending: dict[str, Any] = {}
+        self.blocked: str | None = None
+        self.crashes = 0
+        """Takeovers since a step last finished."""
+
+    def add(self, seq: int, entry: Entry) -> None:
+        self.seq, self.holder = seq, entry.holder
+        self.done.update(entry.done)
+        self.events += entry.events
+        for event in entry.events:
+            self.apply(event)
+
+    def apply(self, event: RunEvent) -> None:
+        self.sequence = event.sequence
+        self.updated_at = event.timestamp
+        if event.step is not None:
+            self.steps[event.step] = event
+        if fold := _FOLDS.get(event.type):
+            fold(self, event)
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        return lineage(self.submission.task)
+
+    def outcome(self) -> Outcome:
+        outcome = Outcome(self.state, self.updated_at, self.usage, self.artifacts)
+        if len(ending := self.ending) > 1:
+            outcome.messages = msgspec.convert(ending.get("messages", []), list[Message])
+            outcome.metadata = ending.get("metadata", {})
+            outcome.failure = msgspec.convert(ending.get("failure"), Failure | None)
+        return outcome
+
+    def task(self) -> Task:
+        task = self.outcome().applied(self.submission.task, self.agent)
+        task.status_message = self.blocked
+        return task
+
+    def _status(self, event: RunEvent) -> None:
+        payload = event.payload
+        self.state = _STATES[payload["state"]]
+        if self.state is TaskState.SUBMITTED:
+            self.started_at, self.queued_seq = event.timestamp, payload["message"]
+            if not isinstance(payload["submission"], msgspec.Raw):  # a worker that writes this has it already
+                self.submission = msgspec.convert(payload["submission"], Submission)
+        elif event.final:
+            self.ending, self.blocked = payload, None
+            self.requests.clear()
+
+    def _resumed(self, event: RunEvent) -> None:
+        self.blocked = None
+        self.crashes += event.payload["reason"] == "crash"
+
+    def _blocked(self, event: RunEvent) -> None:
+        self.blocked = event.payload["reason"]
+
+    def _artifact(self, event: RunEvent) -> None:
+        artifact = event.payload["artifact"]
+        self.artifacts.append(artifact if type(artifact) is Artifact else msgspec.convert(artifact, Artifact))
+
+    def _action_started(self, event: RunEvent) -> None:
+        self.started[event.step or ""] = event.payload
+        self.usage.steps += 1
+        self.usage.tool_calls += event.payload["kind"] == "tool.call"
+
+    def _finished(self, event: RunEvent) -> None:
+        self.started.pop(event.step or "", None)
+        self.crashes = 0
+
+    def _model_started(self, event: RunEvent) -> None:
+        self.usage.steps += 1
+        self.usage.llm_calls += 1
+
+    def _model_finished(self, event: RunEvent) -> None:
+        self.usage.input_tokens += event.payload["result"].get("input_tokens", 0)
+        self.usage.output_tokens += event.payload["result"].get("output_tokens", 0)
+        self.crashes = 0
+
+    def _opened(self, event: RunEvent) -> None:
+        self.requests[event.step or ""] = msgspec.convert(event.payload["request"], Request)
+        self.had_requests = True
+
+    def _closed(self, event: RunEvent) -> None:
+        self.requests.pop(event.step or "", None)
+        self.crashes = 0
+
+
+def lineage(task: Task) -> tuple[str, ...]:
+    """The ids from the root down to this task."""
+    return (*task.context.ancestors, task.id) if task.context else (task.id,)
+
+
+_STATES = {state.value: state for state in TaskState}
+_FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
+    **dict.fromkeys(RESULTS, History._finished),
+    **dict.fromkeys(REQUESTS.values(), History._opened),
+    **dict.fromkeys([*ANSWERS.values(), "request.withdrawn"], History._closed),
+    "task.status": History._status,
+    "task.resumed": History._resumed,
+    "task.blocked": History._blocked,
+    "task.artifact": History._artifact,
+    "action.started": History._action_started,
+    "llm.call.started": History._model_started,
+    "llm.call.completed": History._model_finished,
+}

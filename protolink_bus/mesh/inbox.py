@@ -1,0 +1,129 @@
+"""What tasks need from people. The index only points at journals, which hold the requests themselves."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import Any
+
+from protolink_bus.bus import Bus
+from protolink_bus.data.ids import now, short_hash
+from protolink_bus.data.requests import VERDICTS, Answer, Request
+from protolink_bus.data.task import TaskState
+from protolink_bus.data.values import plain
+from protolink_bus.errors import ConflictError, NotFoundError, UsageError
+from protolink_bus.mesh.cancels import Cancels
+from protolink_bus.mesh.history import ANSWERS, History
+from protolink_bus.mesh.journals import Journals, locate
+from protolink_bus.mesh.queues import Queues
+from protolink_bus.mesh.subjects import Subjects, place, token
+
+
+def request_id(task_id: str, key: str) -> str:
+    return f"{task_id}@{short_hash(key.encode())[:12]}"
+
+
+def is_request_id(id: str) -> bool:
+    return re.fullmatch(r".{1,400}@[0-9a-f]{12}", id) is not None
+
+
+def task_of(request: str) -> str:
+    return request.rpartition("@")[0]
+
+
+class Inbox:
+    def __init__(self, bus: Bus, subjects: Subjects, queues: Queues, journals: Journals, cancels: Cancels) -> None:
+        self._bus, self._subjects, self._queues = bus, subjects, queues
+        self._journals, self._cancels = journals, cancels
+        self._stream = subjects.records_stream
+
+    async def add(self, task_id: str, agent: str) -> None:
+        with suppress(ConflictError):
+            await self._bus.append(self._stream, self._subject(task_id, agent), b"{}", 0)
+
+    async def remove(self, task_id: str, agent: str) -> None:
+        await self._bus.clear(self._stream, self._subject(task_id, agent))
+
+    def _subject(self, task_id: str, agent: str) -> str:
+        return f"{self._subjects.prefix}.inbox.{place(task_id)}.{token(agent)}"
+
+    async def requests(self, under: str | None = None) -> list[Request]:
+        """The open requests of the mesh, or of one task and its descendants, oldest first."""
+        start = f"{self._subjects.prefix}.inbox.*" if under is None else self._subjects.tree("inbox", under)
+        places = list({locate(each.subject) async for each in self._bus.scan(self._stream, f"{start}.*.*")})
+        found: list[Request] = []
+
+        async def read() -> None:
+            while places:
+                task_id, agent = places.pop()
+                head = await self._journals.head(task_id, agent)
+                history = head and head.state is TaskState.INPUT_REQUIRED and await self._journals.load(task_id, agent)
+                if history and history.events and (under is None or under in history.lineage):
+                    found.extend(await self._open(history))
+
+        await asyncio.gather(*(read() for _ in range(min(len(places), 64))))
+        return sorted(found, key=lambda request: request.created_at)
+
+    async def _open(self, history: History) -> list[Request]:
+        """A request is closed by a stored answer, a cancel or its expiry, also while no worker is up to record it."""
+        if not history.requests or await self._cancels.find(history.lineage):
+            return []
+        return [each for each in history.requests.values() if not _expired(each) and not await self.stored_answer(each)]
+
+    async def stored_answer(self, request: Request) -> Answer | None:
+        """The first valid answer in the queue."""
+        for message in await self._queues.answers(request.agent, request.task_id, request.id):
+            queued = await self._queues.read(message)
+            if queued and isinstance(queued.body, Answer) and counts(queued.body, queued.time, request):
+                return queued.body
+        return None
+
+    async def find(self, id: str) -> Request:
+        """An open request. If it is not open, the error says what became of it."""
+        history = await self._journals.load(task_of(id))
+        request = next((each for each in history.requests.values() if each.id == id), None) if history else None
+        if history is None or request is None:
+            if answer := history and _recorded(history, id):
+                raise _too_late(id, answer["verdict"], answer.get("decided_by"))
+            ended = f": its task is {history.state}" if history and history.state.ended else ""
+            raise NotFoundError(f"There is no open request {id!r}{ended}.")
+        if await self._cancels.find(history.lineage):
+            raise NotFoundError(f"There is no open request {id!r}: its task is canceled.")
+        return request
+
+    async def answer(self, request: Request, answer: Answer) -> None:
+        """Store the answer, or raise `ConflictError` if another came first."""
+        if not answer.fits(request):
+            verbs = " or ".join(VERDICTS[request.kind])
+            raise UsageError(f"Request {request.id} is of kind {request.kind}: its answer is {verbs}.")
+        while True:
+            stored = await self._queues.answers(request.agent, request.task_id, request.id)
+            if first := stored and await self.stored_answer(request):
+                raise _too_late(request.id, first.verdict, first.decided_by)
+            if _expired(request):
+                raise _too_late(request.id, "expire", None)
+            with suppress(ConflictError):
+                await self._queues.answer(request.agent, request.task_id, answer, stored)
+                break
+        # The queue was empty of answers, so an earlier one, if there was any, is in the journal by now.
+        history = await self._journals.load(request.task_id, request.agent)
+        winner = history and _recorded(history, request.id)
+        if winner and winner != plain(answer, "The answer"):
+            raise _too_late(request.id, winner["verdict"], winner.get("decided_by"))
+
+
+def counts(answer: Answer, stored_at: float, request: Request) -> bool:
+    return answer.fits(request) and (request.expires_at is None or stored_at <= request.expires_at.timestamp())
+
+
+def _expired(request: Request) -> bool:
+    return request.expires_at is not None and request.expires_at <= now()
+
+
+def _recorded(history: History, id: str) -> dict[str, Any] | None:
+    answers = (event.payload["answer"] for event in history.events if event.type in ANSWERS.values())
+    return next((answer for answer in answers if answer["request_id"] == id), None)
+
+
+def _too_late(id: str, verdict: str, by: str | None) -> ConflictError:
+    what = "has expired" if verdict == "expire" else f"was already answered ({verdict}{f', by {by}' if by else ''})"
+    return ConflictError(f"Request {id} {what}.")

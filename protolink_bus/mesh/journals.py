@@ -1,0 +1,77 @@
+"""Reading tasks' journals. Only a task's owner writes to one: see `runtime.writer`."""
+
+import re
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from protolink_bus.background import log
+from protolink_bus.bus import Bus, Stored
+from protolink_bus.data.task import TaskState
+from protolink_bus.data.wire import Entry
+from protolink_bus.errors import BusError
+from protolink_bus.mesh.history import History
+from protolink_bus.mesh.objects import Objects
+from protolink_bus.mesh.subjects import Subjects, task_at, untoken
+
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+class Journals:
+    def __init__(self, bus: Bus, subjects: Subjects, objects: Objects) -> None:
+        self._bus, self._subjects, self._objects = bus, subjects, objects
+        self._stream = subjects.journal_stream
+
+    async def decode(self, message: Stored) -> Entry | None:
+        """None for junk. An entry of a later format is refused, since skipping it could repeat an effect."""
+        data = message.data
+        try:
+            return _decode(data := await self._objects.resolve(data))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            if (later := re.match(rb'\{"format":(\d{1,6}),', data)) and int(later[1]) > 1:
+                raise BusError(f"A journal has format {int(later[1])}, and this release reads 1. Upgrade.") from None
+            log().warning("skipped junk in a journal", subject=message.subject, cause=str(error))
+            return None
+
+    async def entries(self, subject: str, after: int = 0) -> AsyncIterator[tuple[Stored, Entry]]:
+        """Junk comes as an entry from no replica, since it still moves the fence."""
+        async for message in self._bus.scan(self._stream, subject, after):
+            yield message, await self.decode(message) or Entry(TaskState.WORKING, [], replica="")
+
+    async def head(self, task_id: str, agent: str | None = None) -> Entry | None:
+        """The newest entry, which tells the task's state and who runs it."""
+        subject = self._subjects.journal(task_id, agent)
+        message = await self._bus.last(self._stream, subject)
+        if message is None:
+            return None
+        if entry := await self.decode(message):
+            return entry
+        valid = [entry async for _, entry in self.entries(subject) if entry.replica]
+        return valid[-1] if valid else None
+
+    async def load(self, task_id: str, agent: str | None = None) -> History | None:
+        """The fold of a whole journal. Its `events` are empty if it holds only junk, or is being expired."""
+        found = await self._fold(self._subjects.journal(task_id, agent))
+        return found[0] if found else None
+
+    async def tree(self, task_id: str) -> list[History]:
+        """The task's journal and those beneath it, in the order in which they began."""
+        found = await self._fold(f"{self._subjects.tree('journal', task_id)}.*.*")
+        return [each for each in found if each.events and task_id in each.lineage]
+
+    async def _fold(self, subject: str) -> list[History]:
+        found: dict[str, History] = {}
+        async for message, entry in self.entries(subject):
+            if (history := found.get(message.subject)) is None:
+                history = found[message.subject] = History(*locate(message.subject))
+            if entry.replica and (history.events or (entry.events and entry.events[0].sequence == 1)):
+                history.add(message.seq, entry)
+            else:
+                history.seq = message.seq
+        return list(found.values())
+
+
+def locate(subject: str) -> tuple[str, str]:
+    """The task and the agent of a subject that ends in their three tokens."""
+    root, child, agent = subject.split(".")[-3:]
+    return task_at(root, child), untoken(agent)

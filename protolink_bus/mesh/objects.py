@@ -1,0 +1,78 @@
+"""Bodies too big for one message. They go to the Object Store, and a reference takes their place.
+
+This writes the Object Store's format itself, since nats-py's reader takes quadratic time and a consumer for each read.
+"""
+
+import asyncio
+from base64 import urlsafe_b64encode
+from hashlib import sha256
+
+import msgspec
+
+from protolink_bus.bus import Bus
+from protolink_bus.data.ids import new_id, root_of
+from protolink_bus.mesh.subjects import Subjects, token
+
+_MARK = b'{"$object":'
+
+
+class Reference(msgspec.Struct):
+    name: str = msgspec.field(name="$object")
+    digest: str
+
+
+def _digest(data: bytes) -> str:
+    return f"SHA-256={urlsafe_b64encode(sha256(data).digest()).decode()}"
+
+
+class Objects:
+    def __init__(self, bus: Bus, subjects: Subjects) -> None:
+        self._bus = bus
+        self._stream = subjects.objects_stream
+        self._bucket = subjects.objects_bucket
+
+    def append(self, stream: str, subject: str, data: bytes, expected: int | None, task_id: str) -> asyncio.Future[int]:
+        """`Bus.append` for a body of any size, which is kept as long as the task's tree."""
+        if len(data) <= self._bus.max_payload:
+            return self._bus.append(stream, subject, data, expected)
+
+        async def append_reference() -> int:
+            return await self._bus.append(stream, subject, await self.put(token(root_of(task_id)), data), expected)
+
+        return asyncio.create_task(append_reference())
+
+    async def put(self, owner: str, data: bytes) -> bytes:
+        """Store an object under an owner's token, and give the body that refers to it."""
+        name, size, seq = f"{owner}.{new_id()}", min(self._bus.max_payload, 2**19), 0
+        starts = range(0, len(data), size)
+        for start in starts:
+            seq = await self._bus.append(self._stream, self._chunks(name), data[start : start + size], seq)
+        digest = await asyncio.to_thread(_digest, data)
+        info = {"name": name, "bucket": self._bucket, "nuid": name, "size": len(data), "chunks": len(starts)}
+        await self._bus.append(self._stream, self._info(name), msgspec.json.encode({**info, "digest": digest}), 0)
+        return msgspec.json.encode(Reference(name, digest))
+
+    async def resolve(self, body: bytes) -> bytes:
+        """The body itself, or the object that it refers to. Raises `msgspec.DecodeError` if that is not whole."""
+        if not body.startswith(_MARK):
+            return body
+        reference = msgspec.json.decode(body, type=Reference)
+        owner, _, name = reference.name.partition(".")
+        if owner.replace("=", "") != token(owner.replace("=", "")) or name != token(name):
+            raise msgspec.DecodeError("an object's name is malformed")
+        data = b"".join([chunk.data async for chunk in self._bus.scan(self._stream, self._chunks(reference.name))])
+        if await asyncio.to_thread(_digest, data) != reference.digest:
+            raise msgspec.DecodeError(f"the object {reference.name} is missing or damaged")
+        return data
+
+    async def clear(self, owner: str) -> None:
+        """Remove an owner's objects."""
+        while first := await self._bus.read(self._stream, self._chunks(f"{owner}.*"), limit=1):
+            await self._bus.clear(self._stream, self._info(first[0].subject.removeprefix(self._chunks(""))))
+            await self._bus.clear(self._stream, first[0].subject)
+
+    def _chunks(self, name: str) -> str:
+        return f"$O.{self._bucket}.C.{name}"
+
+    def _info(self, name: str) -> str:
+        return f"$O.{self._bucket}.M.{urlsafe_b64encode(name.encode()).decode()}"

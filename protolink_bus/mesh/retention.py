@@ -1,0 +1,69 @@
+"""Expires a tree whole, once all its tasks have ended and no named consumer still needs its events."""
+
+import asyncio
+import math
+import time
+from collections.abc import Collection
+
+from protolink_bus.bus import Stored
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.cursors import parse_cursor
+from protolink_bus.mesh.journals import locate
+from protolink_bus.mesh.subjects import ROOT, token
+
+
+class Retention:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._seq = 0
+        self._agents: Collection[str] = ()
+        self._ended: set[str] = set()
+        """Roots that ended long enough ago, but must wait for a descendant or a consumer."""
+
+    async def sweep(self, agents: Collection[str]) -> None:
+        """Expire what is due among the trees whose roots belong to these agents."""
+        if agents != self._agents:
+            self._agents, self._seq, self._ended = agents, 0, set()
+        mesh, cutoff = self._mesh, time.time() - self._mesh.settings.retention
+        unread = min((parse_cursor(each)[0] for each in (await mesh.cursors.all()).values()), default=math.inf)
+        subject = f"{mesh.subjects.prefix}.journal.*.{ROOT}.*"
+        for root in list(self._ended):
+            await self._expire(root, cutoff, unread)
+        while page := await mesh.bus.read(mesh.subjects.journal_stream, subject, self._seq, 64):
+            due = [each for each in page if each.time < cutoff and each.seq < unread]
+            roots = [ended for message in due if (ended := await self._note(message))]
+            await asyncio.gather(*(self._expire(root, cutoff, unread) for root in roots))
+            self._seq = due[-1].seq if due else self._seq
+            if len(due) < len(page):
+                return
+
+    async def _note(self, message: Stored) -> str | None:
+        root, agent = locate(message.subject)
+        if agent in self._agents and (entry := await self._mesh.journals.decode(message)) and entry.state.ended:
+            self._ended.add(root)
+            return root
+        return None
+
+    async def _expire(self, root: str, cutoff: float, unread: float) -> None:
+        mesh, subjects = self._mesh, self._mesh.subjects
+        seqs, ended = [], {}
+        async for message, entry in mesh.journals.entries(f"{subjects.tree('journal', root)}.*.*"):
+            if message.time >= cutoff or message.seq >= unread:
+                return
+            seqs.append((locate(message.subject)[0] == root, message.seq))
+            if entry.replica:
+                ended[message.subject] = entry.state.ended
+        queued = f"{subjects.prefix}.tasks.*.{{}}.*.{token(root)}.*"
+        if not all(ended.values()) or await mesh.bus.last(subjects.tasks_stream, queued.format("submit")):
+            return
+        await mesh.bus.clear(subjects.tasks_stream, queued.format("*"))
+        for family, rest in (("ledger", ""), ("cancel", ".*"), ("inbox", ".*.*"), ("ids", "")):
+            await mesh.bus.clear(subjects.records_stream, subjects.tree(family, root) + rest)
+        # The root's last entry goes last, so that a sweep which is cut short is taken up again.
+        *others, last = [seq for _, seq in sorted(seqs)] or [0]
+        for seq in others:
+            await mesh.bus.delete(subjects.journal_stream, seq)
+        await mesh.objects.clear(token(root))
+        if last:
+            await mesh.bus.delete(subjects.journal_stream, last)
+        self._ended.discard(root)

@@ -1,0 +1,92 @@
+"""The names of the streams and subjects. `subjects/` in the repository is the contract that they follow."""
+
+import re
+from functools import lru_cache
+
+from protolink_bus.bus import Stream
+from protolink_bus.data.ids import short_hash
+
+NONE = "-"
+ROOT = "root"
+
+
+def token(text: str) -> str:
+    """Any text as one token: a byte that is no letter, digit, `_` or `-` becomes `=` and two hex digits."""
+    return text if text.isalnum() and text.isascii() else _escaped(text)
+
+
+@lru_cache(4096)
+def _escaped(text: str) -> str:
+    return re.sub(rb"[^\w-]", lambda byte: b"=%02X" % byte[0][0], text.encode(errors="replace")).decode() or "="
+
+
+def untoken(text: str) -> str:
+    if "=" not in text:
+        return text
+    return re.sub(rb"=([0-9A-F]{2})", lambda code: bytes([int(code[1], 16)]), text.encode()).decode(errors="replace")
+
+
+def place(task_id: str) -> str:
+    """A task as two tokens: its tree, and its place there."""
+    root, mark, child = task_id.partition("~")
+    return f"{token(root)}.{token(child) if mark else ROOT}"
+
+
+def task_at(root: str, child: str) -> str:
+    return untoken(root) if child == ROOT else f"{untoken(root)}~{untoken(child)}"
+
+
+def topic(text: str | None) -> str:
+    """A token for text of any length that need not be read back."""
+    return NONE if text is None else short_hash(text.encode(errors="replace"))
+
+
+class Subjects:
+    def __init__(self, namespace: str | None) -> None:
+        self.prefix = prefix = f"protolink.v1.ns.{namespace}" if namespace else "protolink.v1"
+        stem = f"PROTOLINK_{namespace}" if namespace else "PROTOLINK"
+        self.tasks_stream = f"{stem}_TASKS"
+        self.journal_stream = f"{stem}_JOURNAL"
+        self.records_stream = f"{stem}_RECORDS"
+        self.objects_bucket = f"{stem}_OBJECTS"
+        self.objects_stream = f"OBJ_{self.objects_bucket}"
+        self.storage_stream = f"KV_{stem}_STORAGE"
+        self.storage = f"$KV.{stem}_STORAGE"
+        self.registry_stream = f"KV_{stem}_REGISTRY"
+        self.registry = f"$KV.{stem}_REGISTRY"
+        self.registry_bell = f"{prefix}.stored.registry.>"
+        self.cancel_bell = f"{prefix}.stored.cancel"
+        records = tuple(f"{prefix}.{family}.>" for family in ("ids", "cancel", "inbox", "ledger", "turns"))
+        self.streams = (
+            Stream(self.tasks_stream, (f"{prefix}.tasks.>",), work_queue=True),
+            Stream(self.journal_stream, (f"{prefix}.journal.>",)),
+            Stream(self.records_stream, records, republish=(f"{prefix}.cancel.>", f"{self.cancel_bell}.>")),
+            Stream(self.objects_stream, (f"$O.{self.objects_bucket}.C.>", f"$O.{self.objects_bucket}.M.>")),
+            Stream(self.storage_stream, (f"{self.storage}.>",), last_only=True),
+            Stream(
+                self.registry_stream,
+                (f"{self.registry}.>",),
+                last_only=True,
+                republish=(f"{self.registry}.>", self.registry_bell),
+            ),
+        )
+
+    def queue(self, agent: str, kind: str, about: str | None, task_id: str) -> str:
+        return f"{self.prefix}.tasks.{token(agent)}.{kind}.{topic(about)}.{place(task_id)}"
+
+    def journal(self, task_id: str, agent: str | None) -> str:
+        return f"{self.prefix}.journal.{place(task_id)}.{'*' if agent is None else token(agent)}"
+
+    def events(self, agent: str, task_id: str) -> str:
+        """An event's subject, up to its type."""
+        return f"{self.prefix}.events.{token(agent)}.{place(task_id)}."
+
+    def tree(self, family: str, task_id: str) -> str:
+        """The start of a family's subjects for the task's whole tree."""
+        return f"{self.prefix}.{family}.{token(task_id.partition('~')[0])}"
+
+    def results(self, caller: str) -> str:
+        return f"{self.prefix}.results.{caller}"
+
+    def replica(self, replica: str) -> str:
+        return f"{self.prefix}.replicas.{token(replica)}"

@@ -1,0 +1,59 @@
+"""Whose turn it is in a conversation.
+
+The order is the queue's own, so a submit is one write and cannot leave a gap. A turn signs in here before it can leave
+the queue; every unfinished turn is therefore in the queue, or signed in, or both.
+"""
+
+from contextlib import suppress
+
+from protolink_bus.bus import Bus
+from protolink_bus.data.wire import Wake
+from protolink_bus.errors import ConflictError
+from protolink_bus.mesh.journals import Journals
+from protolink_bus.mesh.queues import Queues
+from protolink_bus.mesh.subjects import ROOT, Subjects, token, topic, untoken
+
+TURN = "turn"
+"""The key of the step that waits for the turn."""
+
+
+class Turns:
+    def __init__(self, bus: Bus, subjects: Subjects, queues: Queues, journals: Journals) -> None:
+        self._bus, self._subjects, self._queues, self._journals = bus, subjects, queues, journals
+        self._stream = subjects.records_stream
+
+    async def sign_in(self, agent: str, session: str, seq: int, task_id: str) -> None:
+        with suppress(ConflictError):
+            await self._bus.append(self._stream, f"{self._subject(agent, session)}.{seq}.{token(task_id)}", b"{}", 0)
+
+    async def is_next(self, agent: str, session: str, seq: int) -> bool:
+        """Whether every turn that was submitted before this one has ended."""
+        after, subject = 0, f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{topic(session)}.*.{ROOT}"
+        while (found := await self._bus.read(self._subjects.tasks_stream, subject, after, 1)) and found[0].seq < seq:
+            after = found[0].seq
+            if (queued := await self._queues.read(found[0])) and not await self._ended(agent, queued.task_id):
+                return False
+        for earlier, task_id in await self._signed_in(agent, session):
+            if earlier < seq and not await self._ended(agent, task_id):
+                return False
+        return True
+
+    async def sign_out(self, agent: str, session: str, seq: int) -> None:
+        """Leave, and wake the first of those who wait."""
+        await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
+        for _, task_id in await self._signed_in(agent, session):
+            if not await self._ended(agent, task_id):
+                return await self._queues.wake(agent, task_id, Wake(TURN))
+        return None
+
+    async def _ended(self, agent: str, task_id: str) -> bool:
+        head = await self._journals.head(task_id, agent)
+        return head is not None and head.state.ended
+
+    async def _signed_in(self, agent: str, session: str) -> list[tuple[int, str]]:
+        subjects = await self._bus.subjects(self._stream, f"{self._subject(agent, session)}.*.*")
+        pairs = (subject.split(".")[-2:] for subject in subjects)
+        return sorted((int(seq), untoken(task)) for seq, task in pairs if seq.isdecimal())
+
+    def _subject(self, agent: str, session: str) -> str:
+        return f"{self._subjects.prefix}.turns.{token(agent)}.{topic(session)}"

@@ -1,0 +1,1 @@
+"""What runs a task in a worker: the journaled step, and all that is built on it."""

@@ -1,0 +1,103 @@
+"""Brings resumed code back to where it was.
+
+Recorded results are handed out in their recorded order, so that concurrent branches interleave as they did before. No
+new step begins until the code has asked for every recorded one; code that does not is other code.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple
+
+from protolink_bus.mesh.history import RESULTS, History
+
+PATIENCE = 2.0
+"""How long code may take between steps, beyond what it took the first time."""
+MAX_PATIENCE = 60.0
+
+
+async def ticks(count: int) -> None:
+    """Let what is ready to run get to its next real wait."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+class _Mark(NamedTuple):
+    key: str
+    name: str
+    is_result: bool
+    gap: float
+    """Seconds since the event before it."""
+    offset: float
+    """Seconds since its worker took the task up."""
+
+
+class Replay:
+    def __init__(self, history: History) -> None:
+        self._steps = history.steps
+        self._script: list[_Mark] = []
+        self._asked: set[str] = set()
+        self._released: set[str] = set()
+        self._waiting: dict[str, asyncio.Future[None]] = {}
+        self._news = asyncio.Event()
+        self._stalled = self._main_stalled = self._unordered = False
+        seen: set[str] = set()
+        began = previous = history.started_at
+        for event in history.events:
+            began = event.timestamp if event.type == "task.resumed" else began
+            if event.step and not event.payload.get("instant"):
+                key, nested, _ = event.step.partition("/")
+                is_result = not nested and event.type in RESULTS
+                if is_result or key not in seen:
+                    seen.add(key)
+                    gap, offset = ((event.timestamp - since).total_seconds() for since in (previous, began))
+                    self._script.append(_Mark(key, event.payload.get("name") or event.type, is_result, gap, offset))
+            previous = event.timestamp
+
+    async def reach(self, key: str, finished: bool) -> None:
+        """The code asks for a step. If that has a result, wait until its turn has come."""
+        self._asked.add(key)
+        self._news.set()
+        if finished and not self._unordered and key not in self._released:
+            await self._waiting.setdefault(key, asyncio.get_running_loop().create_future())
+
+    def stall(self, main: bool) -> None:
+        """The code, in its main task or in a branch, wants to do something new or to end."""
+        self._stalled = True
+        self._main_stalled |= main
+        self._news.set()
+
+    async def play(self) -> str | None:
+        """Run to the end of the record. Gives the name of a recorded step that the code never asked for."""
+        for mark in self._script:
+            if mark.key not in self._asked and not await self._await_ask(mark):
+                return mark.name
+            if mark.is_result:
+                self._released.add(mark.key)
+                if (waiter := self._waiting.pop(mark.key, None)) and not waiter.done():
+                    waiter.set_result(None)
+                    await ticks(3)
+        await ticks(20)
+        return None
+
+    async def _await_ask(self, mark: _Mark) -> bool:
+        if (record := self._steps.get(mark.key)) and record.type == "action.canceled":
+            await ticks(10)  # it may be cancelled before it is asked for, this time
+            return True
+        while mark.key not in self._asked:
+            self._news.clear()
+            patience = min(PATIENCE + 2 * (mark.gap if self._main_stalled else mark.offset), MAX_PATIENCE)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience if self._stalled or self._waiting else None):
+                    await self._news.wait()
+                continue
+            if not self._waiting:
+                return False
+            self._unordered = True  # branches may share a lock, and have got it in another order
+            while self._waiting:
+                if not (waiter := self._waiting.popitem()[1]).done():
+                    waiter.set_result(None)
+        return True
+
+    def abandon(self) -> None:
+        for waiter in self._waiting.values():
+            waiter.cancel()

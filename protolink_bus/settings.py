@@ -1,0 +1,67 @@
+"""Every setting, each with a default and an environment variable."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from protolink_bus.errors import UsageError, suggest
+
+
+def _setting(default: Any, about: str, kind: type = str, *, worker: bool = False, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"help": about, "type": kind, "worker": worker})
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str = _setting("nats://127.0.0.1:4222", "NATS URLs, separated by commas, or memory://NAME", secret=True)
+    namespace: str | None = _setting(None, "keeps several meshes apart on one server")
+    credentials: str | None = _setting(None, "a NATS .creds file")
+    user: str | None = _setting(None, "the NATS user")
+    password: str | None = _setting(None, "that user's password", secret=True)
+    token: str | None = _setting(None, "a NATS token", secret=True)
+    tls_ca: str | None = _setting(None, "a PEM file of the authorities to trust")
+    tls_cert: str | None = _setting(None, "a PEM file with the client's certificate")
+    tls_key: str | None = _setting(None, "a PEM file with the client's key")
+    inbox_prefix: str = _setting("_INBOX", "where replies go, for users with an inbox of their own")
+    stream_replicas: int | None = _setting(None, "copies of new streams: 3 on a cluster, else 1", int)
+    outage_timeout: float = _setting(30.0, "seconds that a client's call rides out an outage", float)
+    max_concurrency: int = _setting(100, "tasks that a worker runs at once for each agent", int, worker=True)
+    lease: float = _setting(10.0, "seconds of a worker's silence before a takeover", float, worker=True)
+    linger: float = _setting(2.0, "seconds that a waiting task stays in memory", float, worker=True)
+    drain_timeout: float = _setting(25.0, "seconds that a stopping worker gives to effects", float, worker=True)
+    max_crashes: int = _setting(5, "crashes in a row, with no progress, that fail a task", int, worker=True)
+    retention: float = _setting(7 * 86400.0, "seconds that ended tasks are kept; 0 for ever", float, worker=True)
+
+    @staticmethod
+    def variable(name: str) -> str:
+        """The environment variable for a setting."""
+        return "NATS_URL" if name == "url" else f"PROTOLINK_{name.upper()}"
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """What is given and not None, else the environment, else the defaults."""
+        kinds = {each.name: each.metadata["type"] for each in fields(cls)}
+        for name in given.keys() - kinds.keys():
+            raise UsageError(f"There is no setting {name!r}.{suggest(name, kinds)}")
+        values: dict[str, Any] = {}
+        for name, kind in kinds.items():
+            value = given[name] if given.get(name) is not None else os.environ.get(cls.variable(name)) or None
+            if value is not None:
+                values[name] = str(value).strip() if kind is str else _number(name, value, kind)
+        if not re.fullmatch(r"[A-Za-z0-9-]{1,32}", values.get("namespace", "-")):
+            raise UsageError(f"A namespace is 1 to 32 letters, digits and hyphens, not {values['namespace']!r}.")
+        return cls(**values)
+
+
+def _number(name: str, value: Any, kind: type) -> Any:
+    zero_is_fine = name in ("linger", "drain_timeout", "retention")
+    try:
+        number = kind(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not (0 < number < math.inf or (number == 0 and zero_is_fine)):
+        wanted = f"{'a whole' if kind is int else 'a'} number {'from 0 up' if zero_is_fine else 'above 0'}"
+        raise UsageError(f"The setting {name} ({Settings.variable(name)}) must be {wanted}, not {value!r}.")
+    return number

@@ -1,0 +1,54 @@
+"""A real nats-server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+BINARY = (
+    os.environ.get("NATS_SERVER_BIN")
+    or shutil.which("nats-server")
+    or str(Path(__file__).parents[1] / ".tools/nats/nats-server")
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class NatsServer:
+    def __init__(self, folder, config="", jetstream=True):
+        self.folder, self.port = Path(folder), free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "nats.conf").write_text(config or "\n")
+        self._command = [BINARY, "-a", "127.0.0.1", "-p", str(self.port), "-c", str(self.folder / "nats.conf")]
+        self._command += ["-js", "-sd", str(self.folder)] if jetstream else []
+
+    def start(self):
+        with open(self.folder / "nats.log", "a") as log:
+            self.process = subprocess.Popen(self._command, stderr=log)
+        deadline = time.monotonic() + 30
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return self
+            time.sleep(0.01)
+        raise RuntimeError(f"nats-server did not start: {(self.folder / 'nats.log').read_text()}")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.kill()
