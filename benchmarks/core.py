@@ -1,0 +1,70 @@
+"""The main path beside its peers: one tool call, a five-call model loop, and ten recorded steps.
+
+usage: python -m benchmarks.core [--seconds S] [--rounds N] [--alone] [JOB...]
+
+Caller, worker and server are separate processes, and every step is stored. A round times us and then each peer; the
+figures are the medians of the rounds.
+"""
+
+import argparse
+from statistics import median
+
+import uvloop
+
+from benchmarks import harness
+from benchmarks.peers import TEXT
+from protolink_bus import AgentClient, Task
+
+JOBS = {
+    "echo": (
+        "tools",
+        lambda: Task.create_tool_call("echo", {"text": TEXT}),
+        ["protolink-ws", "protolink-http", "limit-durable-2"],
+    ),
+    "loop": ("loop", lambda: Task.create_infer("Go."), ["protolink-ws-loop", "pydantic-ai-loop", "limit-durable-11"]),
+    "steps": ("steps", lambda: Task.create_infer(TEXT), ["langgraph-sqlite-steps", "dbos-sqlite-steps"]),
+}
+
+
+async def ours(job, seconds, synced=False):
+    target, make_task, _ = JOBS[job]
+    with harness.server(synced) as server, harness.worker(server.url, f"benchmarks.agents:{target}") as worker:
+        async with AgentClient(server.url) as client:
+
+            async def call():
+                task = await client.send_task(job, make_task())
+                assert task.state == "completed" and task.get_last_part_content() == TEXT
+
+            return {n: await harness.measure(call, n, seconds, server.process, worker) for n in (1, 64)}
+
+
+def report(job, rounds):
+    def figure(name, callers, field="per_s"):
+        return median(each[name][callers][field] for each in rounds)
+
+    print(f"\n| {job} | 1 caller, tasks/s | ours ÷ this | 64 callers, tasks/s | ours ÷ this | CPU µs a task |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in rounds[0]:
+        cells = [f"{figure(name, n):,.0f} | {figure('protolink-bus', n) / figure(name, n):.2f}" for n in (1, 64)]
+        print(f"| {name} | {' | '.join(cells)} | {figure(name, 64, 'cpu_us'):,.0f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--alone", action="store_true", help="leave out the peers and the synced server")
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    args = parser.parse_args()
+    for job in args.jobs:
+        rounds = []
+        for _ in range(args.rounds):
+            rounds.append(figures := {"protolink-bus": uvloop.run(ours(job, args.seconds))})
+            if not args.alone:
+                figures |= {name: harness.peer(name, args.seconds) for name in JOBS[job][2]}
+                figures["protolink-bus, every write synced"] = uvloop.run(ours(job, args.seconds, synced=True))
+        report(job, rounds)
+
+
+if __name__ == "__main__":
+    main()
