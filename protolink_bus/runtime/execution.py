@@ -33,6 +33,16 @@ Exit = Literal["done", "handed over", "blocked", "mismatched", "beaten", "replac
 """Done: parked or ended. Beaten: another worker's claim was stored first. Replaced: a successor has taken over."""
 
 
+class _Gone:
+    """What code finds that has outlived its execution."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise asyncio.CancelledError
+
+
+_GONE: Any = _Gone()
+
+
 class Execution:
     """It begins with a slot, which it gives back while it waits and when it leaves."""
 
@@ -59,7 +69,7 @@ class Execution:
         self.before_end: list[Callable[[], Awaitable[None]]] = []
         """Awaited before the task's end is stored, whatever that end is. A crash may repeat them."""
         self._unstored: list[tuple[Step, RunEvent]] = []
-        self._main = asyncio.current_task()
+        self._main = asyncio.current_task(host.loop)
         self.model_calls = count()
         self.context: RunContext
 
@@ -90,6 +100,8 @@ class Execution:
             if self.closed or (self._main and self._main.cancelling()):
                 return
             ending = {"state": TaskState.FAILED, "failure": Failure.of(error)}  # it awaited something cancelled
+        if self.closed:
+            return
         self._ending, self.may_start = True, False
         if self.replay:
             self.replay.stall(main=True)
@@ -270,6 +282,8 @@ class Execution:
 
     def on_quiet(self) -> None:
         """Called when the last working step may have stopped."""
+        if self._stopped:
+            return
         if self.writer.failed and not self.steps.pinned:
             self._stop_code()
         elif self._ending:
@@ -322,7 +336,7 @@ class Execution:
             self.replay.abandon()
         for signalled, _ in self.steps.waits.values():
             signalled.cancel()
-        current = asyncio.current_task()
+        current = asyncio.current_task(self.host.loop)
         for task in (self._main, self._player, *(step.task for step in self.steps.in_flight.values())):
             if task and task is not current:
                 task.cancel()
@@ -431,3 +445,5 @@ class Execution:
             self._end_quarantine()
             self._give_slot_back()
             self._leave(self, how)
+            if not self.steps.in_flight:  # with no cycle left, its payloads are freed now, not by the collector
+                self.run = self.steps = self.writer = _GONE

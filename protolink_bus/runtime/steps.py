@@ -26,10 +26,10 @@ class Step:
 
     __slots__ = ("action", "attempt", "begun", "key", "parent", "partial", "pinned", "task", "waits")
 
-    def __init__(self, key: str, parent: "Step | None") -> None:
+    def __init__(self, key: str, parent: "Step | None", task: "asyncio.Task[Any] | None") -> None:
         self.key = key
         self.parent = parent
-        self.task = asyncio.current_task()
+        self.task = task
         self.waits = 0
         """How many waits inside it are pending. With none, it is at work."""
         self.pinned = False
@@ -101,7 +101,7 @@ class Steps:
             if not execution.may_start:
                 await execution.admit()
             parent, label = scope.get()
-            step = self.in_flight[key] = Step(key, parent)
+            step = self.in_flight[key] = Step(key, parent, asyncio.current_task(execution.host.loop))
             token = scope.set((step, label))
             self.working += 1
             try:

@@ -1,6 +1,7 @@
 """A process's share of the mesh: it serves agents until it is stopped."""
 
 import asyncio
+import gc
 import re
 import signal
 import socket
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 REPEATABLE_GRACE = 1.0
 """How long a stopping worker waits for work that another can simply do again."""
+YOUNG_OBJECTS = 20_000
+"""Python's default has the garbage collector walk each task in flight many times, for a third of a worker's time."""
 
 _notice = msgspec.json.Decoder(Notice).decode
 
@@ -72,7 +75,7 @@ class Worker:
         await self.stop()
 
     async def serve(self) -> None:
-        """Start if need be, run until SIGTERM or SIGINT, then drain."""
+        """Be the process's main job: start if need be, run until SIGTERM or SIGINT, then drain."""
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         with suppress(NotImplementedError):  # Windows
             for number in signal.SIGTERM, signal.SIGINT:
@@ -90,6 +93,8 @@ class Worker:
         """Returns once the agents are registered, and take tasks."""
         if self._stack is not None:
             return
+        if 0 < gc.get_threshold()[0] < YOUNG_OBJECTS:
+            gc.set_threshold(YOUNG_OBJECTS)
         async with AsyncExitStack() as stack:
             self.mesh = mesh = await Mesh.connect(self.settings, patient=True)
             stack.push_async_callback(mesh.bus.close)
