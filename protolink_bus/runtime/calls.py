@@ -16,7 +16,7 @@ from protolink_bus.data.values import outline, plain
 from protolink_bus.data.wire import Cancel, Outcome, Parent, Submission
 from protolink_bus.errors import BudgetExceededError, DeniedError, InvalidArgumentsError, NotFoundError, suggest
 from protolink_bus.mesh.history import RESULTS
-from protolink_bus.runtime import actions
+from protolink_bus.runtime import actions, departure
 from protolink_bus.runtime.steps import Step
 from protolink_bus.tools.tool import Tool, call_function
 
@@ -38,7 +38,7 @@ async def call_tool(execution: "Execution", name: str, args: dict[str, Any]) -> 
         try:
             validate()
         except (NotFoundError, InvalidArgumentsError) as error:
-            execution.block(str(error))
+            departure.block(execution, str(error))
             raise asyncio.CancelledError from None
 
     async def work(step: Step) -> Any:

@@ -16,8 +16,6 @@ from protolink_bus.tools.tool import Tool
 if TYPE_CHECKING:
     from protolink_bus.agent import Agent
 
-MAX_LINGERING = 500
-
 
 class Slots:
     """Room for so many tasks. Those who find none are served in order."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from protolink_bus.background import log
@@ -12,7 +12,8 @@ from protolink_bus.data.wire import Cancel, Entry, Notice, Submission, Wake
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.runtime import endings
-from protolink_bus.runtime.execution import Execution, Exit
+from protolink_bus.runtime.departure import Exit
+from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.host import Host
 
 MAX_RETRY_DELAY = 5.0
@@ -37,10 +38,10 @@ class Station:
         self.host.slots.changed = self._consumer.want
         self._consumer.want(self.host.slots.free)
 
-    async def stop_pulling(self) -> None:
-        if consumer := self._consumer:
-            self._consumer = None
-            await consumer.close()
+    def stop_pulling(self) -> Awaitable[None]:
+        """No task starts from here on. Once awaited, the messages that were on their way have been sent back."""
+        consumer, self._consumer = self._consumer, None
+        return consumer.close() if consumer else asyncio.sleep(0)
 
     @property
     def busy(self) -> bool:

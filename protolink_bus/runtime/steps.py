@@ -98,8 +98,8 @@ class Steps:
         if execution.replay is not None and "/" not in key:
             await execution.replay.reach(key, finished)
         if record is None or not finished:
-            if not execution.may_start:
-                await execution.admit()
+            if not execution.gate.open:
+                await execution.gate.admit()
             parent, label = scope.get()
             step = self.in_flight[key] = Step(key, parent, asyncio.current_task(execution.host.loop))
             token = scope.set((step, label))
@@ -117,8 +117,8 @@ class Steps:
                 scope.reset(token)
                 del self.in_flight[key]
                 self.working -= not step.waits
-                if not self.working and (self.waits or not execution.may_start):
-                    execution.on_quiet()
+                if not execution.stopped and not self.working and (self.waits or not execution.gate.open):
+                    execution.gate.on_quiet()
         if record.type in SUCCESSES:
             return record.payload["result"]
         raise msgspec.convert(record.payload["failure"], Failure).exception() from cause
@@ -156,7 +156,7 @@ class Steps:
                 self.working -= not step.waits
                 step.waits += 1
             if not self.working:
-                execution.on_quiet()
+                execution.gate.on_quiet()
             try:
                 await signalled
             finally:
@@ -166,8 +166,8 @@ class Steps:
                 for step in steps:
                     step.waits -= 1
                     self.working += not step.waits and step.key in self.in_flight
-            if not execution.may_start:
-                await execution.admit(resuming=True)
+            if not execution.gate.open:
+                await execution.gate.admit(resuming=True)
         return self._signals.pop(key, None)
 
     def signal(self, key: str, value: Any = None) -> None:
@@ -175,7 +175,7 @@ class Steps:
             self._signals[key] = value
         if (wait := self.waits.pop(key, None)) and not wait[0].done():
             wait[0].set_result(None)
-            self._execution.on_activity()
+            self._execution.gate.on_activity()
 
     @property
     def pinned(self) -> bool:

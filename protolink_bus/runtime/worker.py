@@ -20,6 +20,7 @@ from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageErr
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.registry import card_digest
 from protolink_bus.mesh.retention import Retention
+from protolink_bus.runtime.departure import hand_over
 from protolink_bus.runtime.endings import TAKEN
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.host import Host, Slots
@@ -139,21 +140,22 @@ class Worker:
         async with stack:
             for chore in self._upkeep:
                 chore.cancel()
-            await asyncio.gather(*(station.stop_pulling() for station in self._stations))
+            stopping = [station.stop_pulling() for station in self._stations]
             for execution in list(self._running.values()):
                 execution.drain()
+            await asyncio.gather(*stopping)
             await _briefly(lambda: self.mesh.registry.beat(self.id, None))
             began, limit = time.monotonic(), self.settings.drain_timeout
             while any(station.busy for station in self._stations):
                 waited = time.monotonic() - began
                 for execution in list(self._running.values()):
                     if waited >= (limit if execution.steps.pinned else min(limit, REPEATABLE_GRACE)):
-                        execution.hand_over()
+                        hand_over(execution)
                 if waited > (limit if self.mesh.bus.connected else 0) + 2:  # leases will see to the rest
                     break
                 await asyncio.sleep(0.001 if waited < 0.1 else 0.02)
             for execution in list(self._running.values()):
-                execution.hand_over()
+                hand_over(execution)
 
     def _on_cancel(self, cancel: Cancel) -> None:
         for execution in list(self._running.values()):

@@ -234,7 +234,7 @@ async def test_a_stopping_worker_finishes_its_effect_and_hands_over(client, serv
     task_id = await client.submit("two", "go")
     await until(lambda: log)
     stopping = asyncio.create_task(first.stop())
-    await until(lambda: not first.mesh.bus.connected or all(each._draining for each in first._running.values()))
+    await until(lambda: not first.ready)
     release.set()
     await stopping
     assert log == [0]

@@ -21,7 +21,6 @@ from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, P
 from protolink_bus.settings import Settings
 
 FORMAT = 1
-FENCE = "Nats-Expected-Last-Subject-Sequence"
 
 # JetStream's error codes
 WRONG_FENCE = {10071, 10164}
@@ -74,10 +73,10 @@ class NatsBus(Bus):
     async def connect(cls, settings: Settings, patient: bool) -> Self:
         bus = cls(settings)
         await bus._link.open()
-        client, found = bus._link.client, bus._link.client.connected_server_version
+        found = bus._link.client.connected_server_version
         bus._release = (found.major, found.minor, found.patch)
         bus.version = ".".join(map(str, bus._release))
-        bus.max_payload = client.max_payload - 512  # the server counts headers too, and hangs up on an excess
+        bus.max_payload = bus._link.max_payload
         bus._patient = patient
         return bus
 
@@ -198,7 +197,7 @@ class NatsBus(Bus):
                 stored.add_done_callback(lambda _: retry.cancel())
                 retry.add_done_callback(lambda _: stored.cancel())
 
-        self._link.ask(subject, data, on_reply, None if expected is None else {FENCE: str(expected)})
+        self._link.ask(subject, data, on_reply, expected)
         return stored
 
     async def _settle(
@@ -231,7 +230,7 @@ class NatsBus(Bus):
                 else:
                     unsure = True
                 await anext(attempts)
-                reply = await self._link.request(subject, data, None if expected is None else {FENCE: str(expected)})
+                reply = await self._link.request(subject, data, expected)
                 response = _decode(reply.data) if reply else None
             stored.set_result(response.seq)
         except (BusError, ConflictError) as problem:

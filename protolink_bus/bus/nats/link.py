@@ -14,7 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from protolink_bus.background import Background, log
-from protolink_bus.errors import BusUnavailableError, PermissionDeniedError, UsageError
+from protolink_bus.errors import BusUnavailableError, PermissionDeniedError, TooLargeError, UsageError
 from protolink_bus.settings import Settings
 
 CONNECT_TIMEOUT = 2.0
@@ -33,7 +33,7 @@ class Link:
         self.shown_url = re.sub(r"(^|(?<=[/,]))[^/,]*@", "", settings.url)
         self._settings = settings
         self._reconnected = reconnected
-        self._outbox: list[tuple[str, bytes, str, dict[str, str] | None]] = []
+        self._outbox: list[bytes] = []
         self._has_mail = asyncio.Event()
         self._waiting: dict[str, tuple[OnReply, str, float]] = {}
         self._numbers = count()
@@ -75,33 +75,40 @@ class Link:
             cause = str(self._last_error or error).removeprefix("nats: ") or "no answer"
             hint = " Start one with `protolink-bus server`." if isinstance(self._last_error, ConnectionError) else ""
             raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
+        self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
         self._inbox = self.client.new_inbox()
         await self.client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         self.background.start(self._send_mail())
         self.background.start(self._expire_requests())
 
-    def send(self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None) -> None:
+    def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
+        if len(data) > self.max_payload:
+            raise TooLargeError(f"A message of {len(data)} bytes is past the server's limit of {self.max_payload}.")
         if not self._outbox:
             self._has_mail.set()
-        self._outbox.append((subject, data, reply, headers))
+        if fence is None:
+            self._outbox += (f"PUB {subject} {reply} {len(data)}\r\n".encode(), data, b"\r\n")
+        else:
+            header = f"NATS/1.0\r\nNats-Expected-Last-Subject-Sequence: {fence}\r\n\r\n"
+            line = f"HPUB {subject} {reply} {len(header)} {len(header) + len(data)}\r\n{header}"
+            self._outbox += (line.encode(), data, b"\r\n")
 
     def ask(
         self,
         subject: str,
         data: bytes,
         on_reply: OnReply,
-        headers: dict[str, str] | None = None,
+        fence: int | None = None,
         timeout: float = REPLY_TIMEOUT,
     ) -> None:
-        reply = f"{self._inbox}.{next(self._numbers)}"
+        self.send(subject, data, reply := f"{self._inbox}.{next(self._numbers)}", fence)
         self._waiting[reply] = (on_reply, subject, time.monotonic() + timeout)
-        self.send(subject, data, reply, headers)
 
     async def request(
-        self, subject: str, data: bytes, headers: dict[str, str] | None = None, timeout: float = REPLY_TIMEOUT
+        self, subject: str, data: bytes, fence: int | None = None, timeout: float = REPLY_TIMEOUT
     ) -> Msg | None:
         answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), headers, timeout)
+        self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), fence, timeout)
         if isinstance(reply := await answer, PermissionDeniedError):
             raise reply
         return reply
@@ -113,13 +120,12 @@ class Link:
             await self._empty_outbox()
 
     async def _empty_outbox(self) -> None:
-        mail, self._outbox = self._outbox, []
-        publish = self.client.publish
-        for subject, data, reply, headers in mail:
-            try:
-                await publish(subject, data, reply, headers)
-            except (nats.errors.Error, OSError):  # down for too long to buffer: a request times out and is sent again
-                continue
+        """Hand the client all messages as one command. Its `publish`, once for each, costs a seventh more."""
+        mail, self._outbox = b"".join(self._outbox), []
+        if self.client.is_connected:  # otherwise a request is sent again, a lease runs out, or a reader looks
+            with suppress(nats.errors.Error, OSError):
+                await self.client._send_command(mail)
+                await self.client._flush_pending()
 
     async def _on_reply(self, message: Msg) -> None:
         if waiter := self._waiting.pop(message.subject, None):
