@@ -1,0 +1,77 @@
+"""Finding the agents and named flows in a user's files and modules."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import protolink_bus
+from protolink_bus.errors import UsageError
+
+
+def load_agents(targets: Iterable[str]) -> list[Any]:
+    """What `Worker` takes: each module-level agent and named flow, also those in `agents` and `flows`."""
+    found: dict[int, Any] = {}
+    for target in targets:
+        if not (served := {id(each): each for each in _servables(load_module(target))}):
+            raise UsageError(f"{target} has no agent or named flow at module level.")
+        found |= served
+    return list(found.values())
+
+
+def load_module(target: str) -> ModuleType:
+    """Import a file, with its folder on the path as for a script, or a module from the current folder."""
+    is_file = target.endswith(".py") or os.sep in target or os.path.isfile(target)
+    if is_file and not os.path.isfile(target):
+        raise UsageError(f"{target} is a folder. Name a file in it." if os.path.isdir(target) else f"No file {target}.")
+    if not is_file and not all(name.isidentifier() for name in target.split(".")):
+        raise UsageError(f"There is no file or module {target!r}.")
+    if (folder := str(Path(target).resolve().parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return _import_file(Path(target).resolve()) if is_file else importlib.import_module(target)
+    except (Exception, SystemExit) as error:
+        if not is_file and isinstance(error, ModuleNotFoundError) and f"{target}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no file or module {target!r}.") from None
+        raise UsageError(f"Cannot load {target}. {explain(error)}") from None
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own code that it passed."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    ours = ("<", *libraries, *protolink_bus.__path__, os.path.dirname(__file__))
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
+    where = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    return f"{where}{type(error).__name__}: {error}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = path.stem
+    while loaded := sys.modules.get(name):
+        if getattr(loaded, "__file__", None) == str(path):  # another of the files has imported it
+            return loaded
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _servables(module: ModuleType) -> Iterator[Any]:
+    candidates = list(vars(module).values())
+    for group in vars(module).get("agents"), vars(module).get("flows"):
+        if isinstance(group, Mapping | list | tuple):
+            candidates += group.values() if isinstance(group, Mapping) else group
+    return (
+        each for each in candidates if hasattr(type(each), "served_agents") and getattr(each, "name", "") is not None
+    )

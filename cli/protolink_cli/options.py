@@ -1,0 +1,79 @@
+"""The options that commands share, and the types of their values."""
+
+import json
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from protolink_bus import AgentClient, Settings
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def add_bus_options(parser: ArgumentParser, *, worker: bool = False) -> None:
+    """A flag for each setting of a client or, with `worker`, of a worker."""
+    group = parser.add_argument_group("the bus", "Give secrets by their variables: other users can see a flag.")
+    for each in fields(Settings):
+        if worker or not each.metadata["worker"]:
+            default = "" if each.default is None else f", default {each.default}"
+            about = f"{each.metadata['help']} (${Settings.variable(each.name)}{default})".replace("%", "%%")
+            group.add_argument(f"--{each.name.replace('_', '-')}", metavar=each.name.split("_")[-1].upper(), help=about)
+
+
+def add_json_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def bus_settings(args: Namespace) -> dict[str, Any]:
+    """The settings that were given as flags, as keyword arguments for `Worker` or `AgentClient`."""
+    return {each.name: value for each in fields(Settings) if (value := getattr(args, each.name, None)) is not None}
+
+
+def connect(args: Namespace) -> AgentClient:
+    return AgentClient(**bus_settings(args))
+
+
+def describe_bus(settings: Settings) -> str:
+    """Where the bus is, without the credentials that a URL may hold."""
+    where = re.sub(r"(^|,)(\s*\w+://)?((?!://).)*@", r"\1\2", settings.url)
+    return f"{where} in namespace {settings.namespace}" if settings.namespace else where
+
+
+def json_value(text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is no JSON number")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f'not JSON ({error}). Text needs double quotes, as in \'{{"a": "b"}}\'.') from None
+
+
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ArgumentTypeError(f"a port is a number up to 65535, or 0 for any free one, not {text!r}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"a whole number from 0 up is needed, not {text!r}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", text.strip())):
+        raise ArgumentTypeError(f"a duration is like 90, 90s, 15m, 2h or 7d, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def moment(text: str) -> datetime:
+    """So long ago, or an ISO 8601 time, which is local unless it says otherwise."""
+    try:
+        if text[-1:] in "smhdw":
+            return datetime.now(UTC) - timedelta(seconds=seconds(text))
+        return datetime.fromisoformat(text).astimezone()
+    except (ArgumentTypeError, ValueError, OverflowError):
+        raise ArgumentTypeError(f"a time is like 15m, 2h, 7d, 2027-01-31 or 2027-01-31T09:00, not {text!r}") from None
