@@ -5,7 +5,7 @@ import random
 import time
 from datetime import UTC, datetime
 from functools import partial
-from hashlib import blake2b
+from hashlib import sha256
 
 from protolink_bus.errors import UsageError
 
@@ -24,7 +24,7 @@ def new_id() -> str:
 
 
 def short_hash(data: bytes) -> str:
-    return blake2b(data, digest_size=10).hexdigest()
+    return sha256(data).hexdigest()[:20]
 
 
 def child_id(parent_id: str, step: str) -> str:
