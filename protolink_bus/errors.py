@@ -155,6 +155,12 @@ class StepError(ProtolinkError):
     code = "step_failed"
 
 
+class FlowError(ProtolinkError):
+    """A flow cannot go on: it was given no valid route or input, or has reached a limit on visits."""
+
+    code = "flow_error"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the near ones, or else a few of the known ones."""
     names = sorted(known)

@@ -1,0 +1,167 @@
+"""What all flows share: each is a member for other flows, and a handler for an agent of its own."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+from msgspec import structs
+
+from protolink_bus.agent import Agent
+from protolink_bus.data.content import Artifact
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import as_text
+from protolink_bus.errors import UsageError
+from protolink_bus.flows import direct
+from protolink_bus.flows.guidance import FOR_A_PERSON, Cards, profile
+from protolink_bus.flows.members import AgentNode, Node
+from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
+from protolink_bus.flows.step import Step
+from protolink_bus.flows.visit import OUTPUT_OF, Output, Trail, Visit
+from protolink_bus.runtime.run import Run
+
+MAX_NESTING = 100
+_LIMITS = frozenset(
+    {"policy", "budget", "approval_handler", "approval_timeout", "delegates", "lifespan", "llm", "tools"}
+)
+"""Options that bind an agent's own tasks. A nested flow that has one is therefore called, not run in line."""
+
+
+class Flow(Node):
+    """With a `name`, a worker serves it like an agent; the remaining keyword arguments are that `Agent`'s.
+
+    `inject_context=False` stops telling its steps, at any depth, who reads their output.
+    """
+
+    def __init__(
+        self, *, name: str | None = None, description: str = "", inject_context: bool = True, **options: Any
+    ) -> None:
+        self.name, self.description, self.inject_context = name, description, inject_context
+        self._label = name or type(self).__name__.strip("_").lower()
+        self._options = {"role": "flow", **options}
+        self._agent = self._as_agent(self._label if name is None else name)
+        self._has_own_task = not _LIMITS.isdisjoint(options)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'' if self.name is None else repr(self.name)})"
+
+    @abstractmethod
+    def _steps(self) -> Iterable[Step]: ...
+
+    @abstractmethod
+    async def _walk(self, visit: Visit) -> Output: ...
+
+    @abstractmethod
+    def _sketch(self, drawing: Drawing) -> Figure: ...
+
+    def _check(self) -> None:
+        if not list(self._steps()):
+            raise UsageError(f"{self!r} has no members.")
+
+    # Running
+
+    async def execute(self, task: Task | str, **settings: Any) -> Task:
+        """Run it now, serving its `Agent` members meanwhile, and give the task once it has ended.
+
+        The keyword arguments are `AgentClient`'s. If no bus is named and none is needed, it runs in memory.
+        """
+        nodes = self._nodes()
+        self_contained = all(each.agent for each in nodes if isinstance(each, AgentNode))
+        entry = self._agent if self.name else self._as_agent(direct.private_name(), advertised=False)
+        return await direct.execute(entry, _agents(nodes), task, self_contained, settings)
+
+    async def handle(self, task: Task, run: Run) -> Task:
+        """Run it as part of another agent's handler. Gives the task with all that its members produced."""
+        state = dict(task.flow_state)
+        # Called as a step of another flow, it carries on from there.
+        guidance = as_text(state.pop("prompt", "")) or FOR_A_PERSON
+        request, previous = structs.replace(task, flow_state=state), None
+        if task.messages and (source := task.messages[-1].metadata.get(OUTPUT_OF)):
+            request.messages, previous = task.messages[:-1], Output(as_text(source), task.messages[-1].parts)
+        trail = Trail()
+        try:
+            output = await self._walk(Visit(run, request, previous, trail, guidance if self.inject_context else None))
+        except Exception:
+            for artifact in trail.artifacts.values():
+                run.artifact(artifact)
+            raise
+        artifacts = list(trail.artifacts.values())
+        if artifacts and artifacts[-1].parts is output.parts:
+            result = structs.replace(artifacts.pop(), kind="result")
+        else:
+            result = Artifact(output.parts)
+        decisions = {"route_decisions": [*task.metadata.get("route_decisions", []), *trail.decisions]}
+        return structs.replace(
+            task,
+            state=TaskState.COMPLETED,
+            messages=[*task.messages, *trail.messages.values()],
+            artifacts=[*task.artifacts, *artifacts, result],
+            metadata=task.metadata | (decisions if trail.decisions else {}),
+        )
+
+    async def _run(self, visit: Visit) -> Output:
+        if self._has_own_task:
+            return await AgentNode(self._label)._run(visit)
+        return await self._walk(visit if self.inject_context else visit.replace(guidance=None))
+
+    # Serving
+
+    def _as_agent(self, name: str, **card: Any) -> Agent:
+        agent = Agent(name, self.description, **self._options | card)
+        agent.handler(self.handle)
+        return agent
+
+    def served_agents(self) -> Iterable[Agent]:
+        """Its own agent if it has a name, and those of the agents and named flows in it."""
+        if not (agents := _agents(self._nodes())):
+            raise UsageError(f"A worker has nothing to serve in {self!r}: give the flow a name=.")
+        return agents
+
+    def validate(self) -> None:
+        """Raise `UsageError` for a mistake in it or in a nested flow. Serving, running and drawing begin with this."""
+        self._nodes()
+
+    def _nodes(self) -> list[Node]:
+        """Itself and all that is in it, checked."""
+        depths: dict[Node, int] = {}
+
+        def enter(node: Node, above: tuple[Flow, ...]) -> None:
+            if node in above:
+                raise UsageError(f"{node!r} contains itself. For a loop, use a Graph.")
+            if len(above) > MAX_NESTING:
+                raise UsageError(f"Flows can be nested {MAX_NESTING} deep, and {self!r} goes deeper.")
+            if depths.get(node, -1) < len(above):
+                depths[node] = len(above)
+                if isinstance(node, Flow):
+                    node._check()
+                    if above and node._has_own_task and node.name is None:
+                        raise UsageError(f"{node!r} has an agent's options, so as a member it needs a name=.")
+                    for step in node._steps():
+                        enter(step.node, (*above, node))
+
+        enter(self, ())
+        return list(depths)
+
+    # Describing
+
+    def mermaid(self) -> str:
+        """A Mermaid flowchart of it."""
+        self.validate()
+        drawing = Drawing()
+        start, figure = drawing.node("start", TERMINAL), self._sketch(drawing)
+        drawing.link(start.exits, figure.entry)
+        drawing.link(figure.exits, drawing.node("end", TERMINAL).entry)
+        return str(drawing)
+
+    def _draw(self, drawing: Drawing, label: str) -> Figure:
+        with drawing.box(label) if self.name or label != self._label else nullcontext():
+            return self._sketch(drawing)
+
+    def _profile(self, cards: Cards) -> str:
+        members = ", ".join(dict.fromkeys(step.name for step in self._steps()))
+        return profile("flow", self._label, self.description or f"It is made of {members}.")
+
+
+def _agents(nodes: list[Node]) -> list[Agent]:
+    named = [each._agent for each in nodes if isinstance(each, Flow) and each.name]
+    return list(dict.fromkeys([*named, *(each.agent for each in nodes if isinstance(each, AgentNode) and each.agent)]))

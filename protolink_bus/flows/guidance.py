@@ -1,0 +1,42 @@
+"""Semantic context injection: a step is told who reads its output, so that no agent need know the flow."""
+
+from collections.abc import Callable, Iterable, Mapping
+from textwrap import indent
+
+from protolink_bus.data.card import AgentCard
+from protolink_bus.flows.visit import Visit
+
+Cards = Mapping[str, AgentCard]
+
+FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
+MAX_LISTED = 20
+MAX_DESCRIPTION = 1000
+
+
+async def look_ahead(visit: Visit, write: Callable[[Cards], str]) -> str | None:
+    """An instruction written from the registry's cards. It is recorded, so a resume sees the same text."""
+    if visit.guidance is None:
+        return None
+    execution = visit.run._execution
+
+    async def work(_: object) -> str:
+        return write(await execution.host.mesh.registry.cards())
+
+    text: str = await execution.steps.run(execution.steps.key("look ahead"), "look ahead", work, "step.completed")
+    return text
+
+
+def for_reader(reader: str) -> str:
+    return f"You are one step of a flow. Write your output for what reads it next, which is {reader}"
+
+
+def listing(entries: Iterable[str], limit: int | None = MAX_LISTED) -> str:
+    distinct = list(dict.fromkeys(entries))
+    shown = distinct[:limit]
+    shown += [f"and {len(distinct) - len(shown)} more"] if len(shown) < len(distinct) else []
+    return "".join(f"\n- {indent(each, '  ').lstrip()}" for each in shown)
+
+
+def profile(kind: str, name: str, description: str | None) -> str:
+    about = " ".join((description or "").split())[:MAX_DESCRIPTION]
+    return f'the {kind} "{name}": {about}' if about else f'the {kind} "{name}".'

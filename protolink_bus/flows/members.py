@@ -1,0 +1,172 @@
+"""What can stand in a flow. Other flows can; here are the other two kinds, an agent and a function."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from protolink_bus.agent import Agent
+from protolink_bus.data.content import Artifact, Message, Part
+from protolink_bus.data.ids import check_name
+from protolink_bus.data.task import Task
+from protolink_bus.data.values import as_text, restore
+from protolink_bus.errors import FlowError, UsageError
+from protolink_bus.flows import mermaid
+from protolink_bus.flows.guidance import Cards, listing, profile
+from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.runtime.run import Run
+from protolink_bus.tools.tool import call_function
+
+
+class Node(ABC):
+    _label: str
+
+    @abstractmethod
+    async def _run(self, visit: Visit) -> Output: ...
+
+    @abstractmethod
+    def _profile(self, cards: Cards) -> str:
+        """Who it is, in a line."""
+
+    def _as_reader(self, cards: Cards) -> str:
+        """Who reads what it is given, and what they expect."""
+        return self._profile(cards)
+
+    @abstractmethod
+    def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure: ...
+
+
+class AgentNode(Node):
+    def __init__(self, agent: Agent | str, tool: str | None = None) -> None:
+        self.agent = agent if isinstance(agent, Agent) else None
+        self._label = agent.name if isinstance(agent, Agent) else agent
+        self._tool = tool
+        check_name("A member's name", self._label)
+
+    async def _run(self, visit: Visit) -> Output:
+        task = visit.task() if self._tool is None else self._tool_call(self._tool, visit)
+        child = await visit.run.call(self._label, task)
+        made = child.artifacts[len(task.artifacts) :]
+        visit.trail.add(visit.path[-1], made, child.messages[len(task.messages) :])
+        visit.trail.decisions += child.metadata.get("route_decisions", [])[
+            len(task.metadata.get("route_decisions", [])) :
+        ]
+        results = [each.parts for each in made if each.kind == "result" and each.parts]
+        replies = [each.parts for each in child.messages[len(task.messages) :]]
+        return Output(visit.path[-1], (results or replies or [[]])[-1], visit.input)
+
+    def _tool_call(self, tool: str, visit: Visit) -> Task:
+        if not isinstance(args := as_data(visit.value), dict):
+            raise FlowError(f"The tool {tool!r} needs a JSON object of arguments, and got: {as_text(args)[:200]}")
+        return Task.create_tool_call(tool, args)
+
+    def _profile(self, cards: Cards) -> str:
+        card = cards.get(self._label)
+        return profile("agent", self._label, card.description if card else None)
+
+    def _as_reader(self, cards: Cards) -> str:
+        text, card = self._profile(cards), cards.get(self._label)
+        if self._tool is not None:
+            schemas = [as_text(each.input_schema) for each in (card.skills if card else []) if each.id == self._tool]
+            wanted = f'Answer with only the arguments of its tool "{self._tool}", as a JSON object.'
+            return "\n".join([text, wanted, *schemas])
+        if card and card.input_formats != ("text/plain",):
+            text += f"\nIt accepts {', '.join(card.input_formats)}."
+        if card and card.skills:
+            text += "\nIts skills:" + listing(profile("skill", each.id, each.description) for each in card.skills)
+        return text
+
+    def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure:
+        return drawing.node(label if self._tool is None else f"{label}.{self._tool}", mermaid.AGENT)
+
+
+class FunctionNode(Node):
+    """Its first parameter gets the previous output; one called `task` gets the task, and one called `run` the run."""
+
+    def __init__(self, function: Callable[..., Any], idempotent: bool, capabilities: Sequence[str]) -> None:
+        self._function, self._idempotent, self._capabilities = function, idempotent, capabilities
+        inner = function.func if isinstance(function, partial) else function
+        self._label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        self._description = (inspect.getdoc(inner) or "").partition("\n\n")[0]
+        self._wants = _parameters(function, self._label)
+
+    async def _run(self, visit: Visit) -> Output:
+        async def call(value: Any) -> Artifact:
+            result = await call_function(self._function, *(self._argument(kind, value, visit) for kind in self._wants))
+            if isinstance(result, Task):
+                result = result.messages[-1] if result.result is None and result.messages else result.result
+            if isinstance(result, Artifact):
+                return result
+            return Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])
+
+        name = visit.path[-1]
+        made = await visit.run.step(
+            name, call, visit.value, idempotent=self._idempotent, capabilities=self._capabilities
+        )
+        visit.trail.add(name, [made])
+        return Output(name, made.parts, visit.input)
+
+    @staticmethod
+    def _argument(kind: Any, value: Any, visit: Visit) -> Any:
+        if kind is Task:
+            return visit.snapshot()
+        if kind is Run:
+            return visit.run
+        if hasattr(kind, "model_validate"):
+            return kind.model_validate(as_data(deepcopy(value)))
+        return restore(deepcopy(value if kind in (Any, str, bytes) else as_data(value)), kind)
+
+    def _profile(self, cards: Cards) -> str:
+        return profile("function", self._label, self._description)
+
+    def _as_reader(self, cards: Cards) -> str:
+        schemas = [as_text(kind.model_json_schema()) for kind in self._wants if hasattr(kind, "model_json_schema")]
+        return "\nAnswer with only JSON that fits this schema: ".join([self._profile(cards), *schemas])
+
+    def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure:
+        return drawing.node(label, mermaid.FUNCTION)
+
+
+def _parameters(function: Callable[..., Any], name: str) -> list[Any]:
+    """What to pass, in order: `Task`, `Run`, or the type that the previous output should have."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-ins have none
+        return [Any]
+    with suppress(NameError):  # a type that is local, or imported only for checkers
+        signature = inspect.signature(function, eval_str=True)
+    wants: list[Any] = []
+    for each in signature.parameters.values():
+        positional = each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
+        kind = each.annotation
+        if kind is each.empty or isinstance(kind, str):
+            kind = {"task": Task, "run": Run}.get(each.name, Any)
+        if not positional or (
+            wants and kind not in (Task, Run) and (each.default is not each.empty or each.kind is each.VAR_POSITIONAL)
+        ):
+            break
+        wants.append(kind)
+    try:
+        signature.bind(*wants)
+        fits = sum(kind not in (Task, Run) for kind in wants) <= 1
+    except TypeError:
+        fits = False
+    if not fits:
+        raise UsageError(f"The step {name}{signature} can take the previous output, `task` and `run`, and no more.")
+    return wants
+
+
+def as_data(value: Any) -> Any:
+    """A value, or the JSON in it if it is a model's text, with or without a code fence."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text.startswith("```"):
+            text = text.strip("`").removeprefix("json")
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(text)
+    return value

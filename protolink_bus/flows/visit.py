@@ -1,0 +1,119 @@
+"""What a flow hands to a member, and what it gets back."""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from itertools import chain
+from typing import Any, Self
+
+from msgspec import Struct, structs
+
+from protolink_bus.data.content import Artifact, Message, Part
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import plain
+from protolink_bus.errors import FlowError
+from protolink_bus.runtime.run import Run
+from protolink_bus.tools.tool import call_function
+
+OUTPUT_OF = "output_of"
+"""In the metadata of the message that carries a step's output: that step's label."""
+
+
+class Output(Struct, frozen=True):
+    source: str
+    parts: list[Part]
+    given: list[Part] = []
+    """What its step read, so that a router can tell a quotation from a decision."""
+
+    @property
+    def value(self) -> Any:
+        return self.parts[-1].content if self.parts else None
+
+    def message(self) -> Message:
+        parts = [Part.of(each.content) if each.type.endswith("_output") else each for each in self.parts]
+        return Message("user", parts, metadata={OUTPUT_OF: self.source})
+
+
+class Trail:
+    """All that members have produced, in order and once each. A branch has its own until it is merged."""
+
+    def __init__(self, before: "Trail | None" = None) -> None:
+        self._before = before
+        self.messages: dict[str, Message] = {}
+        self.artifacts: dict[str, Artifact] = {}
+        self.decisions: list[dict[str, Any]] = []
+
+    def add(self, source: str, artifacts: Iterable[Artifact], messages: Iterable[Message] = ()) -> None:
+        for message in messages:
+            self.messages.setdefault(message.id, message)
+        for each in artifacts:
+            if each.kind == "result":  # of a member, not of the flow
+                each = structs.replace(each, kind="output", name=each.name or source)
+            self.artifacts.setdefault(each.id, each)
+
+    def merge(self, branch: "Trail") -> None:
+        self.add("", branch.artifacts.values(), branch.messages.values())
+        self.decisions += branch.decisions
+
+    def so_far(self) -> Iterable[Artifact]:
+        return chain(self._before.so_far(), self.artifacts.values()) if self._before else self.artifacts.values()
+
+
+class Visit(Struct, frozen=True):
+    """One member's turn."""
+
+    run: Run
+    request: Task
+    previous: Output | None
+    trail: Trail
+    guidance: str | None
+    """What the member is told of whoever reads its output. None where that is switched off."""
+    path: tuple[str, ...] = ()
+
+    def replace(self, **changes: Any) -> Self:
+        return structs.replace(self, **changes)
+
+    @property
+    def input(self) -> list[Part]:
+        """The previous output or, for a first step, the request."""
+        if self.previous:
+            return self.previous.parts
+        return self.request.messages[-1].parts if self.request.messages else []
+
+    @property
+    def value(self) -> Any:
+        return self.input[-1].content if self.input else None
+
+    def task(self) -> Task:
+        """For an agent: the request and the previous output, and nothing older, so that no task grows with the flow."""
+        request = self.request
+        return Task(
+            messages=[*request.messages, self.previous.message()] if self.previous else request.messages,
+            artifacts=request.artifacts,
+            metadata=request.metadata,
+            flow_state=request.flow_state | ({"prompt": self.guidance} if self.guidance else {}),
+        )
+
+    def snapshot(self) -> Task:
+        """For a function, which is near at hand: the flow's task as it stands, with the previous output as result."""
+        # A copy, since whatever the function changed would be missing on a resume.
+        task = structs.replace(deepcopy(self.task()), id=self.request.id, context=self.request.context)
+        task.artifacts += self.trail.so_far()
+        if self.previous:
+            task.artifacts.append(Artifact(task.messages[-1].parts, name=self.previous.source))
+            task.state = TaskState.COMPLETED
+        return task
+
+    async def decide(self, name: str, function: Callable[[Task], Any]) -> Any:
+        """Ask a user's function which way to go. It is recorded, so a resume goes the same way."""
+
+        async def ask() -> Any:
+            return await call_function(function, self.snapshot())
+
+        return await self.run.step(name, ask, idempotent=True)
+
+    def emit(self, type: str, **payload: Any) -> None:
+        self.run._instant(type, None, lambda: plain({"path": self.path, **payload}, "A flow's event"))
+
+    def blocked(self, reason: str) -> FlowError:
+        self.emit("workflow.blocked", reason=reason)
+        return FlowError(reason)
