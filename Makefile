@@ -20,6 +20,11 @@ lint: .venv/.dev studio/node_modules
 	$(BIN)/mypy
 	npm --prefix studio run --silent lint
 
+.PHONY: contract
+contract: .venv/.dev $(NATS_SERVER_BIN)
+	$(BIN)/python -m subjects.generate
+	$(BIN)/python -m tests.contract.mixed
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

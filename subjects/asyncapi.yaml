@@ -1,0 +1,214 @@
+asyncapi: 3.0.0
+info:
+  title: protolink-bus
+  version: "1"
+  description: >-
+    Every subject of a mesh. README.md explains tokens, topics, namespaces and the order in which to use them.
+    `x-stream` names the JetStream stream that stores a channel; a channel without one is live only.
+  license: { name: Apache-2.0 }
+defaultContentType: application/json
+servers:
+  local: { host: "127.0.0.1:4222", protocol: nats }
+
+channels:
+  submit:
+    address: protolink.v1.tasks.{agent}.submit.{topic}.{root}.{child}
+    description: A new task. The topic is that of a root task's `session_id`, or `-`. Fence 0.
+    x-stream: PROTOLINK_TASKS
+    parameters: &queue
+      agent: { $ref: "#/components/parameters/agent" }
+      topic: { $ref: "#/components/parameters/topic" }
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
+    messages: { body: { $ref: "#/components/messages/Submission" } }
+  decisions:
+    address: protolink.v1.tasks.{agent}.decisions.{topic}.{root}.{child}
+    description: "`approve` or `deny`, for an approval. The topic is that of the request's id."
+    x-stream: PROTOLINK_TASKS
+    parameters: *queue
+    messages: { body: { $ref: "#/components/messages/Answer" } }
+  input:
+    address: protolink.v1.tasks.{agent}.input.{topic}.{root}.{child}
+    description: "`reply`, for a question. The topic is that of the request's id."
+    x-stream: PROTOLINK_TASKS
+    parameters: *queue
+    messages: { body: { $ref: "#/components/messages/Answer" } }
+  settlements:
+    address: protolink.v1.tasks.{agent}.settlements.{topic}.{root}.{child}
+    description: "`retry`, `result` or `fail`, for an unknown outcome. The topic is that of the request's id."
+    x-stream: PROTOLINK_TASKS
+    parameters: *queue
+    messages: { body: { $ref: "#/components/messages/Answer" } }
+  cancel:
+    address: protolink.v1.tasks.{agent}.cancel.{topic}.{root}.{child}
+    description: Cancels a task with its descendants. The topic is `-`.
+    x-stream: PROTOLINK_TASKS
+    parameters: *queue
+    messages: { body: { $ref: "#/components/messages/Cancel" } }
+  wake:
+    address: protolink.v1.tasks.{agent}.wake.{topic}.{root}.{child}
+    description: Has a parked task look again at a child, a timer or its turn. Any topic will do.
+    x-stream: PROTOLINK_TASKS
+    parameters: *queue
+    messages: { body: { $ref: "#/components/messages/Wake" } }
+
+  journal:
+    address: protolink.v1.journal.{root}.{child}.{agent}
+    description: A task's events. Only the worker that owns the task appends, fenced by the entry before.
+    x-stream: PROTOLINK_JOURNAL
+    parameters: &task
+      agent: { $ref: "#/components/parameters/agent" }
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
+    messages: { body: { $ref: "#/components/messages/Entry" } }
+  events:
+    address: protolink.v1.events.{agent}.{root}.{child}.{type}
+    description: A copy of each event once it is stored, and tokens. Any may be lost.
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
+      type: { description: "The event's type: two tokens or more.", x-pattern: '[a-z_]+(\.[a-z_]+)+' }
+    messages: { body: { $ref: "#/components/messages/RunEvent" } }
+  results:
+    address: protolink.v1.results.{inbox}.{client}
+    description: >-
+      A short cut for whoever gave `{inbox}.{client}` as a submission's `caller`: the root's outcome or,
+      without one, a hint to read the journal.
+    parameters:
+      inbox: { description: The token of the caller's inbox prefix. }
+      client: { description: "Up to 64 letters, digits and `_`." }
+    messages: { body: { $ref: "#/components/messages/Notice" } }
+  replica:
+    address: protolink.v1.replicas.{replica}
+    description: A request from one worker to another. The reply is `1` if that one runs the task, else `0`.
+    parameters: &replica
+      replica: { description: A worker's id. }
+    messages: { body: { $ref: "#/components/messages/Notice" } }
+
+  binding:
+    address: protolink.v1.ids.{root}
+    description: Ties an id that a caller chose to its agent and content. Fence 0.
+    x-stream: PROTOLINK_RECORDS
+    parameters: &tree
+      root: { $ref: "#/components/parameters/root" }
+    messages: { body: { $ref: "#/components/messages/Binding" } }
+  cancelRecord:
+    address: protolink.v1.cancel.{root}.{child}
+    description: A cancel that every worker and reader can see, kept as long as its tree.
+    x-stream: PROTOLINK_RECORDS
+    parameters: &place
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
+    messages: { body: { $ref: "#/components/messages/Cancel" } }
+  cancelBell:
+    address: protolink.v1.stored.cancel.{root}.{child}
+    description: Sent by the server for each cancel record.
+    parameters: *place
+    messages: { body: { $ref: "#/components/messages/Nothing" } }
+  inbox:
+    address: protolink.v1.inbox.{root}.{child}.{agent}
+    description: Marks an unfinished task that has asked a person. The requests themselves are in its journal.
+    x-stream: PROTOLINK_RECORDS
+    parameters: *task
+    messages: { body: { $ref: "#/components/messages/Mark" } }
+  ledger:
+    address: protolink.v1.ledger.{root}
+    description: What a tree with a budget has spent, fenced by the charge before.
+    x-stream: PROTOLINK_RECORDS
+    parameters: *tree
+    messages: { body: { $ref: "#/components/messages/Charge" } }
+  turn:
+    address: protolink.v1.turns.{agent}.{topic}.{seq}.{root}
+    description: Marks an unfinished turn of a conversation. The topic is that of its `session_id`.
+    x-stream: PROTOLINK_RECORDS
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+      topic: { $ref: "#/components/parameters/topic" }
+      seq: { description: The sequence of its submission in the queue., x-pattern: '\d+' }
+      root: { $ref: "#/components/parameters/root" }
+    messages: { body: { $ref: "#/components/messages/Mark" } }
+
+  card:
+    address: $KV.PROTOLINK_REGISTRY.cards.{agent}
+    description: An agent's card. An empty body removes it.
+    x-stream: KV_PROTOLINK_REGISTRY
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+    messages:
+      body: { $ref: "#/components/messages/AgentCard" }
+      removed: { $ref: "#/components/messages/Nothing" }
+  heartbeat:
+    address: $KV.PROTOLINK_REGISTRY.replicas.{replica}
+    description: The worker is up for `lease` seconds more. An empty body says that it has left.
+    x-stream: KV_PROTOLINK_REGISTRY
+    parameters: *replica
+    messages:
+      body: { $ref: "#/components/messages/Heartbeat" }
+      removed: { $ref: "#/components/messages/Nothing" }
+  registryBell:
+    address: protolink.v1.stored.registry.{kind}.{name}
+    description: Sent by the server for each write to the registry.
+    parameters:
+      kind: { enum: [cards, replicas], x-pattern: cards|replicas }
+      name: { description: The token of the agent or the worker. }
+    messages: { body: { $ref: "#/components/messages/Nothing" } }
+
+  cursor:
+    address: $KV.PROTOLINK_STORAGE.cursors.{consumer}
+    description: How far a named consumer has read. No tree expires before every cursor has passed it.
+    x-stream: KV_PROTOLINK_STORAGE
+    parameters:
+      consumer: { description: The token of its name. }
+    messages: { body: { $ref: "#/components/messages/Cursor" } }
+
+  chunk:
+    address: $O.PROTOLINK_OBJECTS.C.{owner}.{id}
+    description: A piece of a body that is too big for one message, in the Object Store's format.
+    x-stream: OBJ_PROTOLINK_OBJECTS
+    parameters:
+      owner: { description: The token of the root task with which it expires. }
+      id: { description: "Any unique letters and digits. `{owner}.{id}` is both the object's name and its `nuid`." }
+    messages: { body: { $ref: "#/components/messages/Bytes" } }
+  object:
+    address: $O.PROTOLINK_OBJECTS.M.{name}
+    description: The Object Store's record of those chunks.
+    x-stream: OBJ_PROTOLINK_OBJECTS
+    parameters:
+      name: { description: The object's name in URL-safe base64. }
+    messages: { body: { $ref: "#/components/messages/ObjectInfo" } }
+
+operations:
+  submitTask: { action: send, channel: { $ref: "#/channels/submit" } }
+  cancelTask: { action: send, channel: { $ref: "#/channels/cancel" } }
+  decide: { action: send, channel: { $ref: "#/channels/decisions" } }
+  reply: { action: send, channel: { $ref: "#/channels/input" } }
+  settle: { action: send, channel: { $ref: "#/channels/settlements" } }
+  readJournal: { action: receive, channel: { $ref: "#/channels/journal" } }
+  watchEvents: { action: receive, channel: { $ref: "#/channels/events" } }
+  awaitResult: { action: receive, channel: { $ref: "#/channels/results" } }
+  readCard: { action: receive, channel: { $ref: "#/channels/card" } }
+
+components:
+  parameters:
+    agent: { description: The token of the agent's name. }
+    root: { description: The token of the root task's id. }
+    child: { description: "`root` for the root task, else the part of the task's id after `~`." }
+    topic: { description: "20 hex digits, or `-`.", x-pattern: "[0-9a-f]{20}|-" }
+  messages:
+    Submission: { payload: { $ref: "schemas/wire.json#/definitions/Submission" } }
+    Answer: { payload: { $ref: "schemas/wire.json#/definitions/Answer" } }
+    Cancel: { payload: { $ref: "schemas/wire.json#/definitions/Cancel" } }
+    Wake: { payload: { $ref: "schemas/wire.json#/definitions/Wake" } }
+    Entry: { payload: { $ref: "schemas/wire.json#/definitions/Entry" } }
+    RunEvent: { payload: { $ref: "schemas/wire.json#/definitions/RunEvent" } }
+    Notice: { payload: { $ref: "schemas/wire.json#/definitions/Notice" } }
+    Binding: { payload: { $ref: "schemas/wire.json#/definitions/Binding" } }
+    Charge: { payload: { $ref: "schemas/wire.json#/definitions/Charge" } }
+    AgentCard: { payload: { $ref: "schemas/wire.json#/definitions/AgentCard" } }
+    Heartbeat: { payload: { $ref: "schemas/wire.json#/definitions/Heartbeat" } }
+    Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
+    Mark: { payload: { type: object, maxProperties: 0 } }
+    ObjectInfo: { payload: { type: object, required: [name, bucket, nuid, size, chunks, digest] } }
+    Bytes: { contentType: application/octet-stream }
+    Nothing: { description: An empty body., contentType: application/octet-stream, x-empty: true }

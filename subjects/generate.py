@@ -1,0 +1,47 @@
+"""Writes the JSON Schemas from the wire types, and the table of event types in the docs: `make contract`."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+
+from protolink_bus.data import wire
+from protolink_bus.data.card import AgentCard
+from protolink_bus.mesh.objects import Reference
+from subjects.payloads import EVENTS
+
+FOLDER = Path(__file__).parent
+EVENTS_PAGE = FOLDER.parent / "docs/events.md"
+DIALECT = "http://json-schema.org/draft-07/schema#"  # the one that AsyncAPI's own schemas extend
+
+
+def generated():
+    """The text that each generated file should have."""
+    bodies = [each for each in vars(wire).values() if getattr(each, "__module__", None) == wire.__name__]
+    payloads = [msgspec.defstruct(type, fields, kw_only=True) for type, (_, fields) in EVENTS.items()]
+    types = [*bodies, AgentCard, Reference, *payloads]
+    _, schemas = msgspec.json.schema_components(types, ref_template="wire.json#/definitions/{name}")
+    events = {type: {"description": about, **schemas.pop(type)} for type, (about, _) in EVENTS.items()}
+    return {
+        FOLDER / "schemas/wire.json": _document("Message bodies", dict(sorted(schemas.items()))),
+        FOLDER / "schemas/events.json": _document("The payload of each event type", events),
+        EVENTS_PAGE: re.sub(r"\| Type \| Payload \|.*\n(\|.*\n)+", lambda _: _table(events), EVENTS_PAGE.read_text()),
+    }
+
+
+def _document(title, definitions):
+    return json.dumps({"$schema": DIALECT, "title": title, "definitions": definitions}, indent=2) + "\n"
+
+
+def _table(events):
+    rows = ["| Type | Payload | Means |", "|---|---|---|"]
+    for type, schema in events.items():
+        names = (name + "?" * (name not in schema["required"]) for name in schema["properties"] if name != "instant")
+        rows.append(f"| `{type}` | {', '.join(f'`{name}`' for name in names)} | {schema['description']} |")
+    return "\n".join(rows) + "\n"
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)

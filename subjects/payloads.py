@@ -1,0 +1,104 @@
+"""The payload of every event type. `make contract` writes `schemas/events.json` from this."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from protolink_bus.data.content import Artifact, Message
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.requests import Answer, ApprovalRequest, Question, UnknownOutcome
+from protolink_bus.data.task import TaskState
+from protolink_bus.data.wire import Submission
+from protolink_bus.llm import Reply
+
+Kind = Literal["tool.call", "agent.call", "step"]
+
+EVENTS = {}
+
+
+def event(type, about, **fields):
+    """A field is its type, or (type, default) if it may be left out."""
+    EVENTS[type] = (
+        about,
+        [(name, *kind) if isinstance(kind, tuple) else (name, kind) for name, kind in fields.items()],
+    )
+
+
+def optional(kind):
+    return kind | None, None
+
+
+failed = {"name": str, "failure": Failure}
+budget = {"limit": str, "maximum": float, "used": float, "budget_of": str, "instant": bool}
+
+event(
+    "task.status",
+    "The task's state changed. The first event has `submission`, and the last is `final`.",
+    state=TaskState,
+    submission=optional(Submission),
+    message=optional(int),
+    replica=optional(str),
+    version=optional(str),
+    request_id=optional(str),
+    failure=optional(Failure),
+    messages=optional(list[Message]),
+    metadata=optional(dict[str, Any]),
+)
+event("task.resumed", "A worker took the task up again.", reason=Literal["crash", "wake"], replica=str, version=str)
+event("task.blocked", "The task cannot go on for now, and will be tried again.", reason=str, version=optional(str))
+event("task.progress", "A word from `run.progress`. Its details are further fields.", message=str, instant=bool)
+event(
+    "task.artifact",
+    "The task made something. The kind `result` is its answer.",
+    artifact=Artifact,
+    instant=optional(bool),
+)
+
+event(
+    "action.requested",
+    "A tool call, delegation or step was asked for. Policy, approval and budget come next.",
+    kind=Kind,
+    name=str,
+    payload=dict[str, Any],
+    capabilities=optional(list[str]),
+)
+event(
+    "action.started",
+    "Stored before the action begins. A delegation has `child_id`.",
+    kind=Kind,
+    name=str,
+    idempotent=bool,
+    attempt=str,
+    child_id=optional(str),
+)
+event("action.completed", "The action's result. A delegation's is an `Outcome`, in any state.", name=str, result=Any)
+event("action.failed", "The action, or any other step but a model call, raised.", **failed)
+event("action.denied", "A policy or a person did not let the action run.", **failed)
+event("action.canceled", "A step of any kind was cut short by a cancel or by its task's end.", name=optional(str))
+
+event("context.prepared", "What the model is told before its first call.", name=str, result=dict[str, Any])
+event("llm.call.started", "A model call began.", provider=str, model=str)
+event(
+    "llm.stream",
+    "Tokens, live only. `attempt` is the `sequence` of their `llm.call.started`; `offset` counts code points.",
+    text=str,
+    offset=int,
+    attempt=int,
+)
+event("llm.call.completed", "The model's whole reply, with the tokens that it cost.", name=str, result=Reply)
+event("llm.call.failed", "A model call failed. A retry is a new step.", **failed)
+
+event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", name=str, result=Any)
+event("step.recorded", "A value that a resume must see again, such as `run.now()`.", result=Any, instant=bool)
+event("timer.started", "The task sleeps until `due`.", name=str, due=datetime)
+event("timer.fired", "The sleep is over.", name=str, result=None)
+
+event("approval.required", "An action waits for a person's approval.", request=ApprovalRequest)
+event("approval.decided", "It was approved or denied, or it expired.", answer=Answer)
+event("question.asked", "The task waits for a reply.", request=Question)
+event("question.answered", "The reply came, or the question expired.", answer=Answer)
+event("outcome.unknown", "An action was cut short, and waits to be settled.", request=UnknownOutcome)
+event("outcome.settled", "It is to run again, has a result, or has failed.", answer=Answer)
+event("request.withdrawn", "An open request needs no answer any more.", request_id=str)
+
+event("budget.warning", "80% of a limit is spent. `budget_of` is the task that set it.", **budget)
+event("budget.exceeded", "A limit refused a step.", **budget)

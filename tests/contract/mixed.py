@@ -1,0 +1,165 @@
+"""A run that uses every subject and every event type. As a script, it adds the golden messages that are missing."""
+
+import asyncio
+import json
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from unittest.mock import patch
+
+import nats
+
+from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Task, Worker
+from protolink_bus.errors import ModelError, OutcomeUnknownError, ToolError, WaitTimeoutError
+from tests.contract import contract
+from tests.nats_server import NatsServer
+
+BIG = "x" * 1_200_000
+
+
+def clerk():
+    agent = Agent("clerk", "Keeps the books.", policy=CapabilityPolicy({"books.write": "require_approval"}))
+
+    @agent.tool(idempotent=True)
+    def echo(text: str) -> str:
+        """Say it again."""
+        return text
+
+    @agent.tool(capabilities=["books.write"], preview=lambda text: f"+{text}")
+    def save(text: str) -> str:
+        return "saved"
+
+    @agent.tool
+    def pay() -> str:
+        raise OutcomeUnknownError
+
+    @agent.tool
+    def jam() -> str:
+        raise ToolError("The printer has jammed.")
+
+    return agent
+
+
+def desk(first_step="greet"):
+    agent = Agent("desk", "Asks, waits and delegates.")
+
+    @agent.handler
+    async def handle(task, run):
+        await run.step(first_step, str, "hello")
+        run.progress("Begun.", at=run.now())
+        if task.prompt == "wait":
+            with suppress(WaitTimeoutError):
+                await run.wait_for(run.ask("Anyone there?"), 0.5)
+            return await run.step("shrug", str, "waited")
+        if task.prompt == "delegate":
+            return (await run.call("clerk", save())).result
+        return await run.ask("Which colour?")
+
+    return agent
+
+
+def thinker():
+    call = {"type": "agent_call", "agent": "clerk", "action": "tool_call", "tool": "echo", "args": {"text": "hi"}}
+    return Agent("thinker", "Thinks.", llm=MockLLM([json.dumps(call), "The clerk said hi."]))
+
+
+def broken():
+    def refuse(messages):
+        raise ModelError("The model is away.")
+
+    return Agent("broken", llm=MockLLM([refuse]), delegates=[])
+
+
+def save():
+    return Task.create_tool_call("save", {"text": "tea"})
+
+
+def echo(text, **options):
+    return Task.create_tool_call("echo", {"text": text}, **options)
+
+
+async def submit_work(client, approver):
+    """What callers do with `clerk`, `desk` and `thinker`, with `approver` for what only a person may decide."""
+
+    async def ended(task):
+        return await client.wait(task.id, until_end=True)
+
+    assert await client.ask("clerk", echo("hi", id="order-1")) == "hi"
+    assert await client.ask("clerk", echo(BIG)) == BIG
+    assert "jammed" in (await client.send_task("clerk", Task.create_tool_call("jam"))).error
+    assert await client.ask("thinker", Task.create_infer("Greet.", session_id="s1")) == "The clerk said hi."
+    spent = await client.send_task("thinker", Task.create_infer("Greet.", budget=Budget(max_llm_calls=1)))
+    assert spent.failure.code == "budget_exceeded"
+
+    task = await client.send_task("desk", "delegate")
+    await approver.approve(task.requests[0].id, by="ann")
+    assert (await ended(task)).result == "saved"
+    task = await client.send_task("clerk", save())
+    await approver.deny(task.requests[0].id, reason="Not today.", by="ann")
+    assert (await ended(task)).failure.code == "denied"
+    task = await client.send_task("clerk", Task.create_tool_call("pay"))
+    await approver.settle(task.id, result="paid", by="ann")
+    assert (await ended(task)).result == "paid"
+
+    task = await client.send_task("desk", "ask")
+    await client.reply(task.id, "blue", by="bob")
+    assert (await ended(task)).result == "blue"
+    assert (await ended(await client.send_task("desk", "wait"))).result == "waited"
+    task = await client.send_task("desk", "delegate")
+    assert (await client.cancel_task(task.id, "Never mind.")).state == "canceled"
+    assert sum([event.final async for event in client.events(task.id)]) == 2
+
+
+async def run(url):
+    async with AgentClient(url) as client:
+        async with Worker(clerk(), desk(), thinker(), broken(), url=url, linger=0):
+            await submit_work(client, client)
+            assert "away" in (await client.send_task("broken", "Think.")).error
+            parked = await client.send_task("desk", "ask")
+        async with Worker(desk("renamed"), url=url):
+            await client.reply(parked.id, "red", by="bob")
+            async for event in client.events(parked.id):
+                if event.type == "task.blocked":
+                    break
+        assert [event async for event in client.consume("audit", follow=False)]
+        await client.remove_agent("broken")
+
+
+@asynccontextmanager
+async def recording(url):
+    """A list of every (subject, body) that crosses the server, but for JetStream's API and replies."""
+    link, heard = await nats.connect(url), []
+
+    async def hear(message):
+        if not message.subject.startswith(("$JS.", "_INBOX.")):
+            heard.append((message.subject, message.data))
+
+    await link.subscribe(">", cb=hear)
+    await link.request("$JS.API.INFO", timeout=10)  # the subscription is in place
+    try:
+        yield heard
+    finally:
+        await link.drain()
+
+
+async def _add_golden_messages():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        NatsServer(folder) as server,
+        patch("socket.gethostname", lambda: "host"),
+    ):
+        async with recording(server.url) as heard:
+            await run(server.url)
+    paths = [contract.FOLDER / f"golden/{name}.json" for name in ("messages", "events")]
+    messages, events = (json.loads(path.read_text()) if path.exists() else {} for path in paths)
+    for subject, data in heard:
+        channel, found = contract.check(subject, data)
+        if data[:1] in (b"{", b'"') and channel != "chunk":
+            messages.setdefault(channel, {"subject": subject, "body": json.loads(data)})
+        for event in found:
+            events.setdefault(event["type"], event)
+    for path, golden in zip(paths, (messages, events), strict=True):
+        path.write_text(json.dumps(dict(sorted(golden.items())), indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(_add_golden_messages())
