@@ -130,10 +130,10 @@ async def recording(url):
     link, heard = await nats.connect(url), []
 
     async def hear(message):
-        if not message.subject.startswith(("$JS.", "_INBOX.")):
-            heard.append((message.subject, message.data))
+        heard.append((message.subject, message.data))
 
-    await link.subscribe(">", cb=hear)
+    for subject in "protolink.>", "$KV.>", "$O.>":  # with ">", a stopped worker's inbox would seem alive
+        await link.subscribe(subject, cb=hear)
     await link.request("$JS.API.INFO", timeout=10)  # the subscription is in place
     try:
         yield heard
