@@ -8,7 +8,8 @@ from datetime import datetime
 from typing import Any, Self
 
 from protolink_bus.background import Background
-from protolink_bus.client import events, listing, status
+from protolink_bus.client import events, listing
+from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, prepare, submit
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import RunContext
@@ -18,7 +19,7 @@ from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.values import plain
 from protolink_bus.data.wire import Cancel
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
-from protolink_bus.mesh import Mesh
+from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.settings import Settings
 
@@ -133,9 +134,19 @@ class AgentClient:
             await self.mesh.cancels.send(task.agent or "", Cancel(task_id, reason and reason[:10_000]))
             with suppress(WaitTimeoutError):  # its worker is stuck, and the cancel is stored all the same
                 task = await self.wait(task_id, timeout=CANCEL_WAIT, until_end=True)
+            if task.state.ended and task.status_message:  # no worker is up to tell its parent
+                await status.wake_parent(self.mesh, task_id)
         if task.state.ended and task.state is not TaskState.CANCELED:
             raise ConflictError(f"Task {task_id} is {task.state} already, so it cannot be canceled.")
         return task
+
+    async def retry(self, task_id: str, *, from_step: str | None = None, repeat_effects: bool = False) -> str:
+        """Submit an ended task again, and give the new task's id. It reuses the steps recorded throughout the tree.
+
+        It does again the step that went wrong, or all from `from_step`: a step's name, its key, or an event's cursor.
+        Before it repeats an effect it asks for approval, unless `repeat_effects`.
+        """
+        return await retry(self.mesh, task_id, from_step, repeat_effects)
 
     async def list_tasks(
         self,

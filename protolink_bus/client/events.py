@@ -8,12 +8,12 @@ from contextlib import suppress
 import msgspec
 
 from protolink_bus.bus.watch import POLL, Bell
-from protolink_bus.client.status import get_task
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.ids import check_name
+from protolink_bus.data.ids import check_name, child_id
 from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import START, Position, parse_cursor
+from protolink_bus.mesh.status import get_task
 from protolink_bus.mesh.subjects import place, token
 
 MAX_LIVE_BYTES = 16 * 2**20
@@ -93,6 +93,8 @@ async def of_tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> 
                     elif child := event.type == "action.started" and event.payload.get("child_id"):
                         members.add(child)
                         unfinished.add(child)
+                    elif event.type == "action.failed":  # it could not be submitted
+                        unfinished.discard(child_id(event.task_id, event.step or ""))
                     elif event.final:
                         unfinished.discard(event.task_id)
                     if position > start:

@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 import msgspec
 
 from protolink_bus.bus import Stored
-from protolink_bus.client.status import get_task
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.wire import Submission
 from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.journals import locate
+from protolink_bus.mesh.status import get_task
 from protolink_bus.mesh.subjects import ROOT, token
 
 

@@ -6,7 +6,6 @@ import time
 import msgspec
 
 from protolink_bus.background import Background
-from protolink_bus.client.status import locate, submitted
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.ids import check_name, new_id, short_hash
 from protolink_bus.data.task import Task, TaskState
@@ -14,6 +13,7 @@ from protolink_bus.data.values import canonical, encode, plain
 from protolink_bus.data.wire import Binding, Notice, Outcome, Submission
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.status import locate, submitted
 from protolink_bus.mesh.subjects import token
 
 _notice = msgspec.json.Decoder(Notice).decode

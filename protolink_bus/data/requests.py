@@ -43,6 +43,8 @@ class _Request(Struct, tag_field="kind", omit_defaults=True, repr_omit_defaults=
 
 class ApprovalRequest(_Request, tag="approval", kw_only=True):
     action: RunAction
+    reason: str | None = None
+    """Why it is asked, if not only because a policy says so."""
 
     @property
     def previews(self) -> list[Artifact]:

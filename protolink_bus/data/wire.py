@@ -18,11 +18,20 @@ class Parent(Struct):
     replica: str
 
 
+class Retry(Struct, omit_defaults=True):
+    task_id: str
+    """The earlier task, whose results are reused."""
+    before: str | None = None
+    """Only those before this cursor. Without it, all but the failures that it ended on."""
+    repeat_effects: bool = False
+
+
 class Submission(Struct, omit_defaults=True):
     task: Task
     caller: str | None = None
     """Where the results subject of whoever waits for the root task ends."""
     parent: Parent | None = None
+    retry: Retry | None = None
 
 
 class Wake(Struct, omit_defaults=True):

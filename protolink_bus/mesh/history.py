@@ -54,7 +54,8 @@ class History:
         self.seq, self.holder = seq, entry.holder
         self.done.update(entry.done)
         self.events += entry.events
-        for event in entry.events:
+        for count, event in enumerate(entry.events, 1):
+            event.cursor = f"{seq}.{count}"
             self.apply(event)
 
     def apply(self, event: RunEvent) -> None:
@@ -118,9 +119,11 @@ class History:
         self.usage.llm_calls += 1
 
     def _model_finished(self, event: RunEvent) -> None:
+        self.crashes = 0
+        if "reused" in event.payload:
+            return
         self.usage.input_tokens += event.payload["result"].get("input_tokens", 0)
         self.usage.output_tokens += event.payload["result"].get("output_tokens", 0)
-        self.crashes = 0
 
     def _opened(self, event: RunEvent) -> None:
         self.requests[event.step or ""] = msgspec.convert(event.payload["request"], Request)

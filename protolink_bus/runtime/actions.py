@@ -43,7 +43,7 @@ async def start(
 ) -> None:
     """Get leave to run the step's action, pay for it, and store that it starts."""
     action, limits = step.action, execution.context.limits
-    if limits or execution.host.agent.policy or f"{step.key}/approval" in execution.history.steps:
+    if limits or execution.reuse or execution.host.agent.policy or f"{step.key}/approval" in execution.history.steps:
         await _authorize(execution, step, preview)
     if limits:
         await charge(execution, step.key, Usage(steps=1, tool_calls=int(action.kind == "tool.call")))
@@ -88,6 +88,8 @@ async def _authorize(execution: "Execution", step: Step, preview: Effect | None)
         effects.append(await verdict if inspect.isawaitable(verdict) else verdict)
         if effects[-1] not in EFFECTS:
             raise DeniedError(f"The policy gave {effects[-1]!r}, which is none of {', '.join(EFFECTS)}.")
+    if repeated := execution.reuse and execution.reuse.repeats_effect(step.key, action.kind, action.name):
+        effects.append("require_approval")
     effect = strictest(effects)
     if effect == "deny":
         requests.withdraw(execution, key)
@@ -99,6 +101,8 @@ async def _authorize(execution: "Execution", step: Step, preview: Effect | None)
     async def request() -> tuple[ApprovalRequest, Answer | None]:
         shown = msgspec.structs.replace(action, artifacts=_previews(await preview() if preview else None))
         made = ApprovalRequest(action=shown, **requests.envelope(execution, key, action.digest, agent.approval_timeout))
+        if repeated:
+            made.reason = "This is a retry, and the earlier task has run this already. It would run again."
         return made, await decide(agent.approval_handler, made, f"the handler of {agent.name}")
 
     answer = await requests.ask(execution, key, request)

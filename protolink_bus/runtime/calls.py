@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from protolink_bus.data.context import RunContext
+from protolink_bus.data.context import RunContext, Usage
 from protolink_bus.data.ids import child_id, now
 from protolink_bus.data.requests import RunAction
-from protolink_bus.data.task import Task
+from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import outline, plain
 from protolink_bus.data.wire import Cancel, Outcome, Parent, Submission
 from protolink_bus.errors import BudgetExceededError, DeniedError, InvalidArgumentsError, NotFoundError, suggest
 from protolink_bus.mesh.history import RESULTS
+from protolink_bus.mesh.status import get_task
 from protolink_bus.runtime import actions, departure
 from protolink_bus.runtime.steps import Step
 from protolink_bus.tools.tool import Tool, call_function
@@ -119,11 +120,14 @@ async def call_agent(execution: "Execution", agent: str, task: Task, narrower: R
                 await mesh.registry.require(agent)
                 await actions.start(execution, step, idempotent=True, child_id=id)
             outcome = None
-            if resumed and await mesh.journals.head(id, agent):
+            if resumed and (await mesh.journals.head(id, agent) or await mesh.queues.find(id)):
                 outcome = await _outcome(execution, id, agent)
             else:
+                retry = execution.reuse.for_child(key, agent) if execution.reuse else None
                 caller = execution.history.submission.caller
-                await mesh.queues.submit(agent, Submission(child, caller, Parent(host.agent.name, key, host.replica)))
+                await mesh.queues.submit(
+                    agent, Submission(child, caller, Parent(host.agent.name, key, host.replica), retry)
+                )
             while outcome is None:
                 outcome = await execution.steps.wait(key) or await _outcome(execution, id, agent)
         except asyncio.CancelledError:
@@ -146,7 +150,11 @@ def _check_delegation(execution: "Execution", agent: str) -> None:
 
 
 async def _outcome(execution: "Execution", task_id: str, agent: str) -> Outcome | None:
-    journals = execution.host.mesh.journals
-    head = await journals.head(task_id, agent)
-    history = await journals.load(task_id, agent) if head and head.state.ended else None
-    return history.outcome() if history else None
+    mesh = execution.host.mesh
+    head = await mesh.journals.head(task_id, agent)
+    if head and head.state.ended and (history := await mesh.journals.load(task_id, agent)):
+        return history.outcome()
+    # It may have been cancelled while its agent is down.
+    if await mesh.cancels.find([task_id]) and (task := await get_task(mesh, task_id)).state is TaskState.CANCELED:
+        return Outcome(task.state, now(), task.usage or Usage(), failure=task.failure)
+    return None

@@ -73,6 +73,7 @@ def hand_over(execution: "Execution") -> None:
 
 def block(execution: "Execution", reason: str) -> None:
     """Leave the task as it is, for a replica whose code matches its journal."""
+    execution.mismatch = reason
     if execution.canceled:
         end_canceled(execution)
     elif not execution.closed and not execution.writer.held:

@@ -25,6 +25,7 @@ from protolink_bus.runtime.departure import Exit
 from protolink_bus.runtime.gate import Gate
 from protolink_bus.runtime.host import Host
 from protolink_bus.runtime.replay import Replay
+from protolink_bus.runtime.reuse import Reuse
 from protolink_bus.runtime.run import Run
 from protolink_bus.runtime.steps import Step, Steps, scope
 from protolink_bus.runtime.writer import Writer
@@ -42,9 +43,11 @@ _GONE: Any = _Gone()
 
 class Execution:
     replay: Replay | None = None
+    reuse: Reuse | None = None
+    mismatch: str | None = None
     canceled: Cancel | None = None
     closed = stopped = in_inbox = _left = False
-    _player: asyncio.Task[None] | None = None
+    player: asyncio.Task[Any] | None = None
 
     def __init__(
         self, host: Host, history: History, message: Queued, leave: Callable[["Execution", Exit], None]
@@ -77,12 +80,8 @@ class Execution:
     # Running
 
     async def main(self) -> None:
-        scope.set((None, ""))
         try:
-            task = await (self._resume() if self.history.events else self._start())
-            if self.history.submission.parent is None and self.context.session_id is not None:
-                await self.steps.run(TURN, TURN, self._wait_for_turn, "step.completed")
-            ending = await self.host.agent._perform(task, self)
+            ending = await self.perform(await (self._resume() if self.history.events else self._start()))
         except (Exception, SystemExit) as error:
             state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
             ending = {"state": state, "failure": Failure.of(error)}
@@ -101,6 +100,16 @@ class Execution:
         if departure.conclude(self):
             await departure.end(self, ending)
 
+    async def perform(self, task: Task) -> dict[str, Any]:
+        """Run the agent's code, and give the payload of the task's completion."""
+        scope.set((None, ""))
+        submission = self.history.submission
+        if submission.retry and self.message.seq:  # a rehearsal has no message, and starts no step
+            self.reuse = await Reuse.load(self.host.mesh, self.history)
+        if submission.parent is None and self.context.session_id is not None:
+            await self.steps.run(TURN, TURN, self._wait_for_turn, "step.completed")
+        return await self.host.agent._perform(task, self)
+
     async def _start(self) -> Task:
         history, message, host = self.history, self.message, self.host
         assert isinstance(message.body, Submission)
@@ -110,7 +119,7 @@ class Execution:
         self.writer.emit(
             "task.status", {"state": TaskState.WORKING, "replica": host.replica, "version": host.card.version}
         )
-        task = self._task()
+        task = self.prepare()
         if host.mesh.cancels.possible(history.task_id) and (cancel := await host.mesh.cancels.find(history.lineage)):
             self.cancel(cancel)
         self.check_open()
@@ -118,7 +127,7 @@ class Execution:
 
     async def _resume(self) -> Task:
         history, host = self.history, self.host
-        task, crashed = self._task(), history.holder == self.message.seq
+        task, crashed = self.prepare(), history.holder == self.message.seq
         self.gate.open = False
         self.replay = replay = Replay(history)
         if crashed and history.crashes >= max(1, host.mesh.settings.max_crashes - 3):
@@ -137,10 +146,10 @@ class Execution:
             why = f"Its worker died {history.crashes} times in a row while running it, with no step finished between."
             departure.abort(self, TaskState.FAILED, Failure("crashed", why))
         self.check_open()
-        self._player = host.background.start(self._play(replay))
+        self.player = host.background.start(self._play(replay))
         return task
 
-    def _task(self) -> Task:
+    def prepare(self) -> Task:
         """The task as its code sees it, with the context that it runs in."""
         history, agent = self.history, self.host.agent
         task, since = history.submission.task, history.started_at
@@ -161,7 +170,7 @@ class Execution:
         if self.canceled:
             departure.end_canceled(self)
         elif missing:
-            departure.block(self, f"It recorded the step {missing!r}, which this code does not take.")
+            departure.block(self, missing)
         else:
             self.replay = None
             self.gate.update()
@@ -250,7 +259,7 @@ class Execution:
         for signalled, _ in self.steps.waits.values():
             signalled.cancel()
         current = asyncio.current_task(self.host.loop)
-        for task in (self.main_task, self._player, *(step.task for step in self.steps.in_flight.values())):
+        for task in (self.main_task, self.player, *(step.task for step in self.steps.in_flight.values())):
             if task and task is not current:
                 task.cancel()
         self.gate.update()

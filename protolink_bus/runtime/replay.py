@@ -39,7 +39,7 @@ class Replay:
         self._released: set[str] = set()
         self._waiting: dict[str, asyncio.Future[None]] = {}
         self._news = asyncio.Event()
-        self._stalled = self._main_stalled = self._unordered = False
+        self.stalled = self._main_stalled = self._unordered = False
         seen: set[str] = set()
         began = previous = history.started_at
         for event in history.events:
@@ -62,15 +62,15 @@ class Replay:
 
     def stall(self, main: bool) -> None:
         """The code, in its main task or in a branch, wants to do something new or to end."""
-        self._stalled = True
+        self.stalled = True
         self._main_stalled |= main
         self._news.set()
 
     async def play(self) -> str | None:
-        """Run to the end of the record. Gives the name of a recorded step that the code never asked for."""
+        """Run to the end of the record. If the code leaves out a recorded step, say so."""
         for mark in self._script:
             if mark.key not in self._asked and not await self._await_ask(mark):
-                return mark.name
+                return f"It recorded the step {mark.name!r}, which this code does not take."
             if mark.is_result:
                 self._released.add(mark.key)
                 if (waiter := self._waiting.pop(mark.key, None)) and not waiter.done():
@@ -87,7 +87,7 @@ class Replay:
             self._news.clear()
             patience = min(PATIENCE + 2 * (mark.gap if self._main_stalled else mark.offset), MAX_PATIENCE)
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience if self._stalled or self._waiting else None):
+                async with asyncio.timeout(patience if self.stalled or self._waiting else None):
                     await self._news.wait()
                 continue
             if not self._waiting:

@@ -105,7 +105,10 @@ class Steps:
             token = scope.set((step, label))
             self.working += 1
             try:
-                record = execution.record(step, completed, {"name": name, "result": await work(step)})
+                if execution.reuse and (reused := execution.reuse.result(key)):
+                    record = execution.record(step, *reused)
+                else:
+                    record = execution.record(step, completed, {"name": name, "result": await work(step)})
             except (Exception, SystemExit) as error:
                 kind = "action.denied" if isinstance(error, DeniedError) and not step.begun else failed
                 record, cause = execution.record(step, kind, {"name": name, "failure": Failure.of(error)}), error
@@ -126,7 +129,9 @@ class Steps:
     def instant(self, type: str, identity: Any, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A step that takes no time: an event that is emitted once, however often the code is resumed."""
         key = self.key(type, identity)
-        record = self._records.get(key) or self._execution.emit(type, {**make(), "instant": True}, key)
+        if (record := self._records.get(key)) is None:
+            reused = self._execution.reuse and self._execution.reuse.result(key)
+            record = self._execution.emit(type, reused[1] if reused else {**make(), "instant": True}, key)
         return record.payload
 
     async def begin(self, step: Step, type: str, payload: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from protolink_bus.bus.watch import POLL, Bell
 from protolink_bus.data.context import Usage
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import Cancel, Submission
+from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import NotFoundError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, lineage
@@ -31,9 +31,13 @@ async def locate(mesh: Mesh, task_id: str) -> History | Queued:
 
 
 def submitted(found: History | Queued) -> Task:
+    return _submission(found).task
+
+
+def _submission(found: History | Queued) -> Submission:
     submission = found.submission if isinstance(found, History) else found.body
     assert isinstance(submission, Submission)
-    return submission.task
+    return submission
 
 
 async def get_task(mesh: Mesh, task_id: str) -> Task:
@@ -66,6 +70,12 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
 def _canceled(task: Task, cancel: Cancel) -> Task:
     task.state, task.failure = TaskState.CANCELED, Failure("canceled", cancel.reason or "It was canceled.")
     return task
+
+
+async def wake_parent(mesh: Mesh, task_id: str) -> None:
+    submission = _submission(await locate(mesh, task_id))
+    if parent := submission.parent:
+        await mesh.queues.wake(parent.agent, lineage(submission.task)[-2], Wake(parent.step))
 
 
 async def get_tree(mesh: Mesh, task_id: str) -> list[Task]:
