@@ -22,6 +22,8 @@ from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitT
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.settings import Settings
+from protolink_bus.storage import Storage
+from protolink_bus.storage.jetstream import JetStreamStorage
 
 _UNSET: Any = object()
 CANCEL_WAIT = 5.0
@@ -268,6 +270,12 @@ class AgentClient:
         with suppress(OSError, KeyError):  # a container's user may have no name
             return self._name or self.settings.user or getpass.getuser()
         return "unknown"
+
+    # Memory
+
+    def storage(self, namespace: str, *, ttl: float | None = None) -> Storage:
+        """A key-value store on the bus, shared by all who name this namespace. It works while the client is open."""
+        return JetStreamStorage.shared(self.mesh, namespace, ttl)
 
     # Agents
 

@@ -25,6 +25,14 @@ def _digest(data: bytes) -> str:
     return f"SHA-256={urlsafe_b64encode(sha256(data).digest()).decode()}"
 
 
+def _reference(body: bytes) -> Reference:
+    reference = msgspec.json.decode(body, type=Reference)
+    owner, _, name = reference.name.partition(".")
+    if owner.replace("=", "") != token(owner.replace("=", "")) or name != token(name):
+        raise msgspec.DecodeError("an object's name is malformed")
+    return reference
+
+
 class Objects:
     def __init__(self, bus: Bus, subjects: Subjects) -> None:
         self._bus = bus
@@ -56,14 +64,17 @@ class Objects:
         """The body itself, or the object that it refers to. Raises `msgspec.DecodeError` if that is not whole."""
         if not body.startswith(_MARK):
             return body
-        reference = msgspec.json.decode(body, type=Reference)
-        owner, _, name = reference.name.partition(".")
-        if owner.replace("=", "") != token(owner.replace("=", "")) or name != token(name):
-            raise msgspec.DecodeError("an object's name is malformed")
+        reference = _reference(body)
         data = b"".join([chunk.data async for chunk in self._bus.scan(self._stream, self._chunks(reference.name))])
         if await asyncio.to_thread(_digest, data) != reference.digest:
             raise msgspec.DecodeError(f"the object {reference.name} is missing or damaged")
         return data
+
+    async def remove(self, body: bytes) -> None:
+        """Remove the object that a body from `put` refers to."""
+        name = _reference(body).name
+        await self._bus.clear(self._stream, self._info(name))
+        await self._bus.clear(self._stream, self._chunks(name))
 
     async def clear(self, owner: str) -> None:
         """Remove an owner's objects."""

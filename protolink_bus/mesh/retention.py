@@ -59,6 +59,7 @@ class Retention:
         await mesh.bus.clear(subjects.tasks_stream, queued.format("*"))
         for family, rest in (("ledger", ""), ("cancel", ".*"), ("inbox", ".*.*"), ("ids", "")):
             await mesh.bus.clear(subjects.records_stream, subjects.tree(family, root) + rest)
+        await mesh.bus.clear(subjects.storage_stream, f"{subjects.storage}.trees.{token(root)}.>")
         # The root's last entry goes last, so that a sweep which is cut short is taken up again.
         *others, last = [seq for _, seq in sorted(seqs)] or [0]
         for seq in others:

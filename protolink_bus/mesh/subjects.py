@@ -23,6 +23,8 @@ def _escaped(text: str) -> str:
 def untoken(text: str) -> str:
     if "=" not in text:
         return text
+    if text == "=":
+        return ""
     return re.sub(rb"=([0-9A-F]{2})", lambda code: bytes([int(code[1], 16)]), text.encode()).decode(errors="replace")
 
 

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
-import structlog
-
+from protolink_bus.background import log
 from protolink_bus.errors import ProtolinkError, UsageError
 from protolink_bus.storage.base import Storage, StorageError
 
@@ -89,7 +88,7 @@ class ConnectedStorage(Storage, Generic[Handle]):
                     await finished.wait()
         except Exception as error:
             if session.opened.done():
-                structlog.get_logger().warning("storage.close_failed", store=self._place, error=self._explain(error))
+                log().warning("storage.close_failed", store=self._place, error=self._explain(error))
             else:
                 session.opened.set_result(error)
         finally:
@@ -103,7 +102,7 @@ class ConnectedStorage(Storage, Generic[Handle]):
                 if await self._sweep(handle) == SWEEP_BATCH:
                     continue
             except Exception as error:
-                structlog.get_logger().warning("storage.sweep_failed", store=self._place, error=self._explain(error))
+                log().warning("storage.sweep_failed", store=self._place, error=self._explain(error))
             with suppress(TimeoutError):
                 async with asyncio.timeout(SWEEP_SECONDS):
                     await closing.wait()

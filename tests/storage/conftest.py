@@ -1,10 +1,12 @@
 import tempfile
 import uuid
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from protolink_bus import AgentClient
 from protolink_bus.storage import JSONStorage, MemoryStorage, PostgresStorage, RedisStorage, SQLiteStorage
 from tests.storage.servers import Postgres, Redis
 
@@ -16,6 +18,12 @@ BACKENDS = {
     "redis": lambda fixture: partial(RedisStorage, fixture("redis_server").url),
     "postgres": lambda fixture: partial(PostgresStorage, fixture("postgres_server").url, table_name=unique_name()),
 }
+BUSES = {
+    "jetstream": lambda fixture: fixture("nats"),
+    "memory-bus": lambda fixture: {"url": f"memory://{unique_name()}"},
+}
+# A store on the bus is its client's, and so belongs to one event loop.
+standalone_backends = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 # For what needs several objects or processes on the same data.
 shared_backends = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "memory"], indirect=True)
 
@@ -42,24 +50,28 @@ def postgres_server():
     yield from running(Postgres)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, *BUSES])
 def backend(request):
-    """Makes stores in one place and namespace, new for each test."""
+    """Makes stores in one place and namespace, new for each test. For a bus, it is the client's settings."""
+    if request.param in BUSES:
+        return BUSES[request.param](request.getfixturevalue)
     return partial(BACKENDS[request.param](request.getfixturevalue), namespace=unique_name())
 
 
 @pytest.fixture
 async def open_storage(backend):
     """Like `backend`, and closes what it made."""
-    made = []
+    async with AsyncExitStack() as stack:
+        if isinstance(backend, dict):
+            client = await stack.enter_async_context(AgentClient(**backend))
+            backend = partial(client.storage, namespace=unique_name())
 
-    def make(**options):
-        made.append(backend(**options))
-        return made[-1]
+        def make(**options):
+            storage = backend(**options)
+            stack.push_async_callback(storage.aclose)
+            return storage
 
-    yield make
-    for storage in made:
-        await storage.aclose()
+        yield make
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.storage import Entry
 from protolink_bus.storage.base import MAX_KEY_BYTES, MAX_NAMESPACE_BYTES, MAX_VALUE_BYTES
 from tests.storage import writer
-from tests.storage.conftest import shared_backends
+from tests.storage.conftest import shared_backends, standalone_backends
 from tests.storage.waiting import until_gone
 
 AWKWARD_KEYS = [
@@ -132,6 +132,7 @@ async def test_closing_lets_calls_finish_and_leaves_no_task(storage):
     assert len(await storage.keys()) == 30
 
 
+@standalone_backends
 @pytest.mark.parametrize("close", [True, False])
 def test_it_moves_between_event_loops(backend, close):
     storage = backend()
