@@ -8,11 +8,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from typing import Any
 
+from rich.console import Console
+
 from protolink_bus import AgentClient, RunEvent, Task
 from protolink_bus.errors import ConflictError, NotFoundError, WaitTimeoutError
 from protolink_cli.options import add_json_option, seconds
 from protolink_cli.running import Exit, first, on_signal
-from protolink_cli.terminal.output import note, print_json, print_text
+from protolink_cli.terminal.output import note, print_json, print_text, stderr
 from protolink_cli.terminal.prompts import Request, ask_person, at_terminal, how_to_answer, show_request
 from protolink_cli.terminal.text import as_text
 from protolink_cli.terminal.tree import TreeView
@@ -52,12 +54,13 @@ async def follow(
     on_event: Callable[[RunEvent], Awaitable[None]] | None = None,
     quiet: bool = False,
     cancel: bool = True,
+    console: Console = stderr,
 ) -> Task:
-    """Show the tree on stderr, and give the task once it has ended or a request is left open.
+    """Show the tree, and give the task once it has ended or a request is left open.
 
     With `cancel`, Ctrl-C cancels the task. `on_event` gets each event after it is shown.
     """
-    view, interrupted = TreeView(), asyncio.Event()
+    view, interrupted = TreeView(console), asyncio.Event()
 
     async def watch() -> Task:
         async with aclosing(client.events(task_id)) as events:

@@ -2,12 +2,17 @@
 
 import json
 import re
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import webencodings
+
 from protolink_bus import AgentClient, Settings
+
+MAX_STDIN = 64 * 2**20
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -26,6 +31,13 @@ def add_json_option(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_answer_options(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="the request, or a task with only one such request open in its tree")
+    parser.add_argument("--by", metavar="NAME", help="who answers, for the record (default: your user name)")
+    add_json_option(parser)
+    add_bus_options(parser)
+
+
 def bus_settings(args: Namespace) -> dict[str, Any]:
     """The settings that were given as flags, as keyword arguments for `Worker` or `AgentClient`."""
     return {each.name: value for each in fields(Settings) if (value := getattr(args, each.name, None)) is not None}
@@ -39,6 +51,20 @@ def describe_bus(settings: Settings) -> str:
     """Where the bus is, without the credentials that a URL may hold."""
     where = re.sub(r"(^|,)(\s*\w+://)?((?!://).)*@", r"\1\2", settings.url)
     return f"{where} in namespace {settings.namespace}" if settings.namespace else where
+
+
+def text_or_stdin(text: str) -> str:
+    if text != "-":
+        return text
+    if len(data := sys.stdin.buffer.read(MAX_STDIN + 1)) > MAX_STDIN:
+        raise ArgumentTypeError(f"stdin is longer than {MAX_STDIN >> 20} MiB")
+    try:
+        text = webencodings.decode(data, "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        raise ArgumentTypeError(f"stdin is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ArgumentTypeError("stdin is binary, or UTF-16 without a byte-order mark. Save text as UTF-8.")
+    return text.replace("\r\n", "\n").rstrip("\n")
 
 
 def json_value(text: str) -> Any:

@@ -4,8 +4,22 @@ A module has `configure(parser)` and `run(args)`. `run` is sync or async, and gi
 """
 
 COMMANDS = {
+    "demo": "watch three agents edit code and survive a crash, with nothing to set up",
     "server": "run a local nats-server with JetStream",
     "serve": "serve the agents and named flows of files or modules",
+    "agents": "list the registry, or show or remove an agent",
     "task": "submit, follow and answer tasks",
     "task submit": "give an agent a task, and follow it",
+    "task get": "show a task, its tree, its usage and where it failed",
+    "task wait": "follow a task until it ends or needs a person",
+    "task events": "print the events of a task and its descendants",
+    "task list": "list tasks, newest first",
+    "task cancel": "cancel a task with its descendants, or all that fit some filters",
+    "task reply": "answer a task's question",
+    "task settle": "say what became of an action that a crash cut short",
+    "approvals": "see and answer what waits for a person",
+    "approvals list": "list the open approvals, questions and unknown outcomes",
+    "approvals approve": "let an action run",
+    "approvals deny": "refuse an action",
+    "events": "print the mesh's events as they happen",
 }

@@ -1,14 +1,15 @@
 """Data goes to stdout. Progress, questions and notes go to stderr."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from protolink_cli.terminal.text import as_json, as_text, safe
+from protolink_bus import RunEvent
+from protolink_cli.terminal.text import as_json, as_text, brief, safe
 
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
@@ -41,6 +42,32 @@ def print_text(value: Any) -> None:
 def print_json(value: Any, *, line: bool = False) -> None:
     """One line, unless a person reads it."""
     print(as_json(value, indent=2 if sys.stdout.isatty() and not line else 0), flush=True)
+
+
+def confirm(done: str, id: str, json: bool) -> None:
+    if json:
+        print_json({done.lower(): id})
+    else:
+        print_text(f"{done} {id}")
+
+
+def print_event(event: RunEvent, json: bool) -> None:
+    if json:
+        print_json(event, line=True)
+        return
+    time = f"{event.timestamp.astimezone():%H:%M:%S.%f}"[:-3]
+    kind = (f"{event.type:19}", {"error": "red", "warning": "yellow"}.get(event.severity, ""))
+    who = f" {event.task_id} {event.agent_name}  "
+    stdout.print(styled((time, "dim"), " ", kind, who, (brief(event.payload, 200), "dim")))
+
+
+def print_fields(fields: Mapping[str, str | tuple[str, str] | None]) -> None:
+    """Names with their values, but for those that have none."""
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        if value:
+            text, style = (value, "") if isinstance(value, str) else value
+            stdout.print(styled((name.ljust(width), "bold"), (text.rstrip().replace("\n", "\n" + " " * width), style)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:

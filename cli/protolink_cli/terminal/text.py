@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -32,8 +33,21 @@ def brief(value: Any, width: int = 100) -> str:
     return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"
 
 
+def headline(value: Any, width: int = 100) -> str:
+    """Of a longer text, the first line and the number of the others."""
+    if isinstance(value, str) and (others := value.strip().count("\n")):
+        return f"{brief(value.strip().partition(chr(10))[0], width)} (+{plural(others, 'line')})"
+    return brief(value, width)
+
+
 def call(name: str, args: Mapping[str, Any]) -> str:
-    return brief(f"{name}({', '.join(f'{key}={brief(as_json(value), 40)}' for key, value in args.items())})", 160)
+    return brief(f"{name}({', '.join(f'{key}={_argument(value)}' for key, value in args.items())})", 160)
+
+
+def _argument(value: Any) -> str:
+    if isinstance(value, str) and (lines := value.strip().count("\n") + 1) > 2:
+        return f"<{lines:,} lines>"
+    return brief(as_json(value), 60)
 
 
 def asked(parts: Sequence[Part]) -> str:
@@ -45,11 +59,16 @@ def _part(part: Part) -> str:
     content = part.content
     if part.type == "tool_call" and isinstance(content, dict) and isinstance(content.get("args"), dict):
         return call(str(content.get("tool_name")), content["args"])
-    return brief(f"[{part.filename or part.media_type}]" if part.type == "file" else content, 160)
+    return headline(f"[{part.filename or part.media_type}]" if part.type == "file" else content, 160)
 
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    return "just now" if seconds < 1 else f"{duration(seconds)} ago"
 
 
 def duration(seconds: float) -> str:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from protolink_bus import Part, RunEvent
 from protolink_cli.terminal.output import STATE_STYLES, stderr, styled
-from protolink_cli.terminal.text import asked, brief, call, duration, plural
+from protolink_cli.terminal.text import asked, brief, call, duration, headline, plural
 
 _COLOURS = ("cyan", "magenta", "blue", "green", "yellow")
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -114,7 +114,7 @@ class TreeView:
             self._busy = {key: doing for key, doing in self._busy.items() if key[0] != event.task_id}
             took = duration((event.timestamp - (node.began or event.timestamp)).total_seconds())
             if state == "completed":
-                result = brief(node.result) if node.depth and node.result is not None else ""
+                result = headline(node.result) if node.depth and node.result is not None else ""
                 self._line(node.depth, "✓", node.agent, f"{took}, gave {result}" if result else took, "dim", "green")
             else:
                 self._line(node.depth, "✗", node.agent, f"{state}: {_why(event)}", STATE_STYLES[state])
@@ -157,7 +157,7 @@ class TreeView:
         if event.type == "action.started":
             self._line(depth, "•", node.agent, what, "")
         elif event.type == "action.completed":
-            self._line(depth, "✓", node.agent, f"{payload['name']} gave {brief(payload['result'])}", "dim", "green")
+            self._line(depth, "✓", node.agent, f"{payload['name']} gave {headline(payload['result'])}", "dim", "green")
         elif event.type in ("action.failed", "action.denied"):
             self._line(depth, "✗", node.agent, f"{what}: {_why(event)}", "red")
 
@@ -196,8 +196,8 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
     """The mark, text and style of an event that needs no memory of others."""
     payload = event.payload
     if event.type == "task.resumed" and payload["reason"] == "crash":
-        kept = plural(node.recorded, "recorded step")
-        return "↻", f"resumed after a crash, with {kept} not to be run again", "bold yellow"
+        kept = plural(node.recorded, "step")
+        return "↻", f"resumed after a crash: {kept} kept, not redone", "bold yellow"
     if event.type == "approval.required":
         return "?", f"needs approval for {payload['request']['action']['name']}", "yellow"
     if event.type == "question.asked":

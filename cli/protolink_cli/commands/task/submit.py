@@ -1,25 +1,20 @@
 """`protolink-bus task submit`."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from protolink_bus import Budget, RunContext, Task
 from protolink_bus.errors import UsageError
 from protolink_cli.following import add_follow_options, follow_and_report
-from protolink_cli.options import add_bus_options, connect, count, json_value, seconds
-from protolink_cli.running import Exit, run_async
+from protolink_cli.options import add_bus_options, connect, count, json_value, seconds, text_or_stdin
+from protolink_cli.running import Exit
 from protolink_cli.terminal.output import note, print_json, print_text
-
-MAX_STDIN = 64 * 2**20
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("agent", metavar="AGENT")
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="- reads it from stdin")
+    parser.add_argument("prompt", nargs="?", type=text_or_stdin, metavar="PROMPT", help="- reads it from stdin")
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with no model in between")
     parser.add_argument("--args", type=json_value, metavar="JSON", help="the tool's arguments, as an object")
     parser.add_argument("--id", default="", help="the same id submitted again is the same task")
@@ -34,11 +29,8 @@ def configure(parser: ArgumentParser) -> None:
     add_bus_options(parser)
 
 
-def run(args: Namespace) -> Exit:
-    return run_async(_submit(_task(args), args))  # stdin is read first, where Ctrl-C can stop that
-
-
-async def _submit(task: Task, args: Namespace) -> Exit:
+async def run(args: Namespace) -> Exit:
+    task = _task(args)
     async with connect(args) as client:
         task_id = await client.submit(args.agent, task)
         if not args.detach:
@@ -64,21 +56,9 @@ def _task(args: Namespace) -> Task:
         raise UsageError("""--args goes with --tool, and is a JSON object, such as '{"path": "a.py"}'.""")
     if args.tool is not None:
         return Task.create_tool_call(args.tool, args.args, **options)
-    if not (prompt := _read_stdin() if args.prompt == "-" else args.prompt).strip():
+    if not args.prompt.strip():
         raise UsageError("The prompt is empty.")
-    return Task.create_infer(prompt, **options)
-
-
-def _read_stdin() -> str:
-    if len(data := sys.stdin.buffer.read(MAX_STDIN + 1)) > MAX_STDIN:
-        raise UsageError(f"The prompt on stdin is longer than {MAX_STDIN >> 20} MiB.")
-    try:
-        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
-    except UnicodeDecodeError as error:
-        raise UsageError(f"The prompt on stdin is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise UsageError("The prompt on stdin is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").rstrip("\n")
+    return Task.create_infer(args.prompt, **options)
 
 
 def _uri(workspace: str | None) -> str | None:

@@ -1,0 +1,77 @@
+"""`protolink-bus agents`."""
+
+from argparse import ArgumentParser, Namespace
+
+from msgspec.structs import asdict
+
+from protolink_bus import AgentCard
+from protolink_bus.errors import UsageError
+from protolink_cli.options import add_bus_options, add_json_option, connect
+from protolink_cli.terminal.output import confirm, note, print_fields, print_json, print_table
+from protolink_cli.terminal.text import as_json, brief, plural
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "show", "remove"), default="list")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the agent to show or remove")
+    parser.add_argument("--role", help="list only agents with this role")
+    parser.add_argument("--tag", action="append", default=[], help="list only agents with this tag")
+    parser.add_argument("--skill", help="list only agents with this skill or tool")
+    parser.add_argument("--all", action="store_true", help="list those that are not advertised too")
+    add_json_option(parser)
+    add_bus_options(parser)
+
+
+async def run(args: Namespace) -> None:
+    if (args.name is None) != (args.action == "list"):
+        raise UsageError("Write `agents`, `agents show NAME` or `agents remove NAME`.")
+    async with connect(args) as client:
+        if args.action == "remove":
+            await client.remove_agent(args.name)
+            confirm("Removed", args.name, args.json)
+        elif args.action == "show":
+            _show(await client.get_agent_card(args.name), await client.queue_depth(args.name), args.json)
+        else:
+            cards = await client.discover(role=args.role, tags=args.tag, skill=args.skill, down=True, hidden=args.all)
+            _list(cards, args.json)
+
+
+def _list(cards: list[AgentCard], json: bool) -> None:
+    if json:
+        print_json([asdict(card) for card in cards])
+    elif not cards:
+        note("No agents found. Serve some with: protolink-bus serve FILE")
+    else:
+        rows = [(card.name, _replicas(card), card.version, brief(card.description, 200)) for card in cards]
+        print_table(("AGENT", "REPLICAS", "VERSION", "DESCRIPTION"), rows)
+
+
+def _replicas(card: AgentCard) -> tuple[str, str]:
+    if card.outdated_replicas:
+        return f"{len(card.replicas)} up, {len(card.outdated_replicas)} outdated", "yellow"
+    return (f"{len(card.replicas)} up", "green") if card.replicas else ("down", "red")
+
+
+def _show(card: AgentCard, queued: int, json: bool) -> None:
+    if json:
+        print_json({**asdict(card), "queued": queued})
+        return
+    replicas = [f"{each} (serves an older card)" if each in card.outdated_replicas else each for each in card.replicas]
+    skills = [
+        f"{each.id}: {brief(each.description, 300)}".removesuffix(": ")
+        + (f"\n  {as_json(each.input_schema)}" if each.input_schema else "")
+        for each in card.skills
+    ]
+    print_fields(
+        {
+            "Agent": card.name,
+            "Description": card.description,
+            "Role": card.role,
+            "Version": card.version,
+            "Tags": ", ".join(card.tags),
+            "Capabilities": ", ".join(name for name, has in card.capabilities.items() if has),
+            "Replicas": "\n".join(replicas) or ("none is up", "red"),
+            "Queue": plural(queued, "message"),
+            "Skills": "\n".join(skills),
+        }
+    )

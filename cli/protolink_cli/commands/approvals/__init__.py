@@ -1,0 +1,1 @@
+"""The inbox: what tasks need from a person."""

@@ -1,0 +1,33 @@
+"""`protolink-bus approvals list`."""
+
+from argparse import ArgumentParser, Namespace
+
+from protolink_cli.options import add_bus_options, add_json_option, connect
+from protolink_cli.terminal.output import note, print_json, print_table, print_text, stdout
+from protolink_cli.terminal.prompts import how_to_answer, show_request, summary
+from protolink_cli.terminal.text import ago
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--task", metavar="ID", help="only those of this task and its descendants")
+    parser.add_argument("--full", action="store_true", help="show each with all its arguments and its preview")
+    add_json_option(parser)
+    add_bus_options(parser)
+
+
+async def run(args: Namespace) -> None:
+    async with connect(args) as client:
+        if args.task is not None:
+            await client.get_task(args.task)  # a mistyped id is no empty inbox
+        requests = await client.inbox(args.task)
+    if args.json:
+        print_json(requests)
+    elif not requests:
+        note("Nothing waits for a person.")
+    elif args.full:
+        for request in requests:
+            show_request(request, stdout, whole=True)
+            print_text(f"{how_to_answer(request)}\n\n")
+    else:
+        rows = [(each.id, each.kind, each.agent, ago(each.created_at), summary(each)) for each in requests]
+        print_table(("REQUEST", "KIND", "AGENT", "ASKED", "WHAT"), rows)
