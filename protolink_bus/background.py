@@ -3,8 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
+
+running: ContextVar[tuple[str, str] | None] = ContextVar("running", default=None)
+"""The id and the agent of the task whose code this is, for log lines."""
 
 
 @cache
@@ -12,7 +16,11 @@ def log() -> Any:
     """Fields by structlog, handed to the standard `protolink_bus` logger, which the program configures."""
     import structlog
 
-    render = structlog.processors.LogfmtRenderer(key_order=["event"], bool_as_flag=False)
+    logfmt = structlog.processors.LogfmtRenderer(key_order=["event"], bool_as_flag=False)
+
+    def render(logger: Any, method: str, fields: dict[str, Any]) -> Any:
+        return (logfmt(logger, method, fields),), {"extra": {"fields": fields}}
+
     processors: list[Any] = [structlog.stdlib.filter_by_level, structlog.processors.format_exc_info, render]
     return structlog.wrap_logger(logging.getLogger("protolink_bus"), processors, structlog.stdlib.BoundLogger)
 

@@ -72,13 +72,16 @@ async def _backwards(
         end, width = start, width * 2 if len(found) < 128 else width
 
 
-def _row(task: Task, agent: str, message: Stored, source: str) -> TaskSummary:
+def title_of(task: Task) -> str:
     parts = task.messages[-1].parts if task.messages else []
     call = parts[0].content if parts and parts[0].type == "tool_call" else None
-    title = f"{call.get('tool_name')}()" if isinstance(call, dict) else " ".join(task.prompt[:400].split())
+    return (f"{call.get('tool_name')}()" if isinstance(call, dict) else " ".join(task.prompt[:400].split()))[:120]
+
+
+def _row(task: Task, agent: str, message: Stored, source: str) -> TaskSummary:
     at = datetime.fromtimestamp(message.time, UTC)
     context = task.context or RunContext()
-    return TaskSummary(task.id, agent, TaskState.SUBMITTED, title[:120], at, at, context, f"{source}{message.seq}")
+    return TaskSummary(task.id, agent, TaskState.SUBMITTED, title_of(task), at, at, context, f"{source}{message.seq}")
 
 
 async def _with_state(mesh: Mesh, row: TaskSummary) -> TaskSummary:

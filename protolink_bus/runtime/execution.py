@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from protolink_bus.background import running
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
@@ -103,6 +104,7 @@ class Execution:
     async def perform(self, task: Task) -> dict[str, Any]:
         """Run the agent's code, and give the payload of the task's completion."""
         scope.set((None, ""))
+        running.set((self.history.task_id, self.history.agent))
         submission = self.history.submission
         if submission.retry and self.message.seq:  # a rehearsal has no message, and starts no step
             self.reuse = await Reuse.load(self.host.mesh, self.history)

@@ -101,6 +101,9 @@ class Worker:
             stack.push_async_callback(mesh.bus.close)
             work, chores, quarantine = Background(), Background(), asyncio.Lock()
             sinks = Sinks(self._sinks) if self._sinks else None
+            for sink in self._sinks:
+                if hasattr(sink, "_open"):  # the telemetry sinks, which read journals and flush at the end
+                    await stack.enter_async_context(sink._open(mesh))
             self._stations = []
             for agent in self.agents:
                 card, tools, resources = await stack.enter_async_context(agent._open())
