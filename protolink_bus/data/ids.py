@@ -3,8 +3,7 @@
 import os
 import random
 import time
-from datetime import UTC, datetime
-from functools import partial
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 
 from protolink_bus.errors import UsageError
@@ -15,7 +14,12 @@ _random = random.Random()  # not the shared one, which a program may seed
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
 
-now = partial(datetime.now, UTC)
+skipped: timedelta | None = None
+"""How far a test has moved the clock on."""
+
+
+def now() -> datetime:
+    return datetime.now(UTC) if skipped is None else datetime.now(UTC) + skipped
 
 
 def new_id() -> str:

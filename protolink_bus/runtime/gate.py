@@ -28,6 +28,10 @@ class Gate:
     def __init__(self, execution: "Execution") -> None:
         self._execution, self._host = execution, execution.host
 
+    @property
+    def resting(self) -> bool:
+        return self._resting is not None and not self._resting.done() and not self._has_slot
+
     async def admit(self, resuming: bool = False) -> None:
         """Hold a step back until it may begin, or go on after a wait. For some that is never."""
         execution, inside = self._execution, scope.get()[0]

@@ -1,13 +1,13 @@
 """One agent's place in a worker: takes messages from its queue, and decides what each one means for its task."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from protolink_bus.background import log
 from protolink_bus.bus import Consumer, Delivery
+from protolink_bus.data.ids import now
 from protolink_bus.data.wire import Cancel, Entry, Notice, Submission, Wake
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
@@ -46,6 +46,12 @@ class Station:
     @property
     def busy(self) -> bool:
         return bool(self._held)
+
+    @property
+    def at_work(self) -> bool:
+        """Whether it holds a message other than those of tasks that wait."""
+        own = (each for each in self._running.values() if each.host is self.host)
+        return len(self._held) > sum(each.gate.resting and not each.closed for each in own)
 
     def extend_leases(self) -> None:
         for delivery in self._held.values():
@@ -86,7 +92,7 @@ class Station:
 
     async def _route(self, message: Queued) -> Execution | None:
         body, task_id, cancels = message.body, message.task_id, self.host.mesh.cancels
-        if isinstance(body, Wake) and body.due and (left := body.due.timestamp() - time.time()) > 0:
+        if isinstance(body, Wake) and body.due and (left := (body.due - now()).total_seconds()) > 0:
             self._held.pop(message.seq).nak(min(left, 86400))
             return None
         if isinstance(body, Cancel) and not await cancels.find([task_id]):

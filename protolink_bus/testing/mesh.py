@@ -1,0 +1,139 @@
+"""Serves agents for one test, and lets it swap models, stub peers, move the clock and cause crashes."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from datetime import timedelta
+from typing import Any, Self
+from unittest.mock import patch
+
+from protolink_bus.agent import Agent
+from protolink_bus.bus import memory
+from protolink_bus.client import AgentClient
+from protolink_bus.data import ids
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.requests import ApprovalRequest
+from protolink_bus.data.task import Task
+from protolink_bus.data.wire import Wake
+from protolink_bus.errors import UsageError
+from protolink_bus.llm import MockLLM
+from protolink_bus.runtime.run import Run
+from protolink_bus.runtime.worker import Servable, Worker
+from protolink_bus.testing.crashes import Crashes
+from protolink_bus.tools.tool import Tool, call_function
+
+
+class MeshTester:
+    """An empty mesh of its own: in memory, or in a new namespace of the server at `url`. Use it with `async with`."""
+
+    def __init__(self, url: str | None = None, **settings: Any) -> None:
+        name = ids.new_id()
+        self.settings = {"url": url or f"memory://{name}", "namespace": name, "drain_timeout": 0, **settings}
+        """What another client or worker needs to join it."""
+        self.client = AgentClient(**self.settings, approval_handler=self._decide)
+        self._workers: list[Worker] = []
+        self._stack = AsyncExitStack()
+        self._approver: Callable[[ApprovalRequest], Any] | None = None
+        self._crashes: Crashes | None = None
+
+    async def __aenter__(self) -> Self:
+        self._stack.callback(memory.forget, self.settings["url"])
+        await self._stack.enter_async_context(self.client)
+        return self
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        await self._stack.aclose()
+        if self._crashes and self._crashes.planned and error is None:
+            raise AssertionError(f"These steps never ran, so there was no crash: {', '.join(self._crashes.planned)}.")
+
+    async def serve(self, *agents: Servable, **settings: Any) -> Worker:
+        """Start a worker for these agents and flows."""
+        self._workers.append(worker := Worker(*agents, **self.settings | settings))
+        return await self._stack.enter_async_context(worker)
+
+    def swap_model(self, agent: Agent, replies: Sequence[Any]) -> MockLLM:
+        """Give an agent a `MockLLM` until the test ends. Its `calls` has what it was sent."""
+        return self._stack.enter_context(patch.object(agent, "llm", MockLLM(replies)))
+
+    async def stub(self, name: str, result: Any = None, *, tools: Mapping[str, Callable[..., Any]] = {}) -> list[Task]:
+        """Serve a stand-in for a peer, and give the list of the tasks that it gets, apart from calls of its `tools`.
+
+        `result` is its answer, a function from the task to its answer, or an exception to fail with.
+        """
+        agent, received = Agent(name, tools=[Tool(each, name=key) for key, each in tools.items()]), []
+
+        @agent.handler
+        async def answer(task: Task, run: Run) -> Any:
+            received.append(task)
+            if isinstance(result, Exception):
+                raise result
+            return await call_function(result, task) if callable(result) else result
+
+        await self.serve(agent)
+        return received
+
+    def answer_approvals(self, decision: bool | Callable[[ApprovalRequest], Any] = True) -> list[ApprovalRequest]:
+        """Answer the approvals of the tasks that `client` waits for, and give the list of those that were asked."""
+        asked: list[ApprovalRequest] = []
+
+        async def approver(request: ApprovalRequest) -> Any:
+            asked.append(request)
+            return await call_function(decision, request) if callable(decision) else decision
+
+        self._approver = approver
+        return asked
+
+    async def _decide(self, request: ApprovalRequest) -> Any:
+        return self._approver and await self._approver(request)
+
+    def crash_after(self, step: str) -> None:
+        """Once, lose a task's memory just after the step or tool of this name is recorded. "model" is a model call."""
+        self._plan_crash(step, recorded=True)
+
+    def crash_during(self, step: str) -> None:
+        """Once, lose a task's memory when the step has had its effect, but is not yet recorded."""
+        self._plan_crash(step, recorded=False)
+
+    def _plan_crash(self, step: str, recorded: bool) -> None:
+        self._crashes = self._crashes or self._stack.enter_context(Crashes(self._workers))
+        self._crashes.planned[step] = recorded
+
+    async def idle(self, timeout: float = 30) -> None:
+        """Return once every task has ended or waits."""
+        quiet = 0
+        try:
+            async with asyncio.timeout(timeout):
+                while quiet < 3:  # a message may be on its way
+                    quiet = quiet + 1 if await self._is_idle() else 0
+                    await asyncio.sleep(0.001)
+        except TimeoutError:
+            raise UsageError(f"Some task is still at work after {timeout:g} s.") from None
+
+    async def _is_idle(self) -> bool:
+        stations = [station for worker in self._workers if worker.ready for station in worker._stations]
+        depths = [await self.client.queue_depth(station.host.agent.name) for station in stations]
+        return not any(depths) and not any(station.at_work for station in stations)
+
+    async def skip(self, duration: float | timedelta) -> None:
+        """Let the tasks come to rest, move the process's clock on, and let them do what has become due."""
+        await self.idle()
+        length = duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+        self._stack.enter_context(patch.object(ids, "skipped", (ids.skipped or timedelta()) + length))
+        mesh = self.client.mesh
+        timers = [
+            each async for each in mesh.bus.scan(mesh.subjects.tasks_stream, f"{mesh.subjects.prefix}.tasks.*.wake.>")
+        ]
+        for worker in self._workers:
+            for execution in worker._running.values():
+                for key, (_, due) in list(execution.steps.waits.items()):
+                    if due and due <= ids.now():
+                        execution.steps.signal(key)
+        for timer in timers:
+            if (queued := await mesh.queues.read(timer)) and isinstance(queued.body, Wake):
+                await mesh.queues.wake(queued.agent, queued.task_id, Wake())
+        await self.idle()
+
+    async def events(self, task: Task | str, *types: str) -> list[RunEvent]:
+        """The stored events of a task's tree so far, or only those of these types."""
+        stream = self.client.events(task if isinstance(task, str) else task.id, follow=False)
+        return [event async for event in stream if event.sequence and (not types or event.type in types)]
