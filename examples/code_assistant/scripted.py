@@ -92,7 +92,7 @@ def _document(path: str) -> Script[str]:
     except _GiveUp as why:
         check = f"but could not read it back ({why})"
     count = f"{len(steps)} docstring{'s' * (len(steps) > 1)}"
-    return f"I added {count} to {path}, {check}: {', '.join(name for _, name, _ in steps)}."
+    return f"I added {count} to {path}, {check}."
 
 
 def _read(path: str) -> Script[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from protolink_bus import AgentClient, Task, Usage
+from protolink_bus import AgentClient, RunContext, Task, Usage
 from protolink_cli.following import describe
 from protolink_cli.options import add_bus_options, add_json_option, connect
 from protolink_cli.terminal.output import STATE_STYLES, print_fields, print_json, print_table, print_text, stdout
@@ -73,7 +73,7 @@ async def _origins(client: AgentClient, tree: list[Task]) -> list[Origin]:
     while culprit in blamed:
         culprit = str(blamed[culprit])
     origins = {
-        id: Origin(id, _path(task), task.error, task.failure and task.failure.traceback)
+        id: Origin(id, _path(task), task.error, task.failure.traceback if task.failure else None)
         for id, task in sorted(failed.items(), key=lambda item: item[0] != culprit)
         if id not in blamed
     }
@@ -99,8 +99,8 @@ def _path(task: Task) -> list[str]:
 
 
 def _print_task(task: Task, total: Usage | None) -> None:
-    context = task.context
-    budget = msgspec.to_builtins(context.budget) if context and context.budget else {}
+    context = task.context or RunContext()
+    budget = msgspec.to_builtins(context.budget) if context.budget else {}
     took = duration((task.updated_at - task.created_at).total_seconds()) if task.updated_at else None
     extras = [each for each in task.artifacts if each.kind != "result"]
     print_fields(
@@ -110,14 +110,14 @@ def _print_task(task: Task, total: Usage | None) -> None:
             "State": (task.state, STATE_STYLES.get(task.state, "")),
             "Status": task.status_message,
             "Parent": _parent(task),
-            "Session": context and context.session_id,
-            "Workspace": context and context.workspace_uri,
+            "Session": context.session_id,
+            "Workspace": context.workspace_uri,
             "Created": f"{task.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
             "Took": took if task.state.ended else None,
             "Request": asked(task.messages[-1].parts) if task.messages else None,
             "Budget": ", ".join(f"{name}={limit}" for name, limit in budget.items()),
             "Usage": _usage(task.usage or Usage()),
-            "Tree usage": total and _usage(total),
+            "Tree usage": _usage(total) if total else None,
             "Artifacts": "\n".join(f"{each.name or each.kind}: {asked(each.parts)}" for each in extras),
             "Result": None if task.result is None else as_text(task.result),
             "Error": task.error,
