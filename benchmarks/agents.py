@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import os
 
 from benchmarks.peers import TEXT
-from protolink_bus import Agent, MockLLM
+from protolink_bus import Agent, CapabilityPolicy, MockLLM, Tool
 
 
 async def echo(text: str) -> str:
@@ -26,6 +27,21 @@ def reply(messages):
 tools = Agent("echo", "echo", tools=[echo, slow])
 loop = Agent("loop", "echo", tools=[echo], llm=MockLLM([reply]))
 steps = Agent("steps", "echo")
+guarded = Agent(
+    "echo",
+    tools=[echo, Tool(echo, name="risky", capabilities=["risk"])],
+    policy=CapabilityPolicy({"risk": "require_approval"}),
+)
+DELEGATION = {"type": "agent_call", "agent": "echo", "action": "tool_call", "tool": "echo", "args": {"text": TEXT}}
+delegator = Agent("delegator", llm=MockLLM([DELEGATION, "Done."]))
+
+
+class Crowd:
+    def served_agents(self):
+        return [Agent(f"agent-{n}", "One of many agents.", tools=[echo]) for n in range(int(os.environ["CROWD"]))]
+
+
+crowd = Crowd()
 
 
 @steps.handler
