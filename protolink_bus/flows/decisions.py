@@ -37,13 +37,11 @@ def _own_tags(said: list[Any], read: list[Any]) -> Iterator[str]:
     quotable: set[tuple[str, str, str]] = set()
     for text in _texts(read):
         for key, before, after in _tags(text):
-            quotable |= {(key.casefold(), before, ""), (key.casefold(), "", after)} - {(key.casefold(), "", "")} or {
-                (key.casefold(), "", "")
-            }
+            key = key.casefold()
+            quotable |= {(key, before, ""), (key, "", after)} if before and after else {(key, before, after)}
     for text in said:
         for key, before, after in _tags(text) if isinstance(text, str) else ():
-            marks = [(key.casefold(), before, ""), (key.casefold(), "", after), (key.casefold(), "", "")]
-            if quotable.isdisjoint(marks):
+            if quotable.isdisjoint((key.casefold(), *words) for words in ((before, ""), ("", after), ("", ""))):
                 yield key
 
 

@@ -1,8 +1,8 @@
 """What all flows share: each is a member for other flows, and a handler for an agent of its own."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any
 
 from msgspec import structs
@@ -10,14 +10,14 @@ from msgspec import structs
 from protolink_bus.agent import Agent
 from protolink_bus.data.content import Artifact
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import as_text
 from protolink_bus.errors import UsageError
 from protolink_bus.flows import direct
-from protolink_bus.flows.guidance import FOR_A_PERSON, Cards, profile
+from protolink_bus.flows.guidance import Cards, profile
 from protolink_bus.flows.members import AgentNode, Node
 from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
 from protolink_bus.flows.step import Step
-from protolink_bus.flows.visit import OUTPUT_OF, Output, Trail, Visit
+from protolink_bus.flows.visit import DECISIONS, Output, Visit
+from protolink_bus.llm import LLM
 from protolink_bus.runtime.run import Run
 
 MAX_NESTING = 100
@@ -32,6 +32,8 @@ class Flow(Node):
 
     `inject_context=False` stops telling its steps, at any depth, who reads their output.
     """
+
+    llm: LLM | None = None
 
     def __init__(
         self, *, name: str | None = None, description: str = "", inject_context: bool = True, **options: Any
@@ -72,15 +74,10 @@ class Flow(Node):
 
     async def handle(self, task: Task, run: Run) -> Task:
         """Run it as part of another agent's handler. Gives the task with all that its members produced."""
-        state = dict(task.flow_state)
-        # Called as a step of another flow, it carries on from there.
-        guidance = as_text(state.pop("prompt", "")) or FOR_A_PERSON
-        request, previous = structs.replace(task, flow_state=state), None
-        if task.messages and (source := task.messages[-1].metadata.get(OUTPUT_OF)):
-            request.messages, previous = task.messages[:-1], Output(as_text(source), task.messages[-1].parts)
-        trail = Trail()
+        visit = Visit.first(task, run)
+        trail = visit.trail
         try:
-            output = await self._walk(Visit(run, request, previous, trail, guidance if self.inject_context else None))
+            output = await self._walk(visit if self.inject_context else visit.replace(guidance=None))
         except Exception:
             for artifact in trail.artifacts.values():
                 run.artifact(artifact)
@@ -90,13 +87,12 @@ class Flow(Node):
             result = structs.replace(artifacts.pop(), kind="result")
         else:
             result = Artifact(output.parts)
-        decisions = {"route_decisions": [*task.metadata.get("route_decisions", []), *trail.decisions]}
         return structs.replace(
             task,
             state=TaskState.COMPLETED,
             messages=[*task.messages, *trail.messages.values()],
             artifacts=[*task.artifacts, *artifacts, result],
-            metadata=task.metadata | (decisions if trail.decisions else {}),
+            metadata=task.metadata | ({DECISIONS: trail.decisions} if trail.decisions else {}),
         )
 
     async def _run(self, visit: Visit) -> Output:
@@ -109,7 +105,16 @@ class Flow(Node):
     def _as_agent(self, name: str, **card: Any) -> Agent:
         agent = Agent(name, self.description, **self._options | card)
         agent.handler(self.handle)
+        agent._companions.append(self._closing_models)
         return agent
+
+    @asynccontextmanager
+    async def _closing_models(self, _: object) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for node in self._nodes():
+                if isinstance(node, Flow) and node.llm:
+                    stack.push_async_callback(node.llm.aclose)
+            yield
 
     def served_agents(self) -> Iterable[Agent]:
         """Its own agent if it has a name, and those of the agents and named flows in it."""

@@ -103,8 +103,9 @@ class Graph(Flow):
             if self.max_node_visits and visits[name] > self.max_node_visits:
                 raise visit.blocked(f"{self!r} has visited {name!r} {self.max_node_visits} times (max_node_visits).")
             step, edge = self.nodes[name], self._edges.get(name, _OUT)
-            guidance = await look_ahead(visit, partial(self._guidance, edge, visit)) if step.takes_guidance else None
-            output = await step.visit(visit.replace(guidance=guidance), index, name)
+            guided = step.takes_guidance and edge != _OUT
+            guidance = await look_ahead(visit, partial(self._guidance, edge, visit)) if guided else None
+            output = await step.visit(visit if edge == _OUT else visit.midway(guidance), index, name)
             visit = visit.replace(previous=output)
             if (name := await self._follow(name, edge, visit)) == END:
                 return output

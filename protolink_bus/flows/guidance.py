@@ -8,7 +8,6 @@ from protolink_bus.flows.visit import Visit
 
 Cards = Mapping[str, AgentCard]
 
-FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 MAX_LISTED = 20
 MAX_DESCRIPTION = 1000
 

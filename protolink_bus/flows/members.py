@@ -14,13 +14,17 @@ from protolink_bus.agent import Agent
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import as_text, restore
+from protolink_bus.data.values import as_text, plain, restore
 from protolink_bus.errors import FlowError, UsageError
 from protolink_bus.flows import mermaid
 from protolink_bus.flows.guidance import Cards, listing, profile
-from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.flows.visit import DECISIONS, Output, Visit
 from protolink_bus.runtime.run import Run
 from protolink_bus.tools.tool import call_function
+
+ROUTING = "routing"
+"""In the metadata of a served router's card: what the step before it must be told."""
+_ARTIFACT = "$artifact"
 
 
 class Node(ABC):
@@ -51,14 +55,11 @@ class AgentNode(Node):
     async def _run(self, visit: Visit) -> Output:
         task = visit.task() if self._tool is None else self._tool_call(self._tool, visit)
         child = await visit.run.call(self._label, task)
-        made = child.artifacts[len(task.artifacts) :]
-        visit.trail.add(visit.path[-1], made, child.messages[len(task.messages) :])
-        visit.trail.decisions += child.metadata.get("route_decisions", [])[
-            len(task.metadata.get("route_decisions", [])) :
-        ]
+        made, said = child.artifacts[len(task.artifacts) :], child.messages[len(task.messages) :]
+        visit.trail.add(visit.path[-1], made, said)
+        visit.trail.decisions += child.metadata.get(DECISIONS, [])
         results = [each.parts for each in made if each.kind == "result" and each.parts]
-        replies = [each.parts for each in child.messages[len(task.messages) :]]
-        return Output(visit.path[-1], (results or replies or [[]])[-1], visit.input)
+        return Output(visit.path[-1], (results or [each.parts for each in said] or [[]])[-1], visit.input)
 
     def _tool_call(self, tool: str, visit: Visit) -> Task:
         if not isinstance(args := as_data(visit.value), dict):
@@ -66,7 +67,7 @@ class AgentNode(Node):
         return Task.create_tool_call(tool, args)
 
     def _profile(self, cards: Cards) -> str:
-        card = cards.get(self._label)
+        card = cards.get(self._label) or (self.agent and self.agent.card)
         return profile("agent", self._label, card.description if card else None)
 
     def _as_reader(self, cards: Cards) -> str:
@@ -75,6 +76,8 @@ class AgentNode(Node):
             schemas = [as_text(each.input_schema) for each in (card.skills if card else []) if each.id == self._tool]
             wanted = f'Answer with only the arguments of its tool "{self._tool}", as a JSON object.'
             return "\n".join([text, wanted, *schemas])
+        if card and ROUTING in card.metadata:
+            return as_text(card.metadata[ROUTING])
         if card and card.input_formats != ("text/plain",):
             text += f"\nIt accepts {', '.join(card.input_formats)}."
         if card and card.skills:
@@ -96,18 +99,13 @@ class FunctionNode(Node):
         self._wants = _parameters(function, self._label)
 
     async def _run(self, visit: Visit) -> Output:
-        async def call(value: Any) -> Artifact:
-            result = await call_function(self._function, *(self._argument(kind, value, visit) for kind in self._wants))
-            if isinstance(result, Task):
-                result = result.messages[-1] if result.result is None and result.messages else result.result
-            if isinstance(result, Artifact):
-                return result
-            return Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])
+        async def call(value: Any) -> Any:
+            arguments = (self._argument(kind, value, visit) for kind in self._wants)
+            return _recordable(await call_function(self._function, *arguments))
 
-        name = visit.path[-1]
-        made = await visit.run.step(
-            name, call, visit.value, idempotent=self._idempotent, capabilities=self._capabilities
-        )
+        name, options = visit.path[-1], {"idempotent": self._idempotent, "capabilities": self._capabilities}
+        result = await visit.run.step(name, call, visit.value, **options)
+        made = msgspec.convert(result[_ARTIFACT], Artifact) if _is_wrapped(result) else Artifact([Part.of(result)])
         visit.trail.add(name, [made])
         return Output(name, made.parts, visit.input)
 
@@ -130,6 +128,23 @@ class FunctionNode(Node):
 
     def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure:
         return drawing.node(label, mermaid.FUNCTION)
+
+
+def _recordable(result: Any) -> Any:
+    """A plain value as it is, so that a person can settle the step with one. Anything richer as an artifact."""
+    if isinstance(result, Task):
+        result = result.messages[-1] if result.result is None and result.messages else result.result
+    if isinstance(result, Message):
+        result = Artifact(result.parts)
+    elif isinstance(result, Part | bytes):
+        result = Artifact([Part.of(result)])
+    elif not isinstance(result, Artifact) and _is_wrapped(result := plain(result, "A step's result")):
+        result = Artifact([Part.json(result)])
+    return {_ARTIFACT: result} if isinstance(result, Artifact) else result
+
+
+def _is_wrapped(value: Any) -> bool:
+    return isinstance(value, dict) and _ARTIFACT in value
 
 
 def _parameters(function: Callable[..., Any], name: str) -> list[Any]:

@@ -74,7 +74,7 @@ class Parallel(Flow):
             return f"You are one of a committee that works at once. Do only your own part.{members}\n{visit.guidance}"
 
         guided = any(step.takes_guidance for step in self._steps())
-        shared = visit.replace(guidance=await look_ahead(visit, committee) if guided else None)
+        shared = visit.midway(await look_ahead(visit, committee) if guided else None)
         values, files = await self._fan_out(visit, [_Branch(*each, shared) for each in self.branches.items()])
         return Output(self._label, [*files, Part.json(dict(zip(self.branches, values, strict=True)))], visit.input)
 
@@ -154,7 +154,7 @@ class _Map(Parallel):
             _Branch(
                 f"{self._step.name}[{index}]",
                 self._step,
-                visit.replace(request=request, previous=None, guidance=guidance),
+                visit.midway(guidance).replace(request=request, previous=None),
             )
             for index, request in enumerate(requests)
         ]

@@ -38,7 +38,7 @@ class Pipeline(Flow):
     async def _walk(self, visit: Visit) -> Output:
         for index, (step, reader) in enumerate(pairwise(self.steps)):
             guidance = await self._guidance(visit, reader) if step.takes_guidance else None
-            visit = visit.replace(previous=await step.visit(visit.replace(guidance=guidance), index))
+            visit = visit.replace(previous=await step.visit(visit.midway(guidance), index))
         return await self.steps[-1].visit(visit, len(self.steps) - 1)
 
     @staticmethod

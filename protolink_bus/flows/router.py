@@ -11,6 +11,7 @@ from protolink_bus.errors import UsageError
 from protolink_bus.flows.decisions import read_decisions
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, listing, look_ahead
+from protolink_bus.flows.members import ROUTING
 from protolink_bus.flows.mermaid import CHOICE, Drawing, Figure
 from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
@@ -52,6 +53,8 @@ class Router(Flow):
             self._default = (default, self.routes[default])
         elif default is not None:
             self._default = ("default", Step.of(default))
+        if choose is None and llm is None:
+            self._agent.card.metadata[ROUTING] = self._menu({})
 
     def _steps(self) -> Iterable[Step]:
         return dict.fromkeys([*self.routes.values(), *([self._default[1]] if self._default else [])])

@@ -9,13 +9,16 @@ from msgspec import Struct, structs
 
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import as_text, plain
 from protolink_bus.errors import FlowError
 from protolink_bus.runtime.run import Run
 from protolink_bus.tools.tool import call_function
 
+FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 OUTPUT_OF = "output_of"
 """In the metadata of the message that carries a step's output: that step's label."""
+DECISIONS = "route_decisions"
+"""In the metadata of a flow's task: the routes that it took."""
 
 
 class Output(Struct, frozen=True):
@@ -29,7 +32,7 @@ class Output(Struct, frozen=True):
         return self.parts[-1].content if self.parts else None
 
     def message(self) -> Message:
-        parts = [Part.of(each.content) if each.type.endswith("_output") else each for each in self.parts]
+        parts = [Part.of(each.content) if each.type == "infer_output" else each for each in self.parts]
         return Message("user", parts, metadata={OUTPUT_OF: self.source})
 
 
@@ -67,10 +70,30 @@ class Visit(Struct, frozen=True):
     trail: Trail
     guidance: str | None
     """What the member is told of whoever reads its output. None where that is switched off."""
+    schema: dict[str, Any] | None = None
+    """What the caller asked of the flow's result, for as long as this member's output will be that."""
     path: tuple[str, ...] = ()
+
+    @classmethod
+    def first(cls, task: Task, run: Run) -> Self:
+        """A flow that is called as a step of another carries on from where that one is."""
+        messages, previous, state = task.messages, None, dict(task.flow_state)
+        guidance = as_text(state.pop("prompt", None) or FOR_A_PERSON)
+        schemas = [each.metadata.get("output_schema") for message in messages[-1:] for each in message.parts]
+        if schema := next(filter(None, schemas), None):
+            messages = with_schema(messages, None)
+        if messages and (source := messages[-1].metadata.get(OUTPUT_OF)):
+            messages, previous = messages[:-1], Output(as_text(source), messages[-1].parts)
+        metadata = {name: value for name, value in task.metadata.items() if name != DECISIONS}
+        request = structs.replace(task, messages=messages, flow_state=state, metadata=metadata)
+        return cls(run, request, previous, Trail(), guidance, schema)
 
     def replace(self, **changes: Any) -> Self:
         return structs.replace(self, **changes)
+
+    def midway(self, guidance: str | None) -> Self:
+        """For a member whose output is not the end."""
+        return structs.replace(self, guidance=guidance, schema=None)
 
     @property
     def input(self) -> list[Part]:
@@ -86,8 +109,9 @@ class Visit(Struct, frozen=True):
     def task(self) -> Task:
         """For an agent: the request and the previous output, and nothing older, so that no task grows with the flow."""
         request = self.request
+        messages = [*request.messages, self.previous.message()] if self.previous else request.messages
         return Task(
-            messages=[*request.messages, self.previous.message()] if self.previous else request.messages,
+            messages=with_schema(messages, self.schema) if self.schema else messages,
             artifacts=request.artifacts,
             metadata=request.metadata,
             flow_state=request.flow_state | ({"prompt": self.guidance} if self.guidance else {}),
@@ -117,3 +141,12 @@ class Visit(Struct, frozen=True):
     def blocked(self, reason: str) -> FlowError:
         self.emit("workflow.blocked", reason=reason)
         return FlowError(reason)
+
+
+def with_schema(messages: list[Message], schema: dict[str, Any] | None) -> list[Message]:
+    """The messages, with the newest asking for this output schema, or for none."""
+    parts = [structs.replace(each, metadata={**each.metadata, "output_schema": schema}) for each in messages[-1].parts]
+    if schema is None:
+        for part in parts:
+            del part.metadata["output_schema"]
+    return [*messages[:-1], structs.replace(messages[-1], parts=parts)]
