@@ -89,6 +89,9 @@ class Bus(ABC):
     async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
         """Listen until the returned function is called. Listeners in one `group` share the messages."""
 
+    async def confirm(self, subject: str) -> None:  # noqa: B027
+        """Raise `PermissionDeniedError` if the server has denied our subscription to this subject."""
+
     @abstractmethod
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes | None:
         """A listener's reply to a live message, or None if there is none in time."""

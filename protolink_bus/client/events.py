@@ -139,6 +139,7 @@ async def live(mesh: Mesh, agent: str | None, type: str | None) -> AsyncGenerato
 
     subject = f"{mesh.subjects.prefix}.events.{'*' if agent is None else token(agent)}.*.*.{types}"
     async with bell.on(mesh.bus, subject, listener=hear):
+        await mesh.bus.confirm(subject)
         while True:
             await bell.wait()
             for event in buffer.take():

@@ -24,6 +24,8 @@ class Journals:
 
     async def decode(self, message: Stored) -> Entry | None:
         """None for junk. An entry of a later format is refused, since skipping it could repeat an effect."""
+        if message.relayed:
+            return None
         data = message.data
         try:
             return _decode(data := await self._objects.resolve(data))

@@ -178,8 +178,14 @@ class NatsBus(Bus):
             raise BusUnavailableError(f"The connection to {self._link.shown_url} is closed.") from None
         return unsubscribe
 
+    async def confirm(self, subject: str) -> None:
+        with suppress(nats.errors.Error):
+            for _ in range(2):  # the first ping may overtake the subscription
+                await self._link.client.flush()
+        self._link.check_subscription(subject)
+
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes | None:
-        reply = await self._link.request(subject, data, timeout=timeout)
+        reply = await self._link.request(subject, data, timeout=timeout, peer=True)
         return None if reply is None else reply.data
 
     def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
@@ -273,6 +279,8 @@ class NatsBus(Bus):
                 stamp = datetime.fromisoformat(headers["Nats-Time-Stamp"]).timestamp()
                 batch.append(Stored(headers["Nats-Subject"], int(headers["Nats-Sequence"]), reply.data, stamp))
                 return True
+            if isinstance(reply, PermissionDeniedError):  # a careful operator grants no direct gets
+                self._batched.discard(stream)
             if not complete.done():
                 complete.set_result(headers.get("Status") == "404" or headers.get("Nats-Num-Pending") == "0")
             return False
@@ -309,7 +317,8 @@ class NatsBus(Bus):
             "max_ack_pending": -1,
             "max_waiting": 16_384,
         }
-        await self._api(f"CONSUMER.DURABLE.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
+        # With the filter in the API's subject, permissions can hold a worker to its own queue.
+        await self._api(f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config})
         puller = Puller(self._link, stream, name, deliver)
         await puller.open()
         self.on_reconnect.add(puller.restart)

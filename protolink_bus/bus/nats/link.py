@@ -19,6 +19,7 @@ from protolink_bus.settings import Settings
 
 CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 3.0
+_VERBS = {"publish": "publishing", "subscription": "subscribing"}
 
 Reply = Msg | PermissionDeniedError | None
 """None if nobody listens, or no reply came in time: then the request may or may not have had its effect."""
@@ -38,6 +39,8 @@ class Link:
         self._waiting: dict[str, tuple[OnReply, str, float]] = {}
         self._numbers = count()
         self._last_error: Exception | None = None
+        self._unheard: dict[str, PermissionDeniedError] = {}
+        """The subscriptions that the server has denied."""
         self._closing = False
 
     async def open(self) -> None:
@@ -77,7 +80,7 @@ class Link:
             raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
         self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
         self._inbox = self.client.new_inbox()
-        await self.client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        await self.client.subscribe(f"{self._inbox}.>", cb=self._on_reply)
         self.background.start(self._send_mail())
         self.background.start(self._expire_requests())
 
@@ -100,18 +103,26 @@ class Link:
         on_reply: OnReply,
         fence: int | None = None,
         timeout: float = REPLY_TIMEOUT,
+        peer: bool = False,
     ) -> None:
-        self.send(subject, data, reply := f"{self._inbox}.{next(self._numbers)}", fence)
+        # Permissions can let other clients reply to a `peer` without letting them reply in the server's name.
+        self.send(subject, data, reply := f"{self._inbox}.{'peer.' if peer else ''}{next(self._numbers)}", fence)
         self._waiting[reply] = (on_reply, subject, time.monotonic() + timeout)
 
     async def request(
-        self, subject: str, data: bytes, fence: int | None = None, timeout: float = REPLY_TIMEOUT
+        self, subject: str, data: bytes, fence: int | None = None, timeout: float = REPLY_TIMEOUT, peer: bool = False
     ) -> Msg | None:
+        if self._unheard:
+            self.check_subscription(f"{self._inbox}.>")
         answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), fence, timeout)
+        self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), fence, timeout, peer)
         if isinstance(reply := await answer, PermissionDeniedError):
             raise reply
         return reply
+
+    def check_subscription(self, subject: str) -> None:
+        if problem := self._unheard.get(subject.lower()):
+            raise problem
 
     async def _send_mail(self) -> None:
         while not self._closing:
@@ -148,10 +159,14 @@ class Link:
         # A denial comes apart from its request, and in lower case.
         if denied := re.search(r'permissions violation for (publish|subscription) to "(.+?)"', str(error), re.I):
             verb, target = denied[1].lower(), denied[2].lower()
-            problem = PermissionDeniedError(f"The server's permissions deny this user {verb} to {denied[2]}.")
-            deaf = target == f"{self._inbox}.*".lower()
-            if not any(subject.lower() == target for _, subject, _ in self._waiting.values()):
-                log().warning("permission denied", operation=verb, subject=denied[2])
+            asked = next((subject for _, subject, _ in self._waiting.values() if subject.lower() == target), None)
+            deaf = target == f"{self._inbox}.>".lower()
+            shown = f"its inbox under {self._settings.inbox_prefix}. Set inbox_prefix" if deaf else asked or target
+            problem = PermissionDeniedError(f"The server's permissions deny this user {_VERBS[verb]} to {shown}.")
+            if verb == "subscription":
+                self._unheard[target] = problem
+            if not (asked or deaf or target.startswith("$js.api.")):  # nobody else will report it
+                log().warning("permission denied", operation=verb, subject=target)
             self._give_up(lambda subject, _: deaf or subject.lower() == target, problem)
         elif isinstance(error, nats.errors.SlowConsumerError):
             self._reconnected()
