@@ -10,6 +10,7 @@ from protolink_bus.data.requests import ApprovalDecision, ApprovalRequest, Quest
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.llm import MockLLM, create_llm
+from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.runtime.cancellation import CancellationToken
 from protolink_bus.runtime.policy import CapabilityPolicy, Policy
 from protolink_bus.runtime.run import Run
@@ -31,6 +32,7 @@ __all__ = [
     "Budget",
     "CancellationToken",
     "CapabilityPolicy",
+    "Conversation",
     "EventSink",
     "InMemoryEventSink",
     "Message",
@@ -48,6 +50,7 @@ __all__ = [
     "TaskState",
     "TaskSummary",
     "Tool",
+    "Turn",
     "UnknownOutcome",
     "Usage",
     "Worker",

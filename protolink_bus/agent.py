@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Literal, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import msgspec
 
@@ -14,13 +15,21 @@ from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import plain
 from protolink_bus.errors import RejectedError, UsageError, suggest
-from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.llm import LLM, create_llm
 from protolink_bus.loop import infer
+from protolink_bus.loop.briefing import RETRIEVAL, Retrieval
+from protolink_bus.loop.output import Output
+from protolink_bus.loop.toolbox import RESERVED, asking_tool
+from protolink_bus.memory.access import OWN_STORAGE, answering
 from protolink_bus.mesh import Mesh
 from protolink_bus.runtime.calls import call_tool
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.policy import Policy
+from protolink_bus.storage import Storage
 from protolink_bus.tools.tool import Tool, ToolSource, call_function
+
+if TYPE_CHECKING:
+    from protolink_bus.knowledge import Knowledge
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +47,8 @@ class Agent:
 
     `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
     that it may call. `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
+    Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
     The remaining keyword arguments are fields of its `AgentCard`, such as `role`, `version` and `tags`.
     """
 
@@ -51,6 +62,13 @@ class Agent:
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
         delegates: Iterable["str | Agent"] | None = None,
+        output: Any = None,
+        knowledge: "Knowledge | Sequence[Knowledge] | None" = None,
+        retrieval: Retrieval = "auto",
+        storage: Storage | None = None,
+        remember: bool = True,
+        can_ask: bool = False,
+        max_result_chars: int | None = None,
         policy: Policy | None = None,
         approval_handler: Callable[..., Any] | None = None,
         approval_timeout: float | None = None,
@@ -78,6 +96,13 @@ class Agent:
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
         self.delegates = None if delegates is None else tuple(getattr(each, "name", str(each)) for each in delegates)
+        self.output = output
+        self.knowledge = [*knowledge] if isinstance(knowledge, Sequence) else [knowledge] if knowledge else []
+        self.retrieval = retrieval
+        self.storage = storage
+        self.remember = remember
+        self.can_ask = can_ask
+        self.max_result_chars = max_result_chars
         self.policy = policy
         self.approval_handler = approval_handler
         self.approval_timeout = approval_timeout
@@ -92,8 +117,28 @@ class Agent:
         self._handler: Callable[..., Any] | None = None
         self._companions: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
         """What a worker keeps open beside the agent, once that takes tasks."""
-        for each in tools:
+        self._check_model_options()
+        if storage is not None:
+            self._companions.append(partial(answering, name, storage))
+        for each in (*tools, *self.knowledge):
             self.add_tool(each)
+
+    def _check_model_options(self) -> None:
+        problem = None
+        if not all(isinstance(each, ToolSource) and hasattr(each, "tool") for each in self.knowledge):
+            problem = "knowledge is a Knowledge, such as Knowledge('docs/'), or a list of them"
+        elif self.retrieval not in RETRIEVAL:
+            problem = f"retrieval is one of {', '.join(RETRIEVAL)}, not {self.retrieval!r}"
+        elif self.retrieval == "required" and not self.knowledge:
+            problem = "retrieval is required, so it needs knowledge="
+        elif not isinstance(self.storage, Storage | None):
+            problem = f"storage is a Storage, such as SQLiteStorage(path), not a {type(self.storage).__name__}"
+        elif (chars := self.max_result_chars) is not None and (type(chars) is not int or chars < 1):
+            problem = f"max_result_chars is a whole number from 1 up, not {chars!r}"
+        if problem:
+            raise UsageError(f"For {self.name!r}, {problem}.")
+        if self.output is not None:
+            Output(self.output).verify()
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
@@ -105,7 +150,7 @@ class Agent:
             self._add(self.tools, tool if isinstance(tool, Tool) else Tool(tool))
 
     def _add(self, tools: dict[str, Tool], tool: Tool) -> None:
-        if tool.name in tools or tool.name == AGENT_CALL:
+        if tool.name in tools or tool.name in RESERVED:
             raise UsageError(f"Agent {self.name!r} has a tool named {tool.name!r} already.")
         tools[tool.name] = tool
 
@@ -144,11 +189,17 @@ class Agent:
                 resources = await stack.enter_async_context(opened)
             if self.llm:
                 stack.push_async_callback(self.llm.aclose)
+            if self.storage:
+                stack.push_async_callback(self.storage.aclose)
+                await self.storage.get("")  # a wrong address stops the worker at its start, and fails no task
             tools = dict(self.tools)
             for source in self._sources:
                 for tool in await stack.enter_async_context(source.open()):
                     self._add(tools, tool)
-            yield self._full_card(tools), tools, resources
+            card = self._full_card(tools)
+            if self.can_ask:
+                self._add(tools, asking_tool())
+            yield card, tools, resources
 
     def _full_card(self, tools: Mapping[str, Tool]) -> AgentCard:
         skills = [
@@ -164,6 +215,8 @@ class Agent:
             "streaming": True,
             "delegation": answers and self.delegates != (),
         }
+        if self.storage:
+            capabilities[OWN_STORAGE] = True
         card = msgspec.structs.replace(
             self.card, skills=self.card.skills + skills, capabilities=capabilities | self.card.capabilities
         )

@@ -1,5 +1,7 @@
 """One call of a model, as a journaled step, with its retries."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,17 +12,27 @@ from protolink_bus.data.context import Usage
 from protolink_bus.data.values import plain
 from protolink_bus.errors import ModelError
 from protolink_bus.llm import LLM, Reply, Request
+from protolink_bus.loop.output import Output
 from protolink_bus.runtime.budget import charge
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.steps import Step
 
 _ONE_CALL = Usage(steps=1, llm_calls=1)
+_STREAM_INTERVAL = 0.01
+
+Asked = Request | Callable[[], Awaitable[Request]]
+"""A request, or a function that makes it if the call really goes out."""
 
 
-async def call_model(execution: Execution, llm: LLM, request: Request) -> Reply:
-    """The step's key leaves the request out, so that a recorded reply still counts after the prompt was edited."""
+async def call_model(
+    execution: Execution, llm: LLM, asked: Asked, output: Output | None = None, streamed: list[str] | None = None
+) -> Reply:
+    """The step's key leaves the request out, so that a recorded reply still counts after the prompt was edited.
+
+    With a list for them in `streamed`, tokens are sent live.
+    """
     steps, waited = execution.steps, 0.0
-    work = partial(_attempt, execution, llm, request)
+    work = partial(_attempt, execution, llm, asked, output, streamed)
     for attempt in count(1):
         try:
             reply = await steps.run(steps.key("model"), "model", work, "llm.call.completed", "llm.call.failed")
@@ -33,36 +45,53 @@ async def call_model(execution: Execution, llm: LLM, request: Request) -> Reply:
     raise AssertionError
 
 
-async def _attempt(execution: Execution, llm: LLM, request: Request, step: Step) -> Any:
+async def _attempt(
+    execution: Execution, llm: LLM, asked: Asked, output: Output | None, streamed: list[str] | None, step: Step
+) -> Any:
+    request = asked if isinstance(asked, Request) else await asked()
     if execution.context.limits:
         await charge(execution, step.key, _ONE_CALL)
     attempt = execution.history.sequence + 1
-    await execution.steps.begin(step, "llm.call.started", {"provider": llm.provider, "model": llm.model})
-    stream = _Stream(execution, step, attempt)
-    try:
-        reply = await llm.respond(request, stream.add)
-    finally:
-        stream.send()
+    started: dict[str, Any] = {"provider": llm.provider, "model": llm.model}
+    if not llm.metrics_enabled:
+        started["metrics"] = False
+    await execution.steps.begin(step, "llm.call.started", started)
+    if streamed is None:
+        reply = await llm.respond(request)
+    else:
+        stream = _Stream(execution, step, attempt, streamed)
+        try:
+            reply = await llm.respond(request, stream.add)
+        finally:
+            stream.send()
     if execution.context.limits:
         spent = Usage(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
         await charge(execution, f"{step.key} tokens {attempt}", spent)
+    if output and not reply.problem and not reply.message.tool_calls:
+        # Within the step, since a user's validator may judge otherwise on a resume.
+        reply.problem = await asyncio.to_thread(output.problem, reply.message.content)
     return plain(reply, "The model's reply")
 
 
 class _Stream:
-    """Sends tokens live. Those that come in one turn of the loop go as one event."""
+    """Sends tokens live: the first at once, and those of a fast model in a hundred events a second."""
 
-    def __init__(self, execution: Execution, step: Step, attempt: int) -> None:
+    def __init__(self, execution: Execution, step: Step, attempt: int, tokens: list[str]) -> None:
         self._execution, self._key, self._attempt = execution, step.key, attempt
-        self._tokens = step.partial = []
+        self._tokens = step.partial = tokens
         self._sent = self._offset = 0
+        self._due: asyncio.Handle | None = None
+        tokens.clear()
 
     def add(self, text: str) -> None:
         if len(self._tokens) == self._sent:
-            self._execution.host.loop.call_soon(self.send)
+            loop = self._execution.host.loop
+            self._due = loop.call_later(_STREAM_INTERVAL, self.send) if self._sent else loop.call_soon(self.send)
         self._tokens.append(text)
 
     def send(self) -> None:
+        if self._due:
+            self._due.cancel()
         text, self._sent = "".join(self._tokens[self._sent :]), len(self._tokens)
         if text and not self._execution.closed:
             self._execution.writer.stream({"text": text, "offset": self._offset, "attempt": self._attempt}, self._key)

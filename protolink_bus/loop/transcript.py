@@ -1,0 +1,124 @@
+"""What a model sees: the conversation so far, and the turn that it is taking."""
+
+from msgspec.structs import replace
+
+from protolink_bus.data.ids import now, short_hash
+from protolink_bus.data.values import encode
+from protolink_bus.llm import ChatMessage, ToolCall
+from protolink_bus.loop.briefing import Briefing
+from protolink_bus.loop.sizes import shorten, tokens
+from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
+from protolink_bus.memory.home import home_of, lock, patiently
+from protolink_bus.runtime.execution import Execution
+from protolink_bus.storage.base import MAX_VALUE_BYTES
+
+_NO_RESULT = "The turn ended before this call had a result. It may or may not have had its effect."
+_NO_ANSWER = "[This turn ended before the answer was complete.]"
+
+
+class Transcript:
+    """With a session, it is the hook that adds its turn to the conversation before the task ends."""
+
+    def __init__(self, execution: Execution, key: str, session: str | None, opening: list[ChatMessage]) -> None:
+        self._execution, self._key, self._session = execution, key, session
+        self.turn = Turn(task_id=execution.history.task_id, messages=opening)
+        self.bookmark = Bookmark()
+        self.past_tokens = 0
+        self.results: dict[str, ChatMessage] = {}
+        """Those of the newest calls, while others are under way."""
+        self.streamed: list[str] = []
+        """The reply that is coming in."""
+        self.answered = self.over = self.refused = False
+        self._past: Past | None = None
+        self._added = self._tried = False
+
+    async def recall(self, briefing: Briefing) -> None:
+        """Read the conversation, with this task's own earlier turns, and note in the briefing how far it goes."""
+        assert self._session is not None
+        execution, session = self._execution, self._session
+        for earlier in list(execution.before_end):
+            if isinstance(earlier, Transcript) and earlier.over:
+                await patiently(execution.host, earlier)
+        conversations = Conversations(home_of(execution.host))
+        self.bookmark = await patiently(execution.host, lambda: conversations.bookmark(session))
+        earlier_messages = await self.earlier()
+        briefing.known = _sent_again(self.turn.messages[:-1], earlier_messages)
+        briefing.conversation, briefing.past_tokens = self.bookmark, tokens(earlier_messages)
+
+    def begin(self, briefing: Briefing, passages: list[ChatMessage]) -> None:
+        *context, prompt = self.turn.messages
+        if context:
+            known = set(briefing.known)
+            context = [each for index, each in enumerate(context) if index not in known]
+        self.turn.messages, self.turn.prompt_index = [*context, *passages, prompt], len(context) + len(passages)
+        if briefing.conversation is not None:
+            self.bookmark, self.past_tokens = briefing.conversation, briefing.past_tokens
+            self._execution.before_end.append(self)
+
+    async def past(self) -> Past:
+        """It is read only for a call that really goes out, so a replay needs no storage."""
+        if self._past is None:
+            host, session = self._execution.host, self._session or ""
+            self._past = await patiently(host, lambda: Conversations(home_of(host)).read(session, self.bookmark))
+        if self.turn.summary is None:
+            return self._past
+        return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})
+
+    async def earlier(self) -> list[ChatMessage]:
+        if not self.bookmark.turns and self.turn.summary is None:
+            return []
+        summary, turns = await self.past()
+        recap = [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
+        return [*recap, *(message for turn in turns.values() for message in turn)]
+
+    async def __call__(self) -> None:
+        execution, turn = self._execution, self._closed()
+        if self._added or turn is None:
+            return
+        # What the conversation keeps must be in the journal first, and a worker that was replaced must add nothing.
+        await execution.writer.stored()
+        async with lock(execution.host, "turns", self._session):
+            perhaps_added, self._tried = bool(execution.history.events) or self._tried, True
+            conversations = Conversations(home_of(execution.host))
+            await conversations.add(self._session or "", turn, self.bookmark, perhaps_added=perhaps_added)
+        self._added = True
+
+    def _closed(self) -> Turn | None:
+        """The turn in a form that any later call can carry, however it ended."""
+        messages = list(self.turn.messages)
+        if len(messages) == self.turn.prompt_index + 1:  # no model has taken it, and perhaps none would
+            if self.refused:
+                return None
+            messages = [_without_files(each) for each in messages]
+        if not self.answered:
+            messages += [self.results.get(call.id) or _unfinished(call) for call in messages[-1].tool_calls]
+            messages.append(ChatMessage("assistant", f"{''.join(self.streamed)}\n{_NO_ANSWER}".lstrip()))
+        id = short_hash(f"{self._execution.idempotency_key(None)} {self._key}".encode())
+        turn = replace(self.turn, id=id, timestamp=now(), messages=messages)
+        if len(encode(turn)) > MAX_VALUE_BYTES:
+            room = MAX_VALUE_BYTES // 16 // len(messages)
+            turn.messages = [_outline(each, room) for each in messages]
+        return turn
+
+
+def _sent_again(context: list[ChatMessage], earlier: list[ChatMessage]) -> tuple[int, ...]:
+    """Some callers send the whole chat each time. An answer of ours among their messages shows how far that goes."""
+    said = {(each.role, each.content) for each in earlier} if context else set()
+    known = [index for index, each in enumerate(context) if (each.role, each.content) in said]
+    last = max((index for index in known if context[index].role == "assistant"), default=-1)
+    return tuple(index for index in known if index <= last)
+
+
+def _unfinished(call: ToolCall) -> ChatMessage:
+    return ChatMessage("tool", _NO_RESULT, call_id=call.id, name=call.name, is_error=True)
+
+
+def _without_files(message: ChatMessage) -> ChatMessage:
+    notes = [f"[The file {each.filename or each.media_type} was not kept.]" for each in message.attachments]
+    return replace(message, content="\n".join([message.content, *notes]), attachments=())
+
+
+def _outline(message: ChatMessage, room: int) -> ChatMessage:
+    calls = [call if len(encode(call)) < room else replace(call, args={}) for call in message.tool_calls]
+    message = _without_files(message)
+    return replace(message, content=shorten(message.content, room), tool_calls=calls, native=None)

@@ -1,0 +1,1 @@
+"""What agents remember beyond a journal: conversations, and the state of `run.state`."""

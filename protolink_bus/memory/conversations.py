@@ -1,0 +1,147 @@
+"""An agent's conversations in its storage: for each a small head, and numbered turns that are written once."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct, field, structs
+
+from protolink_bus.data.ids import new_id, now
+from protolink_bus.data.values import encode
+from protolink_bus.errors import ConflictError, NotFoundError
+from protolink_bus.llm import ChatMessage
+from protolink_bus.memory.home import for_each
+from protolink_bus.mesh.subjects import topic
+from protolink_bus.storage import Storage
+
+
+class Turn(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
+    """A prompt, and all that the model said and was told until it answered."""
+
+    id: str = ""
+    task_id: str
+    timestamp: datetime | None = None
+    messages: list[ChatMessage]
+    prompt_index: int = 0
+    """Which message is the prompt. Those before it are context that came with it."""
+    summary: str | None = None
+    """If the conversation was compacted here, this stands for the turns before `start` and the `skipped` messages."""
+    start: int = 0
+    skipped: int = 0
+
+    def shown(self) -> list[ChatMessage]:
+        """The messages that a model still sees. The prompt is always among them."""
+        rest = self.messages[self.skipped :]
+        return [self.messages[self.prompt_index], *rest] if self.skipped > self.prompt_index else rest
+
+
+class Conversation(Struct):
+    session_id: str
+    turns: int
+    updated_at: datetime
+
+
+class Bookmark(Struct, omit_defaults=True):
+    """A conversation as it was at one time. Turns never change, so this is all that a journal needs to record."""
+
+    edition: str = ""
+    """A conversation that was deleted begins again as another edition."""
+    turns: int = 0
+    summarized: int | None = None
+    """The turn that holds the newest summary."""
+
+
+class _Head(Struct):
+    session_id: str
+    bookmark: Bookmark
+    updated_at: datetime = field(default_factory=now)
+
+
+class Past(NamedTuple):
+    """What a model sees of the turns up to a bookmark."""
+
+    summary: str | None
+    turns: dict[int, list[ChatMessage]]
+
+
+def state_prefix(session: str) -> str:
+    return f"state/conversation/{topic(session)}/"
+
+
+class Conversations:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    async def bookmark(self, session: str) -> Bookmark:
+        head, _ = await self._head(_head_key(session))
+        return head.bookmark if head else Bookmark()
+
+    async def read(self, session: str, bookmark: Bookmark) -> Past:
+        summary, start = None, 0
+        if (number := bookmark.summarized) is not None:
+            turn = await self._turn(_turn_key(session, bookmark, number))
+            summary, start = (turn.summary, turn.start) if turn else (None, number + 1)  # it has expired
+        turns = await self._turns(session, bookmark, start)
+        return Past(summary, {number: turn.shown() for number, turn in turns.items()})
+
+    async def add(self, session: str, turn: Turn, seen: Bookmark, *, perhaps_added: bool) -> None:
+        """Put a turn at the end, once. `seen` is what its task read, so an earlier attempt put it after that."""
+        while True:
+            head, revision = await self._head(_head_key(session))
+            with suppress(ConflictError):
+                if head is None:
+                    await self._storage.put(_head_key(session), encode(_Head(session, Bookmark(new_id()))), expected=0)
+                    continue
+                mark = head.bookmark
+                same = seen.edition == mark.edition
+                if seen.edition and not same:  # it was deleted, and must not live on in a summary
+                    turn = structs.replace(turn, summary=None, start=0, skipped=0)
+                if perhaps_added:
+                    since = await self._turns(session, mark, seen.turns if same else 0)
+                    if any(each.id == turn.id for each in since.values()):
+                        return
+                perhaps_added, key, last = True, _turn_key(session, mark, mark.turns), turn
+                try:
+                    await self._storage.put(key, encode(turn), expected=0)
+                except ConflictError:  # its writer has not moved the head yet, and may be dead
+                    last = await self._turn(key) or Turn(task_id="", messages=[])
+                moved = Bookmark(mark.edition, mark.turns + 1, mark.summarized if last.summary is None else mark.turns)
+                await self._storage.put(_head_key(session), encode(_Head(session, moved)), expected=revision)
+                if last.id == turn.id:
+                    return
+
+    async def all(self) -> list[Conversation]:
+        heads = await for_each(self._head, await self._storage.keys("conversations/"))
+        found = [Conversation(head.session_id, head.bookmark.turns, head.updated_at) for head, _ in heads if head]
+        return sorted(found, key=lambda each: each.updated_at, reverse=True)
+
+    async def export(self, session: str) -> list[Turn]:
+        if not (bookmark := await self.bookmark(session)).edition:
+            raise NotFoundError(f"The agent has no conversation {session[:200]!r}.")
+        return list((await self._turns(session, bookmark, 0)).values())
+
+    async def delete(self, session: str) -> None:
+        await self._storage.delete(_head_key(session))
+        for prefix in f"turns/{topic(session)}/", state_prefix(session):
+            await for_each(self._storage.delete, await self._storage.keys(prefix))
+
+    async def _head(self, key: str) -> tuple[_Head | None, int]:
+        entry = await self._storage.get(key)
+        return (msgspec.json.decode(entry.value, type=_Head), entry.revision) if entry else (None, 0)
+
+    async def _turn(self, key: str) -> Turn | None:
+        entry = await self._storage.get(key)
+        return msgspec.json.decode(entry.value, type=Turn) if entry else None
+
+    async def _turns(self, session: str, bookmark: Bookmark, start: int) -> dict[int, Turn]:
+        keys = [_turn_key(session, bookmark, number) for number in range(start, bookmark.turns)]
+        return {number: turn for number, turn in enumerate(await for_each(self._turn, keys), start) if turn}
+
+
+def _head_key(session: str) -> str:
+    return f"conversations/{topic(session)}"
+
+
+def _turn_key(session: str, bookmark: Bookmark, number: int) -> str:
+    return f"turns/{topic(session)}/{bookmark.edition}-{number}"

@@ -1,0 +1,77 @@
+"""Where an agent's memory is kept, and how its tasks share that place."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
+
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.subjects import token
+from protolink_bus.storage import Entry, Storage, StorageError
+from protolink_bus.storage.jetstream import JetStreamStorage
+
+if TYPE_CHECKING:
+    from protolink_bus.runtime.host import Host
+
+T = TypeVar("T")
+_AT_ONCE = 64
+
+
+class Folder(Storage):
+    """The keys of another store that begin with a prefix."""
+
+    def __init__(self, storage: Storage, prefix: str) -> None:
+        super().__init__(ttl=storage.ttl)
+        self._storage, self._prefix = storage, prefix
+
+    async def _get(self, key: str) -> Entry | None:
+        return await self._storage.get(self._prefix + key)
+
+    async def _put(self, key: str, value: bytes, expected: int | None, ttl: float | None) -> int | None:
+        return await self._storage.put(self._prefix + key, value, expected=expected, ttl=ttl or math.inf)
+
+    async def _delete(self, key: str) -> None:
+        await self._storage.delete(self._prefix + key)
+
+    async def _keys(self, prefix: str) -> list[str]:
+        return [key.removeprefix(self._prefix) for key in await self._storage.keys(self._prefix + prefix)]
+
+
+def home(mesh: Mesh, agent: str, storage: Storage | None) -> Storage:
+    """An agent's keys: on the bus, or in its own storage, which other agents may use too."""
+    return JetStreamStorage.of_agent(mesh, agent) if storage is None else Folder(storage, f"{token(agent)}/")
+
+
+def home_of(host: "Host") -> Storage:
+    if "home" not in host.cache:
+        host.cache["home"] = home(host.mesh, host.agent.name, host.agent.storage)
+    storage: Storage = host.cache["home"]
+    return storage
+
+
+def lock(host: "Host", *name: Any) -> asyncio.Lock:
+    """Writers in one worker queue up, so that only workers race each other."""
+    locks: WeakValueDictionary[Any, asyncio.Lock] = host.cache.setdefault("locks", WeakValueDictionary())
+    return locks.setdefault(name, asyncio.Lock())
+
+
+async def patiently(host: "Host", work: Callable[[], Awaitable[T]]) -> T:
+    """Ride out an outage of the store. `work` must be safe to repeat."""
+    deadline, pause = time.monotonic() + host.mesh.settings.outage_timeout, 0.05
+    while True:
+        try:
+            return await work()
+        except StorageError:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 2)
+
+
+async def for_each(work: Callable[[str], Awaitable[T]], keys: Sequence[str]) -> list[T]:
+    done: list[T] = []
+    for start in range(0, len(keys), _AT_ONCE):
+        done += await asyncio.gather(*map(work, keys[start : start + _AT_ONCE]))
+    return done

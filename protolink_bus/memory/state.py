@@ -1,0 +1,196 @@
+"""`run.state`: values that outlive a step, read and written as journaled steps.
+
+No write spans a store and a journal. So each write leaves a mark beside the value, in the same compare-and-set. A
+resume that finds its own mark knows that the write happened, whoever has written since. Later writes drop the marks of
+steps that their journals have recorded.
+"""
+
+import asyncio
+import inspect
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from protolink_bus.data.values import encode, plain
+from protolink_bus.errors import ConflictError, UsageError
+from protolink_bus.memory.conversations import state_prefix
+from protolink_bus.memory.home import Folder, for_each, home_of, lock, patiently
+from protolink_bus.mesh.history import RESULTS, History
+from protolink_bus.runtime.steps import Step
+from protolink_bus.storage import Storage
+from protolink_bus.storage.jetstream import JetStreamStorage
+
+if TYPE_CHECKING:
+    from protolink_bus.runtime.execution import Execution
+
+MAX_KEY_BYTES = 512
+_MARKS_TOLERATED = 8
+"""Dropping another task's mark takes a look at its journal, so it is done for several at once."""
+_DELETED_FOR = 30 * 86400
+"""How long a deleted key keeps its marks."""
+
+
+class _Mark(msgspec.Struct, frozen=True, array_like=True):
+    id: str
+    task_id: str
+    agent: str
+    step: str
+    proposal: int
+    """Names the event in that task's journal which holds the value that was written."""
+
+
+class _Cell(msgspec.Struct):
+    value: Any = msgspec.UNSET
+    marks: list[_Mark] = []
+
+
+class State:
+    """Four key-value stores, which differ in who shares them."""
+
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+
+    @cached_property
+    def conversation(self) -> "Scope":
+        """This agent's tasks with this `session_id`. With none, only this task."""
+        execution, session = self._execution, self._execution.context.session_id
+        storage = self._of_task() if session is None else home_of(execution.host)
+        return Scope(execution, "conversation", Folder(storage, state_prefix(session or "")), session)
+
+    @cached_property
+    def tools(self) -> "Scope":
+        """All of this agent's tasks, for good."""
+        return Scope(self._execution, "tools", Folder(home_of(self._execution.host), "state/tools/"), "")
+
+    @cached_property
+    def task(self) -> "Scope":
+        """This task's handler and tools."""
+        return Scope(self._execution, "task", Folder(self._of_task(), "state/task/"), None)
+
+    @cached_property
+    def flow(self) -> "Scope":
+        """Every task of this tree, on whatever agent."""
+        history = self._execution.history
+        storage = JetStreamStorage.of_tree(self._execution.host.mesh, history.task_id)
+        return Scope(self._execution, "flow", storage, history.lineage[0])
+
+    def _of_task(self) -> Storage:
+        history = self._execution.history
+        return JetStreamStorage.of_task(self._execution.host.mesh, history.task_id, history.agent)
+
+
+class Scope:
+    """JSON values under text keys. Await each method in async code; in a sync tool or step, just call it."""
+
+    def __init__(self, execution: "Execution", name: str, storage: Storage, shared_by: str | None) -> None:
+        self._execution, self._name, self._storage = execution, name, storage
+        self._shared_by = execution.history.task_id if shared_by is None else shared_by
+
+    def get(self, key: str, default: Any = None) -> Any:
+        async def read(step: Step) -> list[Any]:
+            cell, _ = await self._read(key)
+            return [] if cell.value is msgspec.UNSET else [cell.value]
+
+        async def get() -> Any:
+            found = await self._step("get", key, None, read)
+            return found[0] if found else default
+
+        return self._either_way(get())
+
+    def keys(self, prefix: str = "") -> Any:
+        async def read(step: Step) -> list[str]:
+            keys = await self._storage.keys(prefix)
+            cells = await for_each(self._read, keys)
+            return [key for key, (cell, _) in zip(keys, cells, strict=True) if cell.value is not msgspec.UNSET]
+
+        return self._either_way(self._step("keys", prefix, None, read))
+
+    def set(self, key: str, value: Any, *, ttl: float | None = None) -> Any:
+        """`ttl` is the value's lifetime in seconds."""
+        value = plain(value, f"The value of {key!r}")
+        return self._either_way(self._step("set", key, value, partial(self._write, key, lambda _: value, ttl, False)))
+
+    def delete(self, key: str) -> Any:
+        write = partial(self._write, key, lambda _: msgspec.UNSET, self._storage.ttl or _DELETED_FOR, False)
+        return self._either_way(self._step("delete", key, None, write))
+
+    def update(self, key: str, change: Callable[[Any], Any], default: Any = None, *, ttl: float | None = None) -> Any:
+        """Replace the value, or else `default`, with `change(value)` in one atomic step, and give the new value.
+
+        `change` is called again if somebody else writes first, so it must have no other effect.
+        """
+        if not callable(change) or inspect.iscoroutinefunction(change):
+            raise UsageError("update takes a key and a plain function: update('visits', lambda n: n + 1, default=0).")
+
+        def changed(value: Any) -> Any:
+            start = plain(default, "The default") if value is msgspec.UNSET else value
+            return plain(change(start), f"The new value of {key!r}")
+
+        return self._either_way(self._step("update", key, None, partial(self._write, key, changed, ttl, True)))
+
+    def _either_way(self, work: Coroutine[Any, Any, Any]) -> Any:
+        ours, running = self._execution.host.loop, asyncio._get_running_loop()
+        if running is ours:
+            return work
+        done = asyncio.run_coroutine_threadsafe(work, ours)
+        return done.result() if running is None else asyncio.wrap_future(done)
+
+    async def _step(self, verb: str, key: str, value: Any, work: Callable[[Step], Awaitable[Any]]) -> Any:
+        if not isinstance(key, str) or len(key.encode(errors="replace")) > MAX_KEY_BYTES:
+            raise UsageError(f"A state key is text of up to {MAX_KEY_BYTES} bytes, not {repr(key)[:80]}.")
+        steps, host, name = self._execution.steps, self._execution.host, f"state.{self._name}.{verb} {key}"
+        return await steps.run(
+            steps.key(name, value), name, lambda step: patiently(host, partial(work, step)), "step.completed"
+        )
+
+    async def _read(self, key: str) -> tuple[_Cell, int]:
+        entry = await self._storage.get(key)
+        return (msgspec.json.decode(entry.value, type=_Cell), entry.revision) if entry else (_Cell(), 0)
+
+    async def _write(self, key: str, change: Callable[[Any], Any], ttl: float | None, tell: bool, step: Step) -> Any:
+        execution, history = self._execution, self._execution.history
+        id, pause = execution.idempotency_key(step), 0.002
+        recorded: dict[_Mark, bool] = {}
+        async with lock(execution.host, self._name, self._shared_by, key):
+            while True:
+                cell, revision = await self._read(key)
+                if ours := next((mark for mark in cell.marks if mark.id == id), None):
+                    return history.steps[f"{step.key}/{ours.proposal}"].payload["result"] if tell else None
+                value = change(cell.value)
+                if value is msgspec.UNSET and cell.value is value:
+                    return None
+                mark = _Mark(id, history.task_id, history.agent, step.key, history.sequence + 1)
+                if value is not msgspec.UNSET:
+                    execution.emit("step.recorded", {"result": value, "instant": True}, f"{step.key}/{mark.proposal}")
+                marks = await self._needed(cell.marks, recorded)
+                # Between the read and the write: if the task is still ours, no successor had written before that read.
+                await execution.writer.stored()
+                execution.check_open()
+                try:
+                    await self._storage.put(key, encode(_Cell(value, [*marks, mark])), expected=revision, ttl=ttl)
+                except ConflictError:
+                    await asyncio.sleep(random.uniform(0, pause))
+                    pause = min(2 * pause, 0.2)
+                else:
+                    return value if tell else None
+
+    async def _needed(self, marks: list[_Mark], recorded: dict[_Mark, bool]) -> list[_Mark]:
+        """The marks of steps that may be run again. `recorded` keeps what was found out, for the next attempt."""
+        own, journals = self._execution.history, self._execution.host.mesh.journals
+
+        async def look_up(mark: _Mark) -> None:
+            head = await journals.head(mark.task_id, mark.agent)
+            history = await journals.load(mark.task_id, mark.agent) if head and not head.state.ended else None
+            recorded[mark] = history is None or _has_result(history, mark)
+
+        recorded |= {mark: _has_result(own, mark) for mark in marks if mark.task_id == own.task_id}
+        if len(unknown := [mark for mark in marks if mark not in recorded]) >= _MARKS_TOLERATED:
+            await asyncio.gather(*map(look_up, unknown))
+        return [mark for mark in marks if not recorded.get(mark)]
+
+
+def _has_result(history: History, mark: _Mark) -> bool:
+    return mark.step in history.steps and history.steps[mark.step].type in RESULTS

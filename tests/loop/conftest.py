@@ -1,0 +1,1 @@
+from tests.llm.conftest import fake, model, no_ambient_settings  # noqa: F401
