@@ -49,6 +49,14 @@ class Cancels:
         """For a follower: False if `find` would find nothing, which it can tell without a round trip."""
         return self._mirror.behind or root_of(task_id) in self._trees
 
+    @property
+    def behind(self) -> bool:
+        """For a follower: a cancel has been announced that its listener has not had yet."""
+        return self._mirror.behind
+
+    async def catch_up(self) -> None:
+        await self._mirror.catch_up()
+
     async def forget_expired(self) -> None:
         """Let go of the trees whose records are gone."""
         known = set(self._trees)

@@ -67,7 +67,13 @@ class Inbox:
         """A request is closed by a stored answer, a cancel or its expiry, also while no worker is up to record it."""
         if not history.requests or await self._cancels.find(history.lineage):
             return []
-        return [each for each in history.requests.values() if not _expired(each) and not await self.stored_answer(each)]
+        found = [each for each in history.requests.values() if not (_expired(each) or await self.stored_answer(each))]
+        # An answer that has left the queue since the journal was read is in the journal by now.
+        subject = self._subjects.journal(history.task_id, history.agent)
+        async for message, entry in self._journals.entries(subject, history.seq):
+            history.add(message.seq, entry)
+        still_open = {each.id for each in history.requests.values()}
+        return [each for each in found if each.id in still_open]
 
     async def stored_answer(self, request: Request) -> Answer | None:
         """The first valid answer in the queue."""

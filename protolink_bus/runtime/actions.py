@@ -29,10 +29,10 @@ OFFER_GRACE = timedelta(seconds=1)
 """A replaced worker may still hold the result of an interrupted action. It has this long before a person is asked."""
 
 
-def announce(execution: "Execution", step: Step, action: RunAction) -> None:
+def announce(execution: "Execution", step: Step, action: RunAction, with_payload: bool = True) -> None:
     step.action = action
     if step.key not in execution.history.steps:
-        payload = {"kind": action.kind, "name": action.name, "payload": action.payload}
+        payload = {"kind": action.kind, "name": action.name, "payload": action.payload if with_payload else {}}
         if action.capabilities:
             payload["capabilities"] = action.capabilities
         execution.emit("action.requested", payload, step.key)

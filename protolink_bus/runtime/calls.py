@@ -78,8 +78,8 @@ async def call_step(
 
     async def work(step: Step) -> Any:
         # Only a step that a person may be asked about has its arguments stored.
-        shown = outline(inputs) if capabilities or step.key in execution.history.started else {}
-        actions.announce(execution, step, RunAction("step", name, shown, tuple(capabilities)))
+        action = RunAction("step", name, outline(inputs), tuple(capabilities))
+        actions.announce(execution, step, action, with_payload=bool(capabilities))
         return await actions.perform(execution, step, partial(call_function, function, *args, **kwargs), idempotent)
 
     return await execution.steps.run(key, name, work)

@@ -1,6 +1,7 @@
 """One stay of a task in a worker: from its claim to its end, its parking or its hand-over."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from itertools import count
@@ -74,6 +75,11 @@ class Execution:
             token.cancel(self.canceled.reason if self.canceled else None)
         return token
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether our last append is too old to prove that no successor has taken the task over."""
+        return time.monotonic() - self.writer.confirmed_at > self.proof_lasts
+
     def idempotency_key(self, step: Step | None) -> str:
         history = self.history
         return short_hash(f"{history.task_id} {history.started_at} {step.key if step else ''}".encode())
@@ -98,6 +104,8 @@ class Execution:
         # An effect that a branch has begun is seen through, so that its result is on record.
         while not self.closed and (self.replay or (self.steps.in_flight and self.steps.pinned)):
             await self.gate.changed()
+        if not self.closed and (self.host.mesh.cancels.behind or (self.writer.confirmed_at and self.in_doubt)):
+            await self.host.mesh.cancels.catch_up()  # if we were frozen, readers may show the task as canceled
         if departure.conclude(self):
             await departure.end(self, ending)
 

@@ -1,7 +1,6 @@
 """The journaled step, the one primitive: on a resume, a step that has finished gives its recorded result."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -138,9 +137,12 @@ class Steps:
         """Store the start of an effect. That proves, too, that no successor has taken the task over."""
         execution = self._execution
         execution.emit(type, payload, step.key)
-        await execution.writer.stored()
-        while time.monotonic() - execution.writer.confirmed_at > execution.proof_lasts:
-            await execution.writer.stored()  # we were frozen or cut off meanwhile
+        while True:
+            await execution.writer.stored()
+            if execution.host.mesh.cancels.behind:
+                await execution.host.mesh.cancels.catch_up()
+            if not execution.in_doubt:  # or else we were frozen or cut off meanwhile
+                break
         if execution.closed:
             raise asyncio.CancelledError
         step.begun = True

@@ -178,6 +178,11 @@ class Worker:
             return
         if execution and taken and notice.step is not None:
             execution.steps.signal(notice.step, notice.outcome)
+            if reply and execution.in_doubt:  # the child stores no wake-up if we take it, so we must be the owner
+                execution.writer.stored().add_done_callback(
+                    lambda stored: self.mesh.bus.publish(reply, b"0" if stored.cancelled() else TAKEN)
+                )
+                return
         if reply:
             self.mesh.bus.publish(reply, TAKEN if taken else b"0")
 

@@ -71,8 +71,7 @@ class Link:
         except OSError as error:
             raise UsageError(f"The credentials or TLS files cannot be read: {error}") from None
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                await self.client.connect(**options)
+            await self._connect(options)
         except (OSError, ValueError, nats.errors.Error) as error:
             await self.close()
             cause = str(self._last_error or error).removeprefix("nats: ") or "no answer"
@@ -83,6 +82,15 @@ class Link:
         await self.client.subscribe(f"{self._inbox}.>", cb=self._on_reply)
         self.background.start(self._send_mail())
         self.background.start(self._expire_requests())
+
+    async def _connect(self, options: dict[str, Any]) -> None:
+        connecting = asyncio.create_task(self.client.connect(**options))
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await asyncio.shield(connecting)
+        finally:
+            while connecting.cancel():  # nats-py swallows a cancel that finds it closing a failed attempt
+                await asyncio.wait([connecting], timeout=0.02)
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
