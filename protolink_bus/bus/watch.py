@@ -46,7 +46,7 @@ class Mirror:
 
     def __init__(self, bus: Bus, stream: str, subject: str, apply: Callable[[Stored], None]) -> None:
         self._bus, self._stream, self._subject, self._apply = bus, stream, subject, apply
-        self._seq = 0
+        self._seq = self._begun = self._finished = 0
         self._reading = asyncio.Lock()
         self._bell = Bell()
         self.behind = True
@@ -63,12 +63,16 @@ class Mirror:
         self._bell.ring()
 
     async def catch_up(self) -> None:
+        """Read to the end. Callers that arrive during one read share the next."""
+        begun = self._begun
         async with self._reading:
-            self._again = False
+            if self._finished > begun:
+                return
+            self._begun, self._again = self._begun + 1, False
             async for message in self._bus.scan(self._stream, self._subject, self._seq):
                 self._seq = message.seq
                 self._apply(message)
-            self.behind = self._again
+            self.behind, self._finished = self._again, self._begun
 
     async def settled(self) -> None:
         """Return once all that a bell has announced is applied."""
