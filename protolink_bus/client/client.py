@@ -7,6 +7,8 @@ from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any, Self
 
+import msgspec
+
 from protolink_bus.background import Background
 from protolink_bus.client import events, listing
 from protolink_bus.client.retry import retry
@@ -19,6 +21,8 @@ from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.values import plain
 from protolink_bus.data.wire import Cancel
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
+from protolink_bus.memory.access import Inquiry, inquire
+from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.settings import Settings
@@ -276,6 +280,21 @@ class AgentClient:
     def storage(self, namespace: str, *, ttl: float | None = None) -> Storage:
         """A key-value store on the bus, shared by all who name this namespace. It works while the client is open."""
         return JetStreamStorage.shared(self.mesh, namespace, ttl)
+
+    async def list_conversations(self, agent: str) -> list[Conversation]:
+        """An agent's conversations, the most recently used first."""
+        return msgspec.convert(await self._inquire(agent, Inquiry("list")), list[Conversation])
+
+    async def export_conversation(self, agent: str, session_id: str) -> list[Turn]:
+        """Every turn with its messages, also those that the model now sees only as a summary."""
+        return msgspec.convert(await self._inquire(agent, Inquiry("export", session_id)), list[Turn])
+
+    async def delete_conversation(self, agent: str, session_id: str) -> None:
+        """Remove its turns and its `run.state.conversation`. Its tasks' journals stay until they expire."""
+        await self._inquire(agent, Inquiry("delete", session_id))
+
+    async def _inquire(self, agent: str, inquiry: Inquiry) -> Any:
+        return await inquire(self.mesh, getattr(agent, "name", agent), inquiry)
 
     # Agents
 

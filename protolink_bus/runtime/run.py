@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from protolink_bus.data import ids
@@ -18,6 +18,7 @@ from protolink_bus.data.requests import Question
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import plain, restore
 from protolink_bus.errors import UsageError, WaitTimeoutError
+from protolink_bus.memory.state import State
 from protolink_bus.runtime import calls, requests
 from protolink_bus.runtime.cancellation import CancellationToken
 from protolink_bus.runtime.steps import Step, labelled, scope
@@ -49,6 +50,11 @@ class Run(Injected):
     def resources(self) -> Any:
         """What the agent's `lifespan` yielded."""
         return self._execution.host.resources
+
+    @cached_property
+    def state(self) -> State:
+        """Key-value stores: `conversation`, `tools`, `task` and `flow`. Each read and write is a recorded step."""
+        return State(self._execution)
 
     @property
     def cancellation(self) -> CancellationToken:
