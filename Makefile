@@ -20,6 +20,13 @@ lint: .venv/.dev studio/node_modules
 	$(BIN)/mypy
 	npm --prefix studio run --silent lint
 
+# The Node.js example's tests are skipped on a machine that has no npm.
+test: $(if $(shell command -v npm),examples/node/node_modules)
+
+examples/node/node_modules: examples/node/package-lock.json
+	npm --prefix examples/node ci --no-audit --no-fund --loglevel=error
+	touch $@
+
 .PHONY: contract
 contract: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/python -m subjects.generate

@@ -161,13 +161,23 @@ channels:
     parameters:
       consumer: { description: The token of its name. }
     messages: { body: { $ref: "#/components/messages/Cursor" } }
+  sharedValue:
+    address: $KV.PROTOLINK_STORAGE.shared.{namespace}.{key}
+    description: A key of `client.storage(namespace)`.
+    x-stream: KV_PROTOLINK_STORAGE
+    parameters:
+      namespace: { description: The token of the store's namespace. }
+      key: { $ref: "#/components/parameters/key" }
+    messages: &value
+      body: { $ref: "#/components/messages/Value" }
+      removed: { $ref: "#/components/messages/Nothing" }
 
   chunk:
     address: $O.PROTOLINK_OBJECTS.C.{owner}.{id}
     description: A piece of a body that is too big for one message, in the Object Store's format.
     x-stream: OBJ_PROTOLINK_OBJECTS
     parameters:
-      owner: { description: The token of the root task with which it expires. }
+      owner: { description: "The token of the root task with which it expires, or `=shared-` or `=agent-` and a token." }
       id: { description: "Any unique letters and digits. `{owner}.{id}` is both the object's name and its `nuid`." }
     messages: { body: { $ref: "#/components/messages/Bytes" } }
   object:
@@ -195,6 +205,9 @@ components:
     root: { description: The token of the root task's id. }
     child: { description: "`root` for the root task, else the part of the task's id after `~`." }
     topic: { description: "20 hex digits, or `-`.", x-pattern: "[0-9a-f]{20}|-" }
+    key:
+      description: The key, cut at its first 8 slashes, with a token for each piece. An empty piece is `=`.
+      x-pattern: '[\w=-]+(\.[\w=-]+){0,8}'
   messages:
     Submission: { payload: { $ref: "schemas/wire.json#/definitions/Submission" } }
     Answer: { payload: { $ref: "schemas/wire.json#/definitions/Answer" } }
@@ -210,5 +223,10 @@ components:
     Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
     Mark: { payload: { type: object, maxProperties: 0 } }
     ObjectInfo: { payload: { type: object, required: [name, bucket, nuid, size, chunks, digest] } }
+    Value:
+      description: >-
+        A line of JSON, then the value's bytes. The line may have `expires`, in Unix seconds, and `object: true`
+        if a `Reference` stands for the value.
+      contentType: application/octet-stream
     Bytes: { contentType: application/octet-stream }
     Nothing: { description: An empty body., contentType: application/octet-stream, x-empty: true }

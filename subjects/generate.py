@@ -13,6 +13,7 @@ from subjects.payloads import EVENTS
 
 FOLDER = Path(__file__).parent
 EVENTS_PAGE = FOLDER.parent / "docs/events.md"
+BOOKKEEPING = ("instant", "reused", "start")
 DIALECT = "http://json-schema.org/draft-07/schema#"  # the one that AsyncAPI's own schemas extend
 
 
@@ -37,7 +38,9 @@ def _document(title, definitions):
 def _table(events):
     rows = ["| Type | Payload | Means |", "|---|---|---|"]
     for type, schema in events.items():
-        names = (name + "?" * (name not in schema["required"]) for name in schema["properties"] if name != "instant")
+        names = (
+            name + "?" * (name not in schema["required"]) for name in schema["properties"] if name not in BOOKKEEPING
+        )
         rows.append(f"| `{type}` | {', '.join(f'`{name}`' for name in names)} | {schema['description']} |")
     return "\n".join(rows) + "\n"
 

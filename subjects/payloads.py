@@ -27,7 +27,10 @@ def optional(kind):
     return kind | None, None
 
 
-failed = {"name": str, "failure": Failure}
+ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any])}
+failed = {**ended, "failure": Failure}
+flow = {"path": list[str], "instant": bool}
+node = {"name": str, **flow}
 budget = {"limit": str, "maximum": float, "used": float, "budget_of": str, "instant": bool}
 
 event(
@@ -70,12 +73,12 @@ event(
     attempt=str,
     child_id=optional(str),
 )
-event("action.completed", "The action's result. A delegation's is an `Outcome`, in any state.", name=str, result=Any)
+event("action.completed", "The action's result. A delegation's is an `Outcome`, in any state.", **ended, result=Any)
 event("action.failed", "The action, or any other step but a model call, raised.", **failed)
 event("action.denied", "A policy or a person did not let the action run.", **failed)
 event("action.canceled", "A step of any kind was cut short by a cancel or by its task's end.", name=optional(str))
 
-event("context.prepared", "What the model is told before its first call.", name=str, result=dict[str, Any])
+event("context.prepared", "What the model is told before its first call.", **ended, result=dict[str, Any])
 event("llm.call.started", "A model call began.", provider=str, model=str)
 event(
     "llm.stream",
@@ -84,13 +87,13 @@ event(
     offset=int,
     attempt=int,
 )
-event("llm.call.completed", "The model's whole reply, with the tokens that it cost.", name=str, result=Reply)
+event("llm.call.completed", "The model's whole reply, with the tokens that it cost.", **ended, result=Reply)
 event("llm.call.failed", "A model call failed. A retry is a new step.", **failed)
 
-event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", name=str, result=Any)
+event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", **ended, result=Any)
 event("step.recorded", "A value that a resume must see again, such as `run.now()`.", result=Any, instant=bool)
 event("timer.started", "The task sleeps until `due`.", name=str, due=datetime)
-event("timer.fired", "The sleep is over.", name=str, result=None)
+event("timer.fired", "The sleep is over.", **ended, result=None)
 
 event("approval.required", "An action waits for a person's approval.", request=ApprovalRequest)
 event("approval.decided", "It was approved or denied, or it expired.", answer=Answer)
@@ -99,6 +102,23 @@ event("question.answered", "The reply came, or the question expired.", answer=An
 event("outcome.unknown", "An action was cut short, and waits to be settled.", request=UnknownOutcome)
 event("outcome.settled", "It is to run again, has a result, or has failed.", answer=Answer)
 event("request.withdrawn", "An open request needs no answer any more.", request_id=str)
+
+event("workflow.node.started", "A flow came to a step. `path` leads there through the flows around it.", **node)
+event("workflow.node.completed", "The step gave its output.", **node)
+event("workflow.node.retrying", "An attempt failed, and another follows.", **node, attempt=int, error=str)
+event("workflow.node.failed", "The step's last attempt failed.", **node, error=str)
+event("workflow.node.canceled", "The step was cut short.", **node)
+event(
+    "workflow.routed",
+    "A router chose. With `default`, it was given no known route, or those in `named`.",
+    **flow,
+    route_key=str,
+    reason=(Any, None),
+    confidence=(Any, None),
+    default=optional(bool),
+    named=optional(list[str]),
+)
+event("workflow.blocked", "A flow has no way on, and fails.", **flow, reason=str)
 
 event("budget.warning", "80% of a limit is spent. `budget_of` is the task that set it.", **budget)
 event("budget.exceeded", "A limit refused a step.", **budget)

@@ -10,6 +10,7 @@ import nats
 
 from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Task, Worker
 from protolink_bus.errors import ModelError, OutcomeUnknownError, ToolError, WaitTimeoutError
+from protolink_bus.flows import Parallel, Pipeline, Router, Step
 from tests.contract import contract
 from tests.nats_server import NatsServer
 
@@ -69,6 +70,14 @@ def broken():
     return Agent("broken", llm=MockLLM([refuse]), delegates=[])
 
 
+def flows():
+    def jam(task):
+        raise ToolError("The printer has jammed.")
+
+    routes = {"think": "thinker", "jam": Parallel(["desk", Step(jam, retries=1, retry_delay=0)])}
+    return Pipeline([Router(routes, choose=lambda task: task.prompt)], name="triage")
+
+
 def save():
     return Task.create_tool_call("save", {"text": "tea"})
 
@@ -111,9 +120,17 @@ async def submit_work(client, approver):
 
 async def run(url):
     async with AgentClient(url) as client:
-        async with Worker(clerk(), desk(), thinker(), broken(), url=url, linger=0):
+        async with Worker(clerk(), desk(), thinker(), broken(), flows(), url=url, linger=0):
             await submit_work(client, client)
             assert "away" in (await client.send_task("broken", "Think.")).error
+            assert await client.ask("triage", "think") == "The clerk said hi."
+            for prompt in "jam", "neither":
+                task = await client.wait(await client.submit("triage", prompt), until_end=True)
+                assert task.state == "failed"
+            spent = await client.send_task("thinker", Task.create_infer("Greet.", budget=Budget(max_llm_calls=1)))
+            assert (await client.wait(await client.retry(spent.id))).state == "completed"
+            await client.storage("shop", ttl=60).put("carts/ann", b"[]")
+            await client.storage("shop").delete("carts/ann")
             parked = await client.send_task("desk", "ask")
         async with Worker(desk("renamed"), url=url):
             await client.reply(parked.id, "red", by="bob")
@@ -153,7 +170,7 @@ async def _add_golden_messages():
     messages, events = (json.loads(path.read_text()) if path.exists() else {} for path in paths)
     for subject, data in heard:
         channel, found = contract.check(subject, data)
-        if data[:1] in (b"{", b'"') and channel != "chunk":
+        if data and channel != "chunk" and not channel.endswith("Value"):
             messages.setdefault(channel, {"subject": subject, "body": json.loads(data)})
         for event in found:
             events.setdefault(event["type"], event)

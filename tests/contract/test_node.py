@@ -10,7 +10,8 @@ from protolink_bus import Agent, AgentClient, Worker
 from tests.contract import mixed
 
 ROOT = Path(__file__).parents[2]
-NODE = shutil.which("node", path=f"{ROOT / '.tools/node'}{os.pathsep}{os.environ['PATH']}")
+
+pytestmark = pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js with npm")
 
 
 @pytest.fixture
@@ -22,11 +23,11 @@ async def node(nats):
         return mixed.BIG
 
     async def node(*arguments):
-        assert NODE and (ROOT / "examples/node/node_modules").exists(), "`make test` installs what this needs"
+        assert (ROOT / "examples/node/node_modules").exists(), "`make test` installs what this needs"
         environment = os.environ | {"NATS_URL": nats["url"], "PROTOLINK_NAMESPACE": nats["namespace"]}
         script = ROOT / "examples/node/submit.js"
         process = await asyncio.create_subprocess_exec(
-            NODE, script, *arguments, env=environment, stdout=PIPE, stderr=PIPE
+            "node", script, *arguments, env=environment, stdout=PIPE, stderr=PIPE
         )
         out, err = await process.communicate()
         return process.returncode, out.decode().strip(), err.decode().splitlines()
