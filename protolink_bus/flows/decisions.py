@@ -5,12 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from protolink_bus.data.content import Part
+from protolink_bus.data.task import Task
 from protolink_bus.data.values import as_text
 from protolink_bus.flows.members import as_data
 
 _TAG = re.compile(r"\[\s*+ROUTE\s*+:([^\[\]\n]{1,250}+)\]", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 _NEAR = 80
+
+
+def route_of(task: Task) -> str | None:
+    """For a graph's condition: the key that the step before chose, as a router reads it, in lower case."""
+    asked = [part for message in task.messages[:-1] for part in message.parts]
+    found = read_decisions(task.messages[-1].parts if task.messages else [], asked)
+    return as_text(found[0]["route_key"]).strip().casefold() if len(found) == 1 else None
 
 
 def read_decisions(output: list[Part], given: list[Part]) -> list[dict[str, Any]]:
