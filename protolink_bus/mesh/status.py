@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
@@ -11,7 +11,7 @@ from protolink_bus.data.context import Usage
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, Submission, Wake
-from protolink_bus.errors import NotFoundError
+from protolink_bus.errors import NotFoundError, PermissionDeniedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, lineage
 from protolink_bus.mesh.queues import Queued
@@ -75,7 +75,8 @@ def _canceled(task: Task, cancel: Cancel) -> Task:
 async def wake_parent(mesh: Mesh, task_id: str) -> None:
     submission = _submission(await locate(mesh, task_id))
     if parent := submission.parent:
-        await mesh.queues.wake(parent.agent, lineage(submission.task)[-2], Wake(parent.step))
+        with suppress(PermissionDeniedError):  # then the child's worker does it, once one is up
+            await mesh.queues.wake(parent.agent, lineage(submission.task)[-2], Wake(parent.step))
 
 
 async def get_tree(mesh: Mesh, task_id: str) -> list[Task]:
