@@ -100,7 +100,7 @@ def test_a_graph_with_no_transitions_is_a_chain_and_of_two_plain_edges_the_last_
         ([node("a", "agent")], "has no model"),
         ([node("f", "flow")], "has no members"),
         ([node("t", "tool")], "not attached"),
-        ([node("a", "agent", name="x"), node("b", "agent", name="x")], "runtime name is x_2"),
+        ([node("a", "agent", name="x"), node("b", "agent", name="x")], "it goes by x_2"),
         ([node("a", "agent"), node("b", "agent"), edge("a", "b")], "no effect"),
         ([node("m", "llm", provider="openai", model="mock-gpt")], "mock's model"),
         ([node("r", "registry", entry_ttl_seconds=5)], "entry_ttl_seconds is not used"),
@@ -127,7 +127,6 @@ def test_the_footprint_lists_files_hosts_and_variables(tmp_path):
     )
     assert {(use.label, use.resource, use.name) for use in footprint(validate_blueprint(raw))} == {
         ("a", "host", "127.0.0.1:9000"),
-        ("a", "environment", "OUT"),
         ("m", "host", "elsewhere.example"),
         ("m", "environment", "MINE"),
         ("k", "file", "knowledge.db"),

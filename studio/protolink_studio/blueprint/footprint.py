@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
+from .kinds.module import source_kind
 from .model import Blueprint, LLMNode, ModuleNode, Node
 
 Resource = Literal["file", "host", "environment"]
@@ -24,7 +25,6 @@ _PROVIDERS = {
     "vllm": ("localhost:8000", "", []),
     "llama.cpp-server": ("localhost:8080", "", []),
 }
-_NETWORK_TOOLS = {"fetch_url": "any public web site", "web_search": "a web search engine"}
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,24 @@ def _uses(node: Node) -> Uses:
     elif node.kind == "module":
         yield from _module_uses(node)
     elif node.kind == "tool":
-        if node.config.implementation == "builtin" and node.config.builtin in _NETWORK_TOOLS:
-            yield "host", _NETWORK_TOOLS[node.config.builtin], "contacts"
-    elif node.kind != "flow" and node.config.transport != "runtime":
+        yield from _tool_uses(node.config.builtin if node.config.implementation == "builtin" else "")
+    elif node.kind == "agent" and node.config.transport != "runtime":
         yield "host", _host(node.config.url), "listens on"
     for key, value in node.config.in_effect().items():
-        if key.endswith("_env") and value:
+        if key.endswith("_env") and value and key != "credentials_env":
             yield "environment", value, "reads"
+
+
+def _tool_uses(builtin: str) -> Uses:
+    if builtin == "fetch_url":
+        yield "host", "any public web site", "contacts"
+    if builtin == "web_search":
+        yield "host", "en.wikipedia.org", "searches"
+        yield "environment", "BRAVE_SEARCH_API_KEY", "reads"
+        if os.environ.get("BRAVE_SEARCH_API_KEY"):
+            yield "host", "api.search.brave.com", "searches"
+        if instance := os.environ.get("SEARXNG_URL"):
+            yield "host", _host(instance), "searches"
 
 
 def _llm_uses(node: LLMNode) -> Uses:
@@ -64,8 +75,10 @@ def _llm_uses(node: LLMNode) -> Uses:
         yield "file", config.model, "reads"
     if moved := os.environ.get(moved_by):
         home = _host(moved)
-    if host := _host(config.base_url) if config.base_url else home:
+    if host := _host(config.url) if config.url else home:
         yield "host", host, "sends prompts to"
+    if (config.provider, host) == ("ollama", "ollama.com"):
+        home, keys = host, ["OLLAMA_API_KEY"]
     if host == home and not config.api_key_env:  # a provider's own key goes to no other host
         yield from (("environment", key, "reads") for key in keys)
 
@@ -75,18 +88,19 @@ def _module_uses(node: ModuleNode) -> Uses:
     if config.file:
         yield "file", config.file, "writes"
     if config.implementation == "langsmith":
-        yield "host", "api.smith.langchain.com", "sends traces to"
+        yield "host", _host(os.environ.get("LANGSMITH_ENDPOINT") or "api.smith.langchain.com"), "sends traces to"
         if not config.api_key_env:
             yield "environment", "LANGSMITH_API_KEY", "reads"
     if config.implementation == "langfuse":
-        yield "host", _host(config.host) if config.host else "cloud.langfuse.com", "sends traces to"
+        host = config.host or os.environ.get("LANGFUSE_BASE_URL") or os.environ.get("LANGFUSE_HOST")
+        yield "host", _host(host or "cloud.langfuse.com"), "sends traces to"
         for given, default in ((config.public_key_env, "PUBLIC"), (config.secret_key_env, "SECRET")):
             if not given:
                 yield "environment", f"LANGFUSE_{default}_KEY", "reads"
     for source in config.sources if config.module_type == "knowledge" else []:
-        if source.strip().lower().startswith(("http://", "https://")):
+        if (kind := source_kind(source)) == "url":
             yield "host", _host(source.strip()), "downloads from"
-        elif os.path.exists(os.path.expanduser(source)):
+        elif kind == "path":
             yield "file", source, "reads"
 
 

@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 
 def slug(text: str) -> str:
@@ -21,3 +21,12 @@ def unique_names(wanted: Iterable[str]) -> Iterator[str]:
             name = f"{base}_{count}"
         taken.add(name)
         yield name
+
+
+def kept_names(typed: Mapping[str, str], usable: Callable[[str], bool]) -> dict[str, str]:
+    """For each runtime name, the name as it was typed, unless that is not usable or is another's."""
+    taken, kept = set(typed), {}
+    for name, wanted in typed.items():
+        kept[name] = wanted if usable(wanted) and wanted not in taken else name
+        taken.add(kept[name])
+    return kept

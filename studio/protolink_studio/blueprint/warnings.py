@@ -1,10 +1,12 @@
 """What is allowed in a blueprint, but probably not what its author meant."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
 from .kinds.llm import MOCK_MODEL
-from .model import AgentNode, BaseNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
+from .kinds.module import source_kind
+from .model import BaseNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
 from .problems import Problem, locate
 from .wiring import WiredAgent, WiredFlow, Wiring
 
@@ -41,10 +43,24 @@ def _notes(wiring: Wiring, name: str, node: Node) -> Notes:
         yield "", "is not attached to anything"
     if node.kind == "llm" and node.config.provider != "mock" and node.config.model == MOCK_MODEL:
         yield "model", f"{MOCK_MODEL} is the mock's model, not one of {node.config.provider}"
+    if node.kind == "llm" and (profile := node.config.advanced.metrics_profile):
+        unused = [key for key in profile if key != "context_window"] if isinstance(profile, dict) else ["its value"]
+        if unused:
+            yield "advanced", f"metrics_profile ({', '.join(unused)[:200]}) is not used: only context_window is"
+    if (node.kind == "agent" or node.kind == "registry") and node.config.credentials_env:
+        yield "credentials_env", "credentials_env is not used: calls go over the bus, with its own credentials"
+    if node.kind != "flow" and wiring.public.get(name, node.name) != node.name:
+        yield "name", f"its name is taken or cannot be used, so it goes by {wiring.public[name]}"
+    if node.kind == "module" and node.config.module_type == "knowledge":
+        for source in node.config.sources:
+            if source_kind(source) == "text" and re.fullmatch(r"\S*([/\\]\S*|\.\w{1,5})", source[:300]):
+                yield "sources", f"{source[:100]!r} is no file or folder here, so it is taken as text"
     if node.kind in ("agent", "flow"):
         yield from _ignored(wiring.neighbours(node, RegistryNode)[1:], "only the first registry counts")
     if node.kind == "registry":
-        yield from _ignored(wiring.neighbours(node, ModuleNode)[1:], "only the first storage counts")
+        yield from _ignored(wiring.neighbours(node, ModuleNode), "the bus stores the registry")
+        if node.config.transport != "runtime":
+            yield "url", "transport and url are not used: the registry is on the bus"
     if node.kind == "agent":
         yield from _agent_notes(wiring, wiring.agents[name])
     if node.kind == "flow":
@@ -66,9 +82,8 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
     yield from _ignored(wiring.neighbours(node, LLMNode)[1:], "only the first model counts")
     yield from _ignored(tools, "of tools with one name, only the last counts")
     yield from _ignored(modules, "only the first module of that type counts")
-    first = next(other for other in wiring.nodes.values() if isinstance(other, AgentNode) and other.name == node.name)
-    if first is not node:
-        yield "name", f"has the same name as {first.label}, so its runtime name is {agent.name}"
+    if node.config.retrieval == "required" and all(each.config.module_type != "knowledge" for each in agent.modules):
+        yield "retrieval", "requires retrieval but has no knowledge, so it cannot start"
 
 
 def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
@@ -93,5 +108,5 @@ def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
         inner, member = (inner, member) if inner in wiring.flows else (member, inner)
         if inner in wiring.flows:
             yield "", f"one of its transitions also makes {labels([member])} a member of {labels([inner])}"
-    if all(transition.otherwise for transition in flow.transitions.values()):
+    if flow.trapped:
         yield "", "never ends: put a condition on an edge of its loop"

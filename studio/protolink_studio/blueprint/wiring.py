@@ -1,13 +1,15 @@
 """What the edges mean, worked out once for everything that reads a blueprint."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from graphlib import TopologicalSorter
 from itertools import pairwise
 from typing import TypeVar
 
 from .model import AgentNode, Blueprint, Condition, Edge, FlowNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
-from .names import slug, unique_names
+from .names import kept_names, slug, unique_names
 
 N = TypeVar("N")
 REPEATABLE_MODULES = ("knowledge", "telemetry")
@@ -58,11 +60,21 @@ class WiredFlow:
     entry: str | None
     transitions: Mapping[str, Transition]
 
+    @property
+    def trapped(self) -> list[str]:
+        """The members of a graph from which no way leads to its end."""
+        trapped = dict(self.transitions)
+        while free := [name for name, way in trapped.items() if not way.otherwise or {*way.targets} - {*trapped}]:
+            for name in free:
+                del trapped[name]
+        return list(trapped)
+
 
 class Wiring:
     """A blueprint, resolved. `names` maps node ids to runtime names, which key everything else.
 
-    `flows` lists a nested flow before the flows that contain it.
+    `flows` lists a nested flow before the flows that contain it. `public` has the names that others use for an agent,
+    a flow, a tool or knowledge: its `name` as typed if that is usable and free, else its runtime name.
     """
 
     def __init__(self, blueprint: Blueprint) -> None:
@@ -84,6 +96,23 @@ class Wiring:
         flows = {name: self._flow(name, node) for name, node in nodes if node.kind == "flow"}
         order = TopologicalSorter({name: flow.members for name, flow in flows.items()}).static_order()
         self.flows = {name: flows[name] for name in order if name in flows}
+
+    @cached_property
+    def public(self) -> dict[str, str]:
+        def typed(wanted: Callable[[Node], bool]) -> dict[str, str]:
+            return {name: node.name for name, node in self.nodes.items() if wanted(node)}
+
+        agents = typed(lambda node: node.kind == "agent") | {name: name for name in self.flows}
+        knowledge = typed(lambda node: node.kind == "module" and node.config.module_type == "knowledge")
+        public = kept_names(agents, lambda name: name.isprintable() and len(name.encode()) <= 200)
+        public |= kept_names(knowledge, lambda name: bool(re.fullmatch(r"[\w-]{1,100}", name)))
+        # Tools of different agents may share a name, but not with those that the runtime adds.
+        taken = {"agent_call", "agent_search", "<lambda>", *(f"search_{public[name]}" for name in knowledge)}
+        tools = typed(lambda node: node.kind == "tool")
+        spare = unique_names([*taken, *dict.fromkeys(tools.values()), *tools])
+        for (name, wanted), fallback in zip(tools.items(), [*spare][-len(tools) :], strict=False):
+            public[name] = wanted if wanted.isprintable() and len(wanted) <= 128 and wanted not in taken else fallback
+        return public
 
     def neighbours(self, node: Node, kind: type[N]) -> list[N]:
         """The nodes of one kind that are joined to `node`, once each, in the order of the edges."""

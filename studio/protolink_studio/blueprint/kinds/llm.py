@@ -77,6 +77,17 @@ class LLMConfig(Section):
         """`model_params`, overwritten by `temperature` and `max_tokens`."""
         return self.model_params | self.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
 
+    @property
+    def url(self) -> str | None:
+        """`base_url`, with the format's default for the one provider that has none of its own."""
+        return self.base_url or ("http://localhost:1234/v1" if self.provider == "openai-compatible" else None)
+
+    @property
+    def context_window(self) -> int | None:
+        profile = self.advanced.metrics_profile
+        window = as_number(profile.get("context_window")) if isinstance(profile, dict) else None
+        return window if type(window) is int and window > 0 else None
+
     @classmethod
     def prepare(cls, data: JsonObject) -> JsonObject:
         """`advanced` may repeat the plain fields, which win unless they are empty."""
@@ -94,6 +105,13 @@ class LLMConfig(Section):
     @classmethod
     def _numbers_are_numbers(cls, params: JsonObject) -> JsonObject:
         return {key: as_number(value) if key in _NUMERIC_PARAMS else value for key, value in params.items()}
+
+    @field_validator("headers")
+    @classmethod
+    def _http_can_carry_them(cls, headers: dict[str, str]) -> dict[str, str]:
+        if not all(text.isascii() and text.strip().isprintable() for pair in headers.items() for text in pair):
+            raise ValueError("may hold only printable ASCII")
+        return headers
 
     @field_validator("model")
     @classmethod

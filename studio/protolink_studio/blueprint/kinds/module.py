@@ -1,8 +1,14 @@
 """A module: storage, telemetry, a logger, a run store, a policy, knowledge or authentication."""
 
+import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
+
+from protolink_bus import CapabilityPolicy
+from protolink_bus.storage import MemoryStorage, SQLiteStorage
+from protolink_bus.telemetry import RunStore
 
 from ..fields import Count, EnvName, Reserved, Section, WebUrl, form
 
@@ -30,6 +36,13 @@ def _of(module_type: str, *implementations: str) -> dict[str, list[str]]:
     return {"module_type": [module_type], "implementation": [*implementations] or IMPLEMENTATIONS[module_type]}
 
 
+def source_kind(source: str) -> Literal["url", "path", "text"]:
+    """What a knowledge source is, seen from the working directory."""
+    if re.fullmatch(r"\s*https?://\S+\s*", source, re.IGNORECASE):
+        return "url"
+    return "path" if os.path.exists(os.path.expanduser(source)) else "text"
+
+
 class ModuleConfig(Section):
     """Storage, knowledge, policy, logs and more."""
 
@@ -42,7 +55,7 @@ class ModuleConfig(Section):
     namespace: Annotated[str, form("Namespace", when={"module_type": ["storage", "knowledge"]}, derived="{slug}")]
     ttl: Annotated[Count | None, form("Lifetime", "In seconds.", when=_of("storage", "memory"))] = None
     table_name: Annotated[str, form("Table", when=_of("storage", "sqlite"))] = "storage"
-    max_traces: Annotated[Count, form("Traces kept", when=_of("telemetry", "local"))] = 1000
+    max_traces: Annotated[Count, form("Traces kept in memory", when=_of("telemetry", "local"))] = 1000
     capture_payloads: Annotated[bool, form("Record prompts and results", when=_of("telemetry", "local"))] = True
     api_key_env: Annotated[EnvName | None, form("API key variable", when=_of("telemetry", "langsmith"))] = None
     project_name: Annotated[str | None, form("Project", when=_of("telemetry", "langsmith"))] = None
@@ -103,3 +116,24 @@ class ModuleConfig(Section):
         if not name and info.data.get("module_type") == "auth":
             raise ValueError("name the environment variable that holds the signing key")
         return name
+
+    @field_validator("path", "namespace", "ttl", "table_name", "table_prefix", "rules")
+    @classmethod
+    def _runtime_takes_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """The runtime's own classes judge. Making one touches no file."""
+        if not cls.applies(field := str(info.field_name), info.data):
+            return value
+        if field == "path" and os.path.expanduser(value).startswith("~"):
+            raise ValueError("starts at the home folder of a user who does not exist")
+        match info.data.get("module_type"), field:
+            case "storage", "path" if value:
+                SQLiteStorage(value)
+            case "storage", "namespace" | "ttl":
+                MemoryStorage(**{field: value})
+            case _, "table_name":
+                SQLiteStorage("any.db", table_name=value)
+            case _, "table_prefix":
+                RunStore(table_prefix=value)
+            case _, "rules":
+                CapabilityPolicy(value)
+        return value

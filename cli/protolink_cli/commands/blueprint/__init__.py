@@ -1,0 +1,1 @@
+"""`protolink-bus blueprint`."""

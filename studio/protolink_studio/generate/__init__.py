@@ -1,0 +1,5 @@
+"""From a blueprint to an ordinary Python module."""
+
+from .module import Generated, generate
+
+__all__ = ["Generated", "generate"]

@@ -1,0 +1,71 @@
+"""The whole module: its parts, set into the template."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from keyword import iskeyword
+from string import Template
+
+from ..blueprint import Blueprint, Problem, Wiring, find_warnings
+from ..blueprint.names import slug
+from .agents import write_agents
+from .flows import write_flows
+from .python import Call, docstring, statement
+from .scope import Scope
+from .services import write_sinks
+
+_HELPERS = {
+    "secret": """\
+def secret(variable: str) -> str:
+    if not (value := os.environ.get(variable)):
+        raise ProtolinkError(f"Set the environment variable {variable}.")
+    return value""",
+    "output_of": '''\
+def output_of(task: Task) -> str:
+    """What the last step gave, in lower case and without outer spaces."""
+    return task.prompt.strip().casefold()''',
+    "unchanged": '''\
+def unchanged(value: object) -> object:
+    """Stands in for the members of an empty flow."""
+    return value''',
+}
+# A script's folder comes first on the path, so its name must hide nothing that the runtime imports.
+_PACKAGES = {"aiohttp", "anthropic", "httpx", "mcp", "msgspec", "nats", "ollama", "openai", "pydantic", "google"}
+_PACKAGES |= {f"protolink_{each}" for each in ("bus", "bridges", "cli", "studio")} | sys.stdlib_module_names
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A blueprint as a Python module, with all its warnings."""
+
+    filename: str
+    source: str
+    warnings: Sequence[Problem] = ()
+
+
+def generate(blueprint: Blueprint) -> Generated:
+    wiring = Wiring(blueprint)
+    scope = Scope(wiring)
+    scope.used |= {"Agent", "AgentClient", "EventSink", "Flow", "ProtolinkError", "Task", "Worker"}
+    blocks = [*write_agents(scope), *write_flows(scope), "\n".join(write_sinks(scope))]
+    tables = {"agents": wiring.agents.keys(), "flows": wiring.flows.keys()}
+    blocks.append(
+        "\n".join(
+            statement("", Call(f"{table}.update", {name: scope.variable(name) for name in names}))
+            for table, names in tables.items()
+            if names
+        )
+    )
+    standard = ["import asyncio", "import os", "import sys", "from contextlib import AsyncExitStack"]
+    standard += ["from typing import Any"] if "Any" in scope.used else []
+    functions = scope.functions + [source for name, source in _HELPERS.items() if name in scope.used]
+    source = Template(files(__package__).joinpath("template.txt").read_text("utf-8")).substitute(
+        docstring=docstring(f"{blueprint.project.name}: {blueprint.project.description}"),
+        imports="\n".join([*standard, "", scope.imports()]),
+        functions="".join(f"{each}\n\n\n" for each in functions),
+        build="".join(f"\n{block}\n" for block in blocks if block),
+    )
+    name = slug(blueprint.project.name)
+    name += "_mesh" if name in _PACKAGES or iskeyword(name) else ""
+    return Generated(f"{name}.py", source, find_warnings(wiring))
