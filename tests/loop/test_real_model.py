@@ -1,0 +1,56 @@
+"""The four wire APIs on a real model, through an agent and a worker."""
+
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+from protolink_bus import Agent
+from tests.llm.test_real_model import APIS, model  # noqa: F401
+from tests.loop.scripts import events, session
+
+pytestmark = pytest.mark.real_model
+PLAIN = {"system_prompt": "You are a helpful assistant.", "override_system_prompt": True}
+
+
+@pytest.fixture
+def settings(nats):
+    return nats
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_streamed_answer_and_a_second_turn(client, serve, model, api):  # noqa: F811
+    await serve(Agent("a", llm=model(api, params={"max_tokens": 300}), **PLAIN))
+    first = await client.send_task("a", "What is the capital of France?", **session())
+    assert "Paris" in first.raise_for_state().result
+    task_id = await client.submit("a", "What is the capital of Italy?", **session())
+    streamed = [each.payload["text"] async for each in client.events(task_id) if each.type == "llm.stream"]
+    second = await client.get_task(task_id)
+    assert "Rome" in second.result and streamed and second.result.endswith("".join(streamed))
+    assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_tool_round_trip(client, serve, model, api):  # noqa: F811
+    agent = Agent("a", llm=model(api), **PLAIN)
+
+    @agent.tool
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    await serve(agent)
+    task = await client.send_task("a", "Add 17 and 25.")
+    assert "42" in task.raise_for_state().result
+    assert (await events(client, task.id, "action.completed"))[0].payload["result"] == 42
+
+
+class City(BaseModel):
+    city: Literal["Paris", "Oslo"]
+    is_capital: bool
+
+
+@pytest.mark.parametrize("api", ["openai", "openai-compatible", "ollama"])
+async def test_a_typed_answer(client, serve, model, api):  # noqa: F811
+    await serve(Agent("a", llm=model(api), output=City, **PLAIN))
+    assert (await client.ask("a", "Name the capital of France.")).keys() == {"city", "is_capital"}
