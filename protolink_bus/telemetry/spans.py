@@ -23,6 +23,7 @@ Attributes = dict[str, str | int]
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}")
 _PROVIDERS = {"gemini": "gcp.gemini", "grok": "x_ai", "mistral": "mistral_ai"}
+_USAGE = [("input_tokens",) * 2, ("output_tokens",) * 2, ("cached_tokens", "cache_read.input_tokens")]
 _WAITS = {type: kind for kind, type in REQUESTS.items()} | {"timer.started": "sleep"}
 _STARTS = {"action.requested", "llm.call.started", *_WAITS}
 _ENDS = {*RESULTS, *ANSWERS.values(), "action.canceled", "request.withdrawn"}
@@ -65,6 +66,7 @@ class _Trace:
         if context.session_id:
             self._common |= dict.fromkeys(["gen_ai.conversation.id", "session.id"], context.session_id)
         self._steps: dict[str, Span] = {}
+        self._unmetered: set[str] = set()
         self._task = self._task_span()
 
     def build(self) -> list[Span]:
@@ -115,6 +117,8 @@ class _Trace:
                 "gen_ai.request.model": payload["model"],
                 "protolink.attempts": 1,
             }
+            if payload.get("metrics") is False:
+                self._unmetered.add(span_id)
         elif event.type in _WAITS:
             name = _WAITS[event.type]
         elif payload["kind"] == "tool.call":
@@ -138,16 +142,16 @@ class _Trace:
         elif event.type == "action.canceled":
             self._fail(span, "canceled", "")
         elif event.type == "llm.call.completed":
-            span.attributes |= self._reply(payload["result"])
+            span.attributes |= self._reply(payload["result"], span.span_id not in self._unmetered)
         elif event.type in ANSWERS.values():
             span.attributes["protolink.verdict"] = payload["answer"]["verdict"]
         elif self._payloads and "gen_ai.tool.name" in span.attributes:
             span.attributes["gen_ai.tool.call.result"] = _cut(payload["result"])
 
-    def _reply(self, reply: dict[str, Any]) -> Attributes:
-        attributes: Attributes = {f"gen_ai.usage.{n}": reply.get(n, 0) for n in ("input_tokens", "output_tokens")}
-        if cached := reply.get("cached_tokens"):
-            attributes["gen_ai.usage.cache_read.input_tokens"] = cached
+    def _reply(self, reply: dict[str, Any], metered: bool) -> Attributes:
+        attributes: Attributes = {
+            f"gen_ai.usage.{name}": reply[key] for key, name in _USAGE if metered and key in reply
+        }
         if self._payloads:
             content, calls = reply["message"].get("content"), reply["message"].get("tool_calls", ())
             parts = [_text(content)] if content else []
