@@ -26,6 +26,12 @@ def load_agents(targets: Iterable[str]) -> list[Any]:
     return list(found.values())
 
 
+def load_listed(targets: Iterable[str], name: str) -> list[Any]:
+    """The items of each module's list of this name, such as `sinks`."""
+    lists = (vars(load_module(target)).get(name) for target in targets)
+    return list({id(each): each for found in lists if isinstance(found, list | tuple) for each in found}.values())
+
+
 def load_module(target: str) -> ModuleType:
     """Import a file, with its folder on the path as for a script, or a module from the current folder."""
     is_file = target.endswith(".py") or os.sep in target or os.path.isfile(target)
@@ -36,7 +42,10 @@ def load_module(target: str) -> ModuleType:
     if (folder := str(Path(target).resolve().parent if is_file else Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     try:
-        return _import_file(Path(target).resolve()) if is_file else importlib.import_module(target)
+        module = _import_file(Path(target).resolve()) if is_file else importlib.import_module(target)
+        if vars(module).get("agents") == vars(module).get("flows") == {} and hasattr(module, "build"):
+            module.build()  # as generated from a blueprint
+        return module
     except (Exception, SystemExit) as error:
         if not is_file and isinstance(error, ModuleNotFoundError) and f"{target}.".startswith(f"{error.name}."):
             raise UsageError(f"There is no file or module {target!r}.") from None
