@@ -2,28 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 
 from protolink_bus.errors import UsageError
 
-from ..blueprint import Blueprint, BlueprintError, Problem, Wiring, catalog, find_warnings, footprint
+from ..blueprint import Blueprint, BlueprintError, Wiring, catalog, find_warnings, footprint
 from ..blueprint.validate import parse_document, validate_blueprint
+from ..generate import Generated
 from .guard import require_loopback
 from .process import ProjectProcess
-
-
-@dataclass(frozen=True)
-class Generated:
-    """A blueprint as a Python module. `warnings` are the generator's own, beyond those of `find_warnings`."""
-
-    filename: str
-    source: str
-    warnings: Sequence[Problem] = ()
-
 
 Generator = Callable[[Blueprint], Generated]
 
@@ -79,7 +70,6 @@ class StudioApi:
     def _generate(self, blueprint: Blueprint) -> dict[str, Any]:
         assert self._generator is not None
         code, report = self._generator(blueprint), _report(blueprint)
-        report["warnings"] += [asdict(warning) for warning in code.warnings]
         return report | {"filename": code.filename, "source": code.source, "language": "python"}
 
 
@@ -90,7 +80,7 @@ def _report(blueprint: Blueprint) -> dict[str, Any]:
         "problems": [],
         "blueprint": blueprint.to_json(),
         "digest": blueprint.digest,
-        "names": wiring.names,
+        "names": {id: wiring.public.get(name, name) for id, name in wiring.names.items()},
         "warnings": [asdict(warning) for warning in find_warnings(wiring)],
         "uses": [asdict(use) for use in footprint(blueprint)],
     }
