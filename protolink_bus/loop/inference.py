@@ -76,8 +76,7 @@ class _Loop:
         messages, limit = transcript.turn.messages, execution.host.agent.max_iterations
         for _ in range(limit):
             reply = await self._reply()
-            transcript.streamed.clear()
-            messages.append(reply.message)
+            transcript.add_reply(reply.message)
             if reply.problem:
                 if (failures := failures + 1) > self._llm.max_parse_failures:
                     raise ModelError(f"The model gave {failures} unusable replies in a row. The last: {reply.problem}")
@@ -103,6 +102,10 @@ class _Loop:
                 reply = await call_model(execution, self._llm, request, self._output, self._transcript.streamed)
             except ContextOverflowError:
                 if (shrinks := shrinks + 1) > _MAX_SHRINKS or not await self._compactor.shrink():
+                    raise
+            except ModelError as error:
+                # A tool may return a picture to a model that cannot see.
+                if error.retryable or not self._transcript.drop_new_files():
                     raise
             else:
                 if window:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import as_text
+from protolink_bus.data.values import plain
 from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
 from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
+from protolink_bus.loop.results import result_message
 from protolink_bus.loop.roster import DELEGATION, SEARCH, roster_of
 from protolink_bus.loop.sizes import shorten
 from protolink_bus.runtime.calls import call_tool
@@ -42,7 +43,7 @@ async def act(execution: Execution, call: ToolCall, max_chars: int) -> ChatMessa
         if call.name not in RESERVED:
             result = await call_tool(execution, call.name, call.args)
         elif call.name == AGENT_CALL:
-            result = (await execution.run.call(*_delegation(execution, call.args))).result
+            result = _answer(await execution.run.call(*_delegation(execution, call.args)))
         else:
             result = await _search(execution, call.args.get("query"))
     except BudgetExceededError:
@@ -50,7 +51,14 @@ async def act(execution: Execution, call: ToolCall, max_chars: int) -> ChatMessa
     except Exception as error:
         text = str(error) if isinstance(error, ProtolinkError) else f"{type(error).__name__}: {error}"
         return ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
-    return ChatMessage("tool", shorten(as_text(result), max_chars), call_id=call.id, name=call.name)
+    return result_message(call, result, max_chars)
+
+
+def _answer(child: Task) -> Any:
+    """The result with all its parts, such as a text and a picture."""
+    parts = next((each.parts for each in reversed(child.artifacts) if each.kind == "result" and each.parts), [])
+    values = [plain(part, "The result") if part.type == "file" else part.content for part in parts]
+    return values[0] if len(values) == 1 else values or None
 
 
 async def _search(execution: Execution, query: Any) -> Any:

@@ -6,6 +6,7 @@ from protolink_bus.data.ids import now, short_hash
 from protolink_bus.data.values import encode
 from protolink_bus.llm import ChatMessage, ToolCall
 from protolink_bus.loop.briefing import Briefing
+from protolink_bus.loop.results import without_files
 from protolink_bus.loop.sizes import shorten, tokens
 from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
 from protolink_bus.memory.home import home_of, lock, patiently
@@ -29,6 +30,8 @@ class Transcript:
         self.streamed: list[str] = []
         """The reply that is coming in."""
         self.answered = self.over = self.refused = False
+        self._heard = 0
+        """How many of the turn's messages a model has taken or written."""
         self._past: Past | None = None
         self._added = self._tried = False
 
@@ -54,6 +57,17 @@ class Transcript:
         if briefing.conversation is not None:
             self.bookmark, self.past_tokens = briefing.conversation, briefing.past_tokens
             self._execution.before_end.append(self)
+
+    def add_reply(self, message: ChatMessage) -> None:
+        self.turn.messages.append(message)
+        self._heard = len(self.turn.messages)
+        self.streamed.clear()
+
+    def drop_new_files(self) -> bool:
+        """Leave out the files of the newest results. False if they have none."""
+        new = self.turn.messages[self._heard :] if self._heard else []
+        self.turn.messages[len(self.turn.messages) - len(new) :] = map(without_files, new)
+        return any(each.attachments for each in new)
 
     async def past(self) -> Past:
         """It is read only for a call that really goes out, so a replay needs no storage."""
@@ -86,12 +100,11 @@ class Transcript:
     def _closed(self) -> Turn | None:
         """The turn in a form that any later call can carry, however it ended."""
         messages = list(self.turn.messages)
-        if len(messages) == self.turn.prompt_index + 1:  # no model has taken it, and perhaps none would
-            if self.refused:
-                return None
-            messages = [_without_files(each) for each in messages]
+        if self.refused and not self._heard:  # it would be refused again, with every later prompt
+            return None
         if not self.answered:
             messages += [self.results.get(call.id) or _unfinished(call) for call in messages[-1].tool_calls]
+            messages[self._heard :] = map(without_files, messages[self._heard :])  # perhaps no model would take them
             messages.append(ChatMessage("assistant", f"{''.join(self.streamed)}\n{_NO_ANSWER}".lstrip()))
         id = short_hash(f"{self._execution.idempotency_key(None)} {self._key}".encode())
         turn = replace(self.turn, id=id, timestamp=now(), messages=messages)
@@ -113,12 +126,7 @@ def _unfinished(call: ToolCall) -> ChatMessage:
     return ChatMessage("tool", _NO_RESULT, call_id=call.id, name=call.name, is_error=True)
 
 
-def _without_files(message: ChatMessage) -> ChatMessage:
-    notes = [f"[The file {each.filename or each.media_type} was not kept.]" for each in message.attachments]
-    return replace(message, content="\n".join([message.content, *notes]), attachments=())
-
-
 def _outline(message: ChatMessage, room: int) -> ChatMessage:
     calls = [call if len(encode(call)) < room else replace(call, args={}) for call in message.tool_calls]
-    message = _without_files(message)
+    message = without_files(message)
     return replace(message, content=shorten(message.content, room), tool_calls=calls, native=None)

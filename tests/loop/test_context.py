@@ -6,7 +6,7 @@ import pytest
 
 from protolink_bus import Agent, AgentCard, AgentSkill, Artifact, Message, MockLLM, Part, Task
 from protolink_bus.data.wire import Heartbeat
-from protolink_bus.errors import TaskFailedError, UsageError
+from protolink_bus.errors import ModelError, TaskFailedError, UsageError
 from protolink_bus.knowledge import Knowledge, Text
 from protolink_bus.llm import LLM, Attachment, ChatMessage, ContextOverflowError, Reply, ToolCall
 from protolink_bus.llm.base import estimate_tokens
@@ -171,3 +171,25 @@ async def test_required_retrieval_fails_before_any_model_call(client, serve):
 def test_a_wrong_option_is_named(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         Agent("a", **options)
+
+
+@pytest.mark.parametrize("sees", [True, False])
+@pytest.mark.parametrize("source", ["tool", "agent", "mcp"])
+async def test_a_picture_in_a_result_is_attached_if_the_model_takes_it(client, serve, source, sees):
+    def look(messages):
+        if not sees and messages[-1].attachments:
+            raise ModelError("It takes no images.")
+        return "ok"
+
+    picture = Part.file(b"png", "image/png")
+    painter = Agent("painter")
+    painter.handler(lambda task, run: Message.agent("Here.", picture))
+    first = {"type": "agent_call", "agent": "painter", "prompt": "Paint."} if source == "agent" else call("draw")
+    as_mcp = {"content": [{"type": "image", "data": picture.content, "mimeType": "image/png"}]}
+    agent = Agent("a", llm=(llm := MockLLM([first, look])))
+    agent.tool(lambda: as_mcp if source == "mcp" else picture, name="draw")
+    await serve(agent, painter)
+    assert await client.ask("a", "go") == "ok"
+    result = llm.calls[-1][-1]
+    assert list(result.attachments) == ([Attachment("image/png", b"png")] if sees else [])
+    assert picture.content not in result.content and ("is not shown" in result.content) != sees
