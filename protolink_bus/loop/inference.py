@@ -94,26 +94,30 @@ class _Loop:
 
     async def _reply(self) -> Reply:
         execution, window, shrinks = self._execution, self._briefing.window, 0
-        request = partial(self._request, next(execution.model_calls))
+        transcript, number = self._transcript, next(execution.model_calls)
         if window:
             await self._compactor.fit()
         while True:
+            asked = partial(self._with_past, number) if transcript.has_past else self._request(number, ())
             try:
-                reply = await call_model(execution, self._llm, request, self._output, self._transcript.streamed)
+                reply = await call_model(execution, self._llm, asked, self._output, transcript.streamed)
             except ContextOverflowError:
                 if (shrinks := shrinks + 1) > _MAX_SHRINKS or not await self._compactor.shrink():
                     raise
             except ModelError as error:
                 # A tool may return a picture to a model that cannot see.
-                if error.retryable or not self._transcript.drop_new_files():
+                if error.retryable or not transcript.drop_new_files():
                     raise
             else:
                 if window:
                     self._compactor.learn(reply)
                 return reply
 
-    async def _request(self, number: int) -> Request:
-        messages = [self._system, *await self._transcript.earlier(), *self._transcript.turn.shown()]
+    async def _with_past(self, number: int) -> Request:
+        return self._request(number, await self._transcript.earlier())
+
+    def _request(self, number: int, earlier: Sequence[ChatMessage]) -> Request:
+        messages = [self._system, *earlier, *self._transcript.turn.shown()]
         return Request(messages, self._tools, self._output.schema if self._output else None, number)
 
     async def _act_together(self, calls: Sequence[ToolCall]) -> list[ChatMessage]:

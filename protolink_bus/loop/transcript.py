@@ -78,9 +78,11 @@ class Transcript:
             return self._past
         return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})
 
+    @property
+    def has_past(self) -> bool:
+        return self.bookmark.turns > 0 or self.turn.summary is not None
+
     async def earlier(self) -> list[ChatMessage]:
-        if not self.bookmark.turns and self.turn.summary is None:
-            return []
         summary, turns = await self.past()
         recap = [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
         return [*recap, *(message for turn in turns.values() for message in turn)]
