@@ -115,6 +115,7 @@ class Agent:
         self._sources: list[ToolSource] = []
         self._lists_tools = skills == "auto"
         self._handler: Callable[..., Any] | None = None
+        self._on_abort: Callable[..., Any] | None = None
         self._companions: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
         """What a worker keeps open beside the agent, once that takes tasks."""
         self._check_model_options()
@@ -174,6 +175,14 @@ class Agent:
         except TypeError:
             raise UsageError(f"The handler of {self.name!r} must take two arguments: (task, run).") from None
         self._handler = function
+        return function
+
+    def on_abort(self, function: F) -> F:
+        """Call `function(task_id, results)` before a task ends without completing, to stop what it began elsewhere.
+
+        `results` has the newest result of each finished step and tool, by name. A crash may repeat the call.
+        """
+        self._on_abort = function
         return function
 
     def served_agents(self) -> Iterable["Agent"]:

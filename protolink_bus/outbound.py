@@ -13,7 +13,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 
 from protolink_bus.errors import ProtolinkError, UsageError
 
-__all__ = ["PrivateAddressError", "guarded_session", "is_public"]
+__all__ = ["PrivateAddressError", "check_host", "guarded_session", "is_public"]
 
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
@@ -43,6 +43,11 @@ def guarded_session(
         timeout=aiohttp.ClientTimeout(total=timeout),
         headers={"User-Agent": "protolink-bus"},
     )
+
+
+async def check_host(host: str, allow_private: Iterable[str] = ()) -> None:
+    """Raise what a guarded session would for this host, without connecting to it."""
+    await _Guard(allow_private, aiohttp.ThreadedResolver()).resolve(host, 0, socket.AF_UNSPEC)
 
 
 def is_public(address: str) -> bool:

@@ -2,8 +2,8 @@
 
 import asyncio
 import getpass
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from datetime import datetime
 from typing import Any, Self
 
@@ -195,6 +195,10 @@ class AgentClient:
         It ends when they all have, or without `follow` at what is stored now. `after` is an event's `cursor`.
         """
         return events.of_tree(self.mesh, task_id, after, follow)
+
+    def watch(self, task_id: str, *, after: str | None = None) -> AbstractAsyncContextManager[AsyncIterator[RunEvent]]:
+        """`events` that listens from the start of its block. Submit or answer inside it, and no token is missed."""
+        return events.watch(self.mesh, task_id, after, follow=True)
 
     def live_events(self, *, agent: str | None = None, type: str | None = None) -> AsyncGenerator[RunEvent, None]:
         """The mesh's events from now on, as far as they arrive. `type` may end in `.*`."""

@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
-from contextlib import suppress
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import cast
 
 import msgspec
 
@@ -53,7 +54,20 @@ async def _stored(mesh: Mesh, subject: str, after: int) -> AsyncIterator[tuple[P
 
 
 async def of_tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> AsyncGenerator[RunEvent, None]:
-    """Stored events always come from the journals, in their order, so none is missed or doubled."""
+    async with watch(mesh, task_id, after, follow) as events:
+        async for event in events:
+            yield event
+
+
+@asynccontextmanager
+async def watch(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> AsyncIterator[AsyncIterator[RunEvent]]:
+    async with aclosing(_tree(mesh, task_id, after, follow)) as events:
+        await anext(events)
+        yield cast(AsyncIterator[RunEvent], events)
+
+
+async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> AsyncGenerator[RunEvent | None, None]:
+    """None once it listens. Stored events always come from the journals, in order, so none is missed or doubled."""
     start, seq, pause = parse_cursor(after), 0, 0.25
     bell, tokens, stale = Bell(), _Buffer(2**20), True
     members, unfinished = {task_id}, {task_id}
@@ -72,6 +86,7 @@ async def of_tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> 
 
     root = place(task_id).partition(".")[0]
     async with bell.on(mesh.bus, f"{mesh.subjects.prefix}.events.*.{root}.>", listener=hear):
+        yield None
         heard: list[RunEvent] = []
         while True:
             heard += tokens.take()
@@ -88,9 +103,9 @@ async def of_tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> 
                             yield live
                         heard = [each for each in heard if (each.task_id, each.step) != step or not current([each])]
                         del streaming[step]
-                    if event.type == "llm.call.started":
+                    if event.type in ("llm.call.started", "action.started"):
                         streaming[step] = event.sequence
-                    elif child := event.type == "action.started" and event.payload.get("child_id"):
+                    if child := event.type == "action.started" and event.payload.get("child_id"):
                         members.add(child)
                         unfinished.add(child)
                     elif event.type == "action.failed":  # it could not be submitted

@@ -2,6 +2,9 @@
 
 The order is the queue's own, so a submit is one write and cannot leave a gap. A turn signs in here before it can leave
 the queue; every unfinished turn is therefore in the queue, or signed in, or both.
+
+A conversation whose id is `ANYTHING/TASK_ID` is opened by that task, whose generated id nobody knew before. It is first
+by its nature, so it neither signs in nor waits, and a conversation of one turn costs a single read.
 """
 
 from contextlib import suppress
@@ -10,11 +13,15 @@ from protolink_bus.bus import Bus
 from protolink_bus.data.wire import Wake
 from protolink_bus.errors import ConflictError
 from protolink_bus.mesh.journals import Journals
-from protolink_bus.mesh.queues import Queues
+from protolink_bus.mesh.queues import Queues, session_of
 from protolink_bus.mesh.subjects import ROOT, Subjects, token, topic, untoken
 
 TURN = "turn"
 """The key of the step that waits for the turn."""
+
+
+def opener_of(session: str) -> str | None:
+    return session[-24:] if session[-25:-24] == "/" else None
 
 
 class Turns:
@@ -36,11 +43,17 @@ class Turns:
         for earlier, task_id in await self._signed_in(agent, session):
             if earlier < seq and not await self._ended(agent, task_id):
                 return False
+        opener = opener_of(session)
+        if opener and not await self._ended(agent, opener) and (history := await self._journals.load(opener, agent)):
+            return not history.events or history.state.ended or session_of(history.submission) != session
         return True
 
-    async def sign_out(self, agent: str, session: str, seq: int) -> None:
+    async def sign_out(self, agent: str, session: str, seq: int, leaving: str) -> None:
         """Leave, and wake the first of those who wait."""
-        await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
+        if leaving != opener_of(session):
+            await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
+        elif not await self._bus.last(self._stream, f"{self._subject(agent, session)}.*.*"):
+            return None
         for _, task_id in await self._signed_in(agent, session):
             if not await self._ended(agent, task_id):
                 return await self._queues.wake(agent, task_id, Wake(TURN))

@@ -9,6 +9,7 @@ from protolink_bus.data.task import TaskState
 from protolink_bus.data.wire import Wake
 from protolink_bus.errors import BusError, ConflictError
 from protolink_bus.runtime import endings
+from protolink_bus.tools.tool import call_function
 
 if TYPE_CHECKING:
     from protolink_bus.runtime.execution import Execution
@@ -36,6 +37,9 @@ async def end(execution: "Execution", ending: dict[str, Any]) -> None:
     try:
         for hook in execution.before_end:
             await hook()
+        if ending["state"] is not TaskState.COMPLETED and (on_abort := execution.host.agent._on_abort):
+            done = (each.payload for each in execution.history.steps.values() if each.type == "action.completed")
+            await call_function(on_abort, execution.history.task_id, {each["name"]: each["result"] for each in done})
     except Exception as error:
         writer.emit("task.blocked", {"reason": f"It cannot end yet, and will be tried again: {Failure.of(error)}"})
         return await _release(execution, "blocked")

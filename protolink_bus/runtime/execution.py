@@ -19,8 +19,8 @@ from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import RejectedError
 from protolink_bus.mesh.history import History
-from protolink_bus.mesh.queues import Queued
-from protolink_bus.mesh.turns import TURN
+from protolink_bus.mesh.queues import Queued, session_of
+from protolink_bus.mesh.turns import TURN, opener_of
 from protolink_bus.runtime import departure, endings, requests
 from protolink_bus.runtime.cancellation import CancellationToken
 from protolink_bus.runtime.departure import Exit
@@ -116,7 +116,7 @@ class Execution:
         submission = self.history.submission
         if submission.retry and self.message.seq:  # a rehearsal has no message, and starts no step
             self.reuse = await Reuse.load(self.host.mesh, self.history)
-        if submission.parent is None and self.context.session_id is not None:
+        if (session := session_of(submission)) is not None and opener_of(session) != task.id:
             await self.steps.run(TURN, TURN, self._wait_for_turn, "step.completed")
         return await self.host.agent._perform(task, self)
 

@@ -192,6 +192,25 @@ class Run(Injected):
         """Tell those who watch how it is going."""
         self._instant("task.progress", None, lambda: plain({"message": message, **details}, "The progress"))
 
+    def stream(self, text: str) -> None:
+        """Inside a step or a tool: send the next piece of text live, like a model's tokens. It is not stored."""
+        execution, step = self._execution, scope.get()[0]
+        if step is None or not step.begun:
+            raise UsageError("run.stream works inside a step or a tool, whose result then takes the text's place.")
+
+        def send() -> None:
+            if text and not execution.closed:
+                step.partial = step.partial or []
+                step.partial.append(text)
+                attempt = execution.history.steps[step.key].sequence
+                execution.writer.stream({"text": text, "offset": step.streamed, "attempt": attempt}, step.key)
+                step.streamed += len(text)
+
+        if threading.get_ident() == execution.host.thread:
+            send()
+        else:
+            execution.host.loop.call_soon_threadsafe(send)
+
     def artifact(self, content: Any, name: str | None = None) -> None:
         """Add something to the task beside its result. It stays even if the task fails or is cancelled."""
         made = content if isinstance(content, Artifact) else Artifact([Part.of(content)], "output", name)

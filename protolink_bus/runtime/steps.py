@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Step:
     """A step in flight."""
 
-    __slots__ = ("action", "attempt", "begun", "key", "parent", "partial", "pinned", "task", "waits")
+    __slots__ = ("action", "attempt", "begun", "key", "parent", "partial", "pinned", "streamed", "task", "waits")
 
     def __init__(self, key: str, parent: "Step | None", task: "asyncio.Task[Any] | None") -> None:
         self.key = key
@@ -35,6 +35,8 @@ class Step:
         """Its effect is under way and cannot be repeated, so its task must stay in memory."""
         self.begun = False
         self.partial: list[str] | None = None
+        self.streamed = 0
+        """How many characters of `partial` `run.stream` has sent."""
         self.action: RunAction
         self.attempt: str
 
