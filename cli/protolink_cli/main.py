@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 from protolink_cli.commands import COMMANDS
@@ -21,12 +22,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog=EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
-    args, extra = parser.parse_known_args(_options_last(list(sys.argv[1:] if argv is None else argv)))
-    if flags := [word.partition("=")[0] for word in extra if word.startswith("--")]:
-        args.parser.error(f"there is no option {flags[0]}")  # without its value, which may be a secret
-    if extra:
-        args.parser.error("too many arguments. Put text with spaces in quotes.")
+    parser.add_argument("-V", "--version", action="store_true", help="show the version and exit")
+    try:
+        args, extra = parser.parse_known_args(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:  # while a command loads, or reads stdin
+        return 130
+    if extra:  # not shown, as one may be a secret
+        args.parser.error("too many arguments, or an unknown option. Put text with spaces in quotes.")
     if args.version:
         from importlib.metadata import version
 
@@ -57,12 +59,15 @@ class _Parser(argparse.ArgumentParser):
             choices = self.add_subparsers(title="commands", metavar="COMMAND")
             for name in members:
                 choices.add_parser(name.split()[-1], command=name, help=COMMANDS[name], description=COMMANDS[name])
-            return super().parse_known_args(args, namespace)
+            return super().parse_known_args(_options_last(list(args)), namespace)
         module = import_module(f"protolink_cli.commands.{command.replace(' ', '.')}")
         module.configure(self)
         self.set_defaults(run=module.run)
         if self._subparsers:
             return super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in takewhile("--".__ne__, args)):
+            if flag.startswith("--") and " " not in flag and flag not in self._option_string_actions:
+                self.error(f"there is no option {flag}")  # before its value is mistaken for an argument, and quoted
         return self.parse_known_intermixed_args(args, namespace)  # as in `submit AGENT --session S PROMPT`
 
 
@@ -71,4 +76,4 @@ def _options_last(words: list[str]) -> list[str]:
     first = 0
     while first < len(words) and words[first].startswith("--") and words[first] not in ("--help", "--version"):
         first += 1 if "=" in words[first] or words[first] == "--json" else 2
-    return words[first:] + words[:first]
+    return words[first:] + words[:first] if first < len(words) else []

@@ -1,6 +1,5 @@
 """The options that commands share, and the types of their values."""
 
-import json
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -8,6 +7,7 @@ from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import msgspec
 import webencodings
 
 from protolink_bus import AgentClient, Settings
@@ -56,6 +56,8 @@ def describe_bus(settings: Settings) -> str:
 def text_or_stdin(text: str) -> str:
     if text != "-":
         return text
+    if sys.stdin is None:
+        raise ArgumentTypeError("stdin is closed")
     if len(data := sys.stdin.buffer.read(MAX_STDIN + 1)) > MAX_STDIN:
         raise ArgumentTypeError(f"stdin is longer than {MAX_STDIN >> 20} MiB")
     try:
@@ -68,12 +70,9 @@ def text_or_stdin(text: str) -> str:
 
 
 def json_value(text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is no JSON number")
-
     try:
-        return json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ArgumentTypeError(f'not JSON ({error}). Text needs double quotes, as in \'{{"a": "b"}}\'.') from None
 
 

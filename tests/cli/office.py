@@ -5,6 +5,7 @@ from pathlib import Path
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
 from protolink_bus.errors import OutcomeUnknownError
+from protolink_bus.flows import Parallel, Pipeline
 
 clerk = Agent("clerk", "Does sums.", version="2.7.1", policy=CapabilityPolicy({"write": "require_approval"}))
 
@@ -41,6 +42,8 @@ def delegation(tool, **args):
 
 thinker = Agent("thinker", llm=MockLLM([delegation("divide", a=6, b=3), lambda said: f"So: {said[-1].content[-3:]}"]))
 parrot = Agent("parrot", llm=MockLLM(lambda said: {"type": "final", "content": said[-1].content}))
+chorus = Pipeline(["thinker", Parallel(["parrot", "sleeper"])], name="chorus")
+sleeper = Agent("sleeper")
 manager, director, curious = Agent("manager"), Agent("director"), Agent("curious")
 
 
@@ -58,6 +61,13 @@ async def manage(task, run):
 @director.handler
 async def direct(task, run):
     return (await run.call("manager", task.prompt)).result
+
+
+@sleeper.handler
+async def nap(task, run):
+    run.progress("yawning")
+    await run.sleep(0.01)
+    return await run.step("count", len, task.prompt)
 
 
 @curious.handler

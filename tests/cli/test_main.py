@@ -46,9 +46,12 @@ def test_every_setting_is_a_flag_and_help_shows_no_secret(capsys, monkeypatch):
     [
         ("task list --pasword hunter2", "no option --pasword"),
         ("task list --pasword=hunter2", "no option --pasword"),
+        ("agents --pasword hunter2", "no option --pasword"),
+        ("task --token hunter2 lst", "invalid choice: 'lst'"),
         ("task submit a two words", "quotes"),
         ("task submit a --tool t --args {a:1}", "not JSON"),
         ("task submit a --tool t --args NaN", "not JSON"),
+        ("task submit a --tool t --args 1e999", "not JSON"),
         ("task submit a p --max-steps -1", "whole number"),
         ("task list --since yesterday", "a time is like"),
         ("task settle x", "--retry"),

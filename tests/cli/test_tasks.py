@@ -21,6 +21,12 @@ def test_the_answer_is_on_stdout_and_the_tree_on_stderr(office):
     assert "another agent or content" in office("task", "submit", "thinker", "--id", "sum", "Other", status=1).stderr
 
 
+def test_the_tree_tells_of_flows_steps_timers_and_budgets(office):
+    shown = office("task", "submit", "chorus", "Go", "--max-llm-calls", 3).stderr
+    for line in "step parallel / sleeper", "yawning", "waits until", "count gave 7", "3 of max_llm_calls=3 used":
+        assert line in shown
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_prompt_comes_from_stdin_as_editors_save_it(office, encoding):
     done = office("task", "submit", "parrot", "-", "-q", stdin="Grüße\r\naus Köln\r\n".encode(encoding))

@@ -41,6 +41,7 @@ class _Node:
     recorded: int = 0
     model_calls: int = 0
     actions: dict[str | None, str] = field(default_factory=dict)
+    steps: set[str | None] = field(default_factory=set)
     children: set[str | None] = field(default_factory=set)
 
 
@@ -88,6 +89,7 @@ class TreeView:
 
     def show(self, event: RunEvent) -> None:
         node = self._nodes.setdefault(event.task_id, _Node(event.agent_name, 0))
+        node.steps.add(event.step)
         family = event.type.partition(".")[0]
         if event.type == "task.status":
             self._status(node, event)
@@ -111,7 +113,8 @@ class TreeView:
             self._line(node.depth, "▸", node.agent, asked(parts), "")
         elif event.final:
             del self._nodes[event.task_id]
-            self._busy = {key: doing for key, doing in self._busy.items() if key[0] != event.task_id}
+            for step in node.steps:
+                self._busy.pop((event.task_id, step), None)
             took = duration((event.timestamp - (node.began or event.timestamp)).total_seconds())
             if state == "completed":
                 result = headline(node.result) if node.depth and node.result is not None else ""
@@ -210,8 +213,16 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
         return "!", f"{_VERDICTS[answer['verdict']]}{by}{f': {why}' if (why := answer.get('reason')) else ''}", "yellow"
     if event.type == "task.blocked":
         return "!", payload["reason"], "yellow"
-    if event.type.partition(".")[0] in ("budget", "workflow") or event.type in ("task.progress", "timer.started"):
-        facts = {key: value for key, value in payload.items() if key != "instant" and value is not None}
-        text = facts.get("message") or " ".join([event.type, *(f"{key}={brief(each)}" for key, each in facts.items())])
-        return ("·", str(text), "dim") if event.severity == "info" else ("!", str(text), "yellow")
+    if event.type in ("budget.warning", "budget.exceeded"):
+        return "!", f"budget: {payload['used']:g} of {payload['limit']}={payload['maximum']:g} used", "yellow"
+    if event.type == "task.progress":
+        return "·", payload["message"], "dim"
+    if event.type == "timer.started":
+        return "·", f"waits until {datetime.fromisoformat(payload['due']).astimezone():%Y-%m-%d %H:%M:%S}", "dim"
+    if event.type == "workflow.node.started":
+        return "·", f"step {' / '.join(map(str, payload['path']))}", "dim"
+    if event.type == "workflow.node.retrying":
+        return "!", f"attempt {payload['attempt']} of {payload['name']} failed: {payload['error']}", "yellow"
+    if event.type == "workflow.routed":
+        return "·", f"takes the route {payload['route_key']}", "dim"
     return None
