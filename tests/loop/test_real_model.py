@@ -54,3 +54,12 @@ class City(BaseModel):
 async def test_a_typed_answer(client, serve, model, api):  # noqa: F811
     await serve(Agent("a", llm=model(api), output=City, **PLAIN))
     assert (await client.ask("a", "Name the capital of France.")).keys() == {"city", "is_capital"}
+
+
+async def test_a_conversation_outgrows_the_window_and_goes_on(client, serve, model):  # noqa: F811
+    llm = model("ollama", context_window=1024, params={"max_tokens": 200})
+    await serve(Agent("a", llm=llm, **PLAIN))
+    for number in range(5):
+        notes = " ".join(f"Shelf {number}-{n} holds {n * 37} jars." for n in range(22))
+        await client.ask("a", f"{notes}\nWhat is the capital of France?", **session())
+    assert any(turn.summary for turn in await client.export_conversation("a", "s"))
