@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.ids import child_id, root_of
+from protolink_bus.data.ids import MAX_NAME, child_id, root_of
 from protolink_bus.data.values import as_text
 from protolink_bus.mesh.history import ANSWERS, REQUESTS, RESULTS, History
 
@@ -132,7 +132,7 @@ class _Trace:
             attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": payload["name"]}
         else:
             name = f"step {payload['name']}"
-        parent_id, end = self._around(key).span_id, self._task.end
+        parent_id, end, name = self._around(key).span_id, self._task.end, name[:MAX_NAME]
         return Span(self._trace_id, span_id, parent_id, name, kind, event.timestamp, end, self._common | attributes)
 
     def _end(self, span: Span, event: RunEvent) -> None:

@@ -238,3 +238,26 @@ def test_any_value_anywhere_is_accepted_for_good_or_refused_with_a_reason(data):
     if blueprint:
         find_warnings(Wiring(blueprint)), footprint(blueprint)
         assert validate_blueprint(blueprint.to_json()).to_json() == blueprint.to_json()
+
+
+def test_schemas_past_their_limit_are_refused_before_they_are_checked():
+    def tools(count):
+        schemas = ({"properties": {f"{i}-{k}": {} for k in range(1500)}, "type": 7} for i in range(count))
+        return document(*(node(f"t{i}", "tool", input_schema=schema) for i, schema in enumerate(schemas)))
+
+    assert list(problems(tools(1))) == ["nodes[0].config.input_schema"]
+    assert "10,514 parts" in problems(tools(7))["nodes"].message
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "field"),
+    [
+        ("module", {"implementation": "sqlite", "table_name": "a b"}, "table_name"),
+        ("module", {"namespace": "x" * 200}, "namespace"),
+        ("module", {"module_type": "run_store", "table_prefix": "a;b"}, "table_prefix"),
+        ("module", {"module_type": "policy", "rules": {"files*": "deny"}}, "rules"),
+        ("llm", {"provider": "ollama", "headers": {"X-Team": "a\nb"}}, "headers"),
+    ],
+)
+def test_what_the_runtime_would_refuse_is_an_error_here(kind, config, field):
+    assert list(problems(document(node("x", kind, **config)))) == [f"nodes[0].config.{field}"]

@@ -14,6 +14,8 @@ MAX_DEPTH = 16
 MAX_TEXT = 200_000
 MAX_LIST = 5_000
 MAX_KEYS = 2_000
+MAX_SCHEMA_PARTS = 10_000
+"""In all tools' schemas together. Checking one is slow, and the editor validates after every edit."""
 TOO_BIG = "a blueprint may have 1 MiB of JSON at most"
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _UNWRITABLE = re.compile("[\x00\ud800-\udfff]")
@@ -30,6 +32,18 @@ def breaches(document: dict[str, Any]) -> Iterator[tuple[Location, str]]:
         yield breach
     if clean and len(json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()) > MAX_BYTES:
         yield (), TOO_BIG
+    elif clean and isinstance(nodes := document.get("nodes"), list):
+        configs = (node["config"] for node in nodes if isinstance(node, dict) and isinstance(node.get("config"), dict))
+        parts = sum(_parts(config.get(key)) for config in configs for key in ("input_schema", "output_schema"))
+        if parts > MAX_SCHEMA_PARTS:
+            yield ("nodes",), f"the tools' schemas have {parts:,} parts together, and the limit is {MAX_SCHEMA_PARTS:,}"
+
+
+def _parts(schema: Any) -> int:
+    """How many subschemas it has at most: its objects and booleans."""
+    if isinstance(schema, list):
+        return sum(map(_parts, schema))
+    return 1 + sum(map(_parts, schema.values())) if isinstance(schema, dict) else isinstance(schema, bool)
 
 
 def _walk(value: Any, at: Location) -> Iterator[tuple[Location, str]]:
