@@ -17,7 +17,7 @@ from protolink_bus.tools.tool import Tool
 
 MAX_FILE_BYTES = 10_000_000
 MAX_WRITE_CHARS = 1_000_000
-MAX_READ_CHARS = 100_000
+MAX_READ_CHARS = 90_000  # with its notes, a page must fit what a model is shown of one result
 MAX_ENTRIES = 2_000
 MAX_MATCHES = 200
 MAX_MATCH_CHARS = 300

@@ -170,8 +170,8 @@ async def test_an_interrupted_write_is_settled_only_if_the_file_holds_its_text(u
 async def test_long_results_say_that_they_were_cut(use, root):
     (root / "long").write_text(("x" * 1000 + "\n") * 250)
     first = await use("read_file", path="long")
-    assert first.endswith("[The file has 250 lines. Read on with start_line=100.]")
-    assert (await use("read_file", path="long", start_line=100)).startswith("100\tx")
+    assert first.endswith("[The file has 250 lines. Read on with start_line=90.]")
+    assert (await use("read_file", path="long", start_line=90)).startswith("90\tx")
     found = await use("search_in_files", pattern="xx")
     assert (len(found["matches"]), found["truncated"]) == (200, True)
     os.truncate(root / "long", 10_000_001)
