@@ -37,12 +37,15 @@ async def end(execution: "Execution", ending: dict[str, Any]) -> None:
     try:
         for hook in execution.before_end:
             await hook()
-        if ending["state"] is not TaskState.COMPLETED and (on_abort := execution.host.agent._on_abort):
-            done = (each.payload for each in execution.history.steps.values() if each.type == "action.completed")
-            await call_function(on_abort, execution.history.task_id, {each["name"]: each["result"] for each in done})
     except Exception as error:
         writer.emit("task.blocked", {"reason": f"It cannot end yet, and will be tried again: {Failure.of(error)}"})
         return await _release(execution, "blocked")
+    if ending["state"] is not TaskState.COMPLETED and (on_abort := execution.host.agent._on_abort):
+        done = (each.payload for each in execution.history.steps.values() if each.type == "action.completed")
+        try:
+            await call_function(on_abort, execution.history.task_id, {each["name"]: each["result"] for each in done})
+        except Exception as error:  # it must not keep a cancel from ending the task
+            log().error("on_abort failed", task=execution.history.task_id, exc_info=error)
     for artifact in ending.pop("artifacts", ()):
         writer.emit("task.artifact", {"artifact": artifact})
     writer.emit("task.status", ending, final=True)
