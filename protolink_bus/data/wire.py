@@ -1,15 +1,18 @@
 """The bodies of the messages on the bus, other than events, answers and cards."""
 
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.task import Task, TaskState
+
+Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+"""A message's sequence in its stream."""
 
 
 class Parent(Struct):
@@ -60,7 +63,7 @@ class Entry(Struct, tag_field="format", tag=1, omit_defaults=True):
     state: TaskState
     events: list[RunEvent]
     replica: str
-    holder: int = 0
+    holder: Seq = 0
     """The queue message that the task runs under; 0 while nobody runs it."""
     done: list[int] = []
     """Queue messages that have done their work, and must never start the task again."""
@@ -106,7 +109,7 @@ class Notice(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     """For a caller, the task's own. For a worker, that of the child which `step` waits for."""
     step: str | None = None
-    message: int | None = None
+    message: Seq | None = None
     """A queue message for the task that reached another replica."""
 
 

@@ -73,7 +73,7 @@ async def answering(agent: str, storage: Storage, mesh: Mesh) -> AsyncIterator[N
 
     stop = await mesh.bus.subscribe(_subject(mesh, agent), hear, group="workers")
     try:
-        await mesh.bus.bounds(mesh.subjects.storage_stream)  # a round trip, after which the server knows of us
+        await mesh.bus.confirm(_subject(mesh, agent))
         yield
     finally:
         stop()

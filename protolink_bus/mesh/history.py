@@ -134,6 +134,22 @@ class History:
         self.crashes = 0
 
 
+def check(entry: Entry, task_id: str) -> None:
+    """Raise `ValueError` unless the events are this task's and can be folded, so that readers may rely on them."""
+    trial = History(task_id, "")
+    try:
+        for event in entry.events:
+            trial.apply(event)
+            if event.task_id != task_id or event.timestamp.tzinfo is None:
+                raise ValueError("an event is another task's, or its time has no zone")
+            if event.sequence == 1 and trial.submission.task.id != task_id:
+                raise ValueError("the submission is another task's")
+            if event.final and not (event.type == "task.status" and trial.outcome().state.ended):
+                raise ValueError("a final event does not end its task")
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"an event's payload is malformed: {error!r}") from None
+
+
 def lineage(task: Task) -> tuple[str, ...]:
     """The ids from the root down to this task."""
     return (*task.context.ancestors, task.id) if task.context else (task.id,)

@@ -1,7 +1,8 @@
 """Reading tasks' journals. Only a task's owner writes to one: see `runtime.writer`."""
 
-import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated
 
 import msgspec
 
@@ -10,11 +11,15 @@ from protolink_bus.bus import Bus, Stored
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.wire import Entry
 from protolink_bus.errors import BusError
-from protolink_bus.mesh.history import History
+from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.subjects import Subjects, task_at, untoken
 
 _decode = msgspec.json.Decoder(Entry).decode
+
+
+class _Stamp(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(le=1000)]
 
 
 class Journals:
@@ -28,10 +33,13 @@ class Journals:
             return None
         data = message.data
         try:
-            return _decode(data := await self._objects.resolve(data))
+            entry = _decode(data := await self._objects.resolve(data))
+            check(entry, locate(message.subject)[0])
+            return entry
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            if (later := re.match(rb'\{"format":(\d{1,6}),', data)) and int(later[1]) > 1:
-                raise BusError(f"A journal has format {int(later[1])}, and this release reads 1. Upgrade.") from None
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
+                if (format := msgspec.json.decode(data, type=_Stamp).format) > 1:
+                    raise BusError(f"A journal has format {format}, and this release reads 1. Upgrade.") from None
             log().warning("skipped junk in a journal", subject=message.subject, cause=str(error))
             return None
 

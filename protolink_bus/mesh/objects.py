@@ -21,8 +21,8 @@ class Reference(msgspec.Struct):
     digest: str
 
 
-def _digest(data: bytes) -> str:
-    return f"SHA-256={urlsafe_b64encode(sha256(data).digest()).decode()}"
+def _named(digest: bytes) -> str:
+    return f"SHA-256={urlsafe_b64encode(digest).decode()}"
 
 
 def _reference(body: bytes) -> Reference:
@@ -55,7 +55,7 @@ class Objects:
         starts = range(0, len(data), size)
         for start in starts:
             seq = await self._bus.append(self._stream, self._chunks(name), data[start : start + size], seq)
-        digest = await asyncio.to_thread(_digest, data)
+        digest = _named((await asyncio.to_thread(sha256, data)).digest())
         info = {"name": name, "bucket": self._bucket, "nuid": name, "size": len(data), "chunks": len(starts)}
         await self._bus.append(self._stream, self._info(name), msgspec.json.encode({**info, "digest": digest}), 0)
         return msgspec.json.encode(Reference(name, digest))
@@ -65,10 +65,13 @@ class Objects:
         if not body.startswith(_MARK):
             return body
         reference = _reference(body)
-        data = b"".join([chunk.data async for chunk in self._bus.scan(self._stream, self._chunks(reference.name))])
-        if await asyncio.to_thread(_digest, data) != reference.digest:
-            raise msgspec.DecodeError(f"the object {reference.name} is missing or damaged")
-        return data
+        chunks, read = [], sha256()
+        async for chunk in self._bus.scan(self._stream, self._chunks(reference.name)):
+            chunks.append(chunk.data)
+            await asyncio.to_thread(read.update, chunk.data)
+            if _named(read.digest()) == reference.digest:  # whatever follows is junk
+                return b"".join(chunks)
+        raise msgspec.DecodeError(f"the object {reference.name} is missing or damaged")
 
     async def remove(self, body: bytes) -> None:
         """Remove the object that a body from `put` refers to."""

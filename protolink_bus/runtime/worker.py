@@ -118,6 +118,7 @@ class Worker:
             self._work = work
             await mesh.bus.subscribe(mesh.subjects.replica(self.id), self._on_notice)
             await mesh.cancels.follow(chores, self._on_cancel)
+            tidying = chores.start(self._tidy())  # before our first write, for which a full store has no room
             for station in self._stations:
                 await station.open()
                 stack.push_async_callback(station.stop_pulling)
@@ -126,7 +127,7 @@ class Worker:
             await mesh.registry.beat(self.id, heartbeat := Heartbeat(self.settings.lease, digests))
             await mesh.registry.follow(chores)
             chores.start(self._extend_leases())
-            self._upkeep = [chores.start(self._beat(heartbeat)), chores.start(self._tidy())]
+            self._upkeep = [chores.start(self._beat(heartbeat)), tidying]
             mesh.bus.on_reconnect.add(self._extend_now)
             for station in self._stations:
                 station.pull()
@@ -215,7 +216,9 @@ class Worker:
         while True:
             await asyncio.sleep(min(max(seconds / 4, 0.1), 60) if seconds else 60)
             cards = await self.mesh.registry.cards()
-            ours = {name for name, card in cards.items() if card.replicas[:1] == [self.id]}  # one replica is enough
+            # One replica is enough. In a full store none can say that it is up, and then all do it.
+            served = (cards[agent.name] for agent in self.agents if agent.name in cards)
+            ours = {card.name for card in served if card.replicas[:1] in ([], [self.id])}
             try:
                 await self.mesh.cancels.forget_expired()
                 if ours:

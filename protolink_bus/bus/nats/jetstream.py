@@ -68,6 +68,7 @@ class NatsBus(Bus):
         self._patience = settings.outage_timeout
         self._patient = self._replicated = False
         self._batched: set[str] = set()
+        self._no_batches_until = 0.0
 
     @classmethod
     async def connect(cls, settings: Settings, patient: bool) -> Self:
@@ -115,24 +116,28 @@ class NatsBus(Bus):
 
     async def ensure(self, streams: Sequence[Stream]) -> None:
         probe = f"STREAM.INFO.{streams[-1].name}"
-        if not self._link.client.discovered_servers:  # a lone server that does not answer will not do so later
+        if not self._link.clustered:  # a lone server that does not answer will not do so later
             reply = await self._link.request(f"$JS.API.{probe}", b"", timeout=2)
             if reply is None or ((error := _decode(reply.data).error) and error.err_code in NOT_ENABLED):
                 raise BusUnavailableError(f"The server at {self._link.shown_url} has no JetStream. Start it with -js.")
         config = (await self._api(probe, expect=(NO_STREAM,))).config
         if not config:
+            self._check_fence(self._link.clustered and self._settings.stream_replicas != 1)
             for stream in streams:
                 config = await self._create(stream)
         stored = re.search(r"format (\d+)", config.get("description", ""))
         if stored and int(stored[1]) > FORMAT:
             raise BusError(f"The store has format {stored[1]}, and this release reads {FORMAT}. Upgrade protolink-bus.")
         self._replicated = config["num_replicas"] > 1
-        if self._replicated and self._release < (2, 10, 27):
-            raise BusError(f"A cluster needs nats-server 2.10.27 or later: the fence of {self.version} does not hold.")
+        self._check_fence(self._replicated)
         if self._release >= (2, 11):
             self._batched |= {stream.name for stream in streams if not stream.work_queue}
         if self._patient:
             self._patience = math.inf
+
+    def _check_fence(self, replicated: bool) -> None:
+        if replicated and self._release < (2, 10, 27):
+            raise BusError(f"A cluster needs nats-server 2.10.27 or later: the fence of {self.version} does not hold.")
 
     async def _create(self, stream: Stream) -> dict[str, Any]:
         config: dict[str, Any] = {
@@ -258,7 +263,7 @@ class NatsBus(Bus):
     async def read(self, stream: str, subject: str, after: int = 0, limit: int = 256) -> list[Stored]:
         found: list[Stored] = []
         while len(found) < limit:
-            if limit > 1 and stream in self._batched:
+            if limit > 1 and stream in self._batched and time.monotonic() > self._no_batches_until:
                 complete = await self._batch(stream, subject, found[-1].seq if found else after, limit, found)
                 if len(found) == limit or (complete and not self._replicated):  # a replica may lag
                     break
@@ -281,6 +286,8 @@ class NatsBus(Bus):
                 return True
             if isinstance(reply, PermissionDeniedError):  # a careful operator grants no direct gets
                 self._batched.discard(stream)
+            elif reply is None and self._replicated:  # a silent replica gets its share until the others drop it
+                self._no_batches_until = time.monotonic() + 120
             if not complete.done():
                 complete.set_result(headers.get("Status") == "404" or headers.get("Nats-Num-Pending") == "0")
             return False

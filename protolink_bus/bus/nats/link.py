@@ -55,7 +55,8 @@ class Link:
             "connect_timeout": 1,
             "max_reconnect_attempts": -1,
             "reconnect_time_wait": 0.2,
-            "ping_interval": 5,
+            "ping_interval": 1,  # a silent server must be left for another well within a lease
+            "max_outstanding_pings": 3,
             "skip_subject_validation": True,  # every token is encoded before it gets here
             "error_cb": self._on_error,
             "reconnected_cb": self._on_reconnect,
@@ -78,6 +79,9 @@ class Link:
             hint = " Start one with `protolink-bus server`." if isinstance(self._last_error, ConnectionError) else ""
             raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
         self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
+        self.clustered = bool(self.client._server_info.get("cluster"))
+        if not self.clustered:  # there is no other to go to
+            self.client.options["max_outstanding_pings"] = 12
         self._inbox = self.client.new_inbox()
         await self.client.subscribe(f"{self._inbox}.>", cb=self._on_reply)
         self.background.start(self._send_mail())
@@ -154,7 +158,10 @@ class Link:
 
     async def _expire_requests(self) -> None:
         while True:
+            heard = self.client.stats["in_msgs"]
             await asyncio.sleep(0.25)
+            if heard != self.client.stats["in_msgs"]:  # it lives, though a ping may be stuck behind large messages
+                self.client._pings_outstanding = 0
             moment = time.monotonic()
             self._give_up(lambda _, due: due < moment, None)  # noqa: B023
 
