@@ -1,5 +1,6 @@
 """Users' values as JSON, and back as their annotated types."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,20 @@ from protolink_bus.errors import TooLargeError, UsageError
 
 MAX_BYTES = 100 * 2**20
 """The most that a task or one result may take as JSON. 64 MiB of binary data fits."""
+MAX_DEPTH = 200
+"""Of nested lists and objects. Much deeper, and a value could be written that its readers cannot decode."""
+
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_BRACKETS, _OTHERS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b"{}[]"))
+
+
+def too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    brackets = _STRINGS.sub(b"", data).translate(_BRACKETS, _OTHERS)
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)
 
 
 def _is_model(kind: object) -> bool:
@@ -46,6 +61,8 @@ def encode_checked(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be stored as JSON: {error}.") from None
     if len(data) > MAX_BYTES:
         raise TooLargeError(f"{what} takes {len(data) >> 20} MiB as JSON, and the limit is {MAX_BYTES >> 20} MiB.")
+    if too_deep(data):
+        raise TooLargeError(f"{what} is nested more than {MAX_DEPTH} deep.")
     return data
 
 

@@ -9,7 +9,7 @@ import msgspec
 from protolink_bus.bus import Backlog, Bus, Consumer, Delivery, Stored
 from protolink_bus.data.requests import Answer
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.values import encode, encode_checked
+from protolink_bus.data.values import encode, encode_checked, too_deep
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.mesh.objects import Objects
@@ -113,7 +113,7 @@ class Queues:
             valid = body.cancel == task_id and about == NONE
         else:
             valid = body.due is None or body.due.tzinfo is not None
-        if not valid or message.relayed or place(task_id) != f"{root}.{child}":
+        if not valid or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
             return None
         return Queued(untoken(agent), task_id, body, data, message.seq, message.time)
 

@@ -48,6 +48,9 @@ async def test_mistakes_are_named(client, serve):
         await client.get_task("* >")
     with pytest.raises(UsageError, match="cannot be stored as JSON"):
         await client.submit("echo", say(object()))
+    with pytest.raises(UsageError, match="nested more than 200 deep"):
+        await client.submit("echo", say(json.loads("[" * 300 + "]" * 300)))
+    assert await client.ask("echo", say('\\"[{' * 300)) == '\\"[{' * 300
     assert "text: Input should be a valid string" in (await client.send_task("echo", say(1))).error
     assert "Did you mean 'echo'" in (await client.send_task("echo", Task.create_tool_call("eco"))).error
     assert (await client.send_task("echo", "Hi")).state == "rejected"
