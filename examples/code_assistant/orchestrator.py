@@ -1,4 +1,4 @@
-"""The orchestrator has a model and no tools: it gets everything done by the other two."""
+"""The orchestrator has a model and no tools: it gets everything done by the agents that are up."""
 
 from code_assistant import scripted
 from code_assistant.models import model_for
@@ -13,14 +13,13 @@ You change code in a workspace that only the coder can reach. For each request:
    If one is denied, do not try it again unchanged. Never write a file that you have not seen whole.
 5. Read the file back to check it.
 6. Answer with a short report of what changed.
-A question about the code needs only steps 1, 2 and 6."""
+A question about the code needs only steps 1, 2 and 6. If other agents are listed, use them where they help."""
 
 orchestrator = Agent(
     "orchestrator",
     "Carries out requests to read and change code.",
     llm=model_for("orchestrator", offline=scripted.orchestrate),
     system_prompt=PROMPT,
-    delegates=["planner", "coder"],
     max_iterations=60,
     role="orchestrator",
 )
