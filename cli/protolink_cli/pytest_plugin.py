@@ -26,7 +26,8 @@ except ModuleNotFoundError:
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
     """An async test that uses one of these fixtures needs no marker and no configuration."""
     if collector.config.pluginmanager.hasplugin("asyncio") and inspect.iscoroutinefunction(obj):
-        marked = any(mark.name in ("asyncio", "anyio") for mark in getattr(obj, "pytestmark", ()))
+        marks = [*getattr(obj, "pytestmark", ()), *collector.iter_markers()]
+        marked = any(mark.name in ("asyncio", "anyio") for mark in marks)
         if not marked and {"mesh", "nats_mesh"} & inspect.signature(obj).parameters.keys():
             pytest.mark.asyncio(obj)
 
