@@ -171,6 +171,30 @@ channels:
     messages: &value
       body: { $ref: "#/components/messages/Value" }
       removed: { $ref: "#/components/messages/Nothing" }
+  agentValue:
+    address: $KV.PROTOLINK_STORAGE.agents.{agent}.{key}
+    description: An agent's conversations and lasting state. Only its workers need to know what the values hold.
+    x-stream: KV_PROTOLINK_STORAGE
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+      key: { $ref: "#/components/parameters/key" }
+    messages: *value
+  treeValue:
+    address: $KV.PROTOLINK_STORAGE.trees.{root}.{child}.{agent}.{key}
+    description: A task's state, which expires with its tree. The whole tree's has the child `all` and the agent `=`.
+    x-stream: KV_PROTOLINK_STORAGE
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
+      key: { $ref: "#/components/parameters/key" }
+    messages: *value
+  conversations:
+    address: protolink.v1.conversations.{agent}
+    description: A request to one worker of an agent that keeps its conversations off the bus. The reply is a `Response`.
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+    messages: { body: { $ref: "#/components/messages/Inquiry" } }
 
   chunk:
     address: $O.PROTOLINK_OBJECTS.C.{owner}.{id}
@@ -220,6 +244,7 @@ components:
     Charge: { payload: { $ref: "schemas/wire.json#/definitions/Charge" } }
     AgentCard: { payload: { $ref: "schemas/wire.json#/definitions/AgentCard" } }
     Heartbeat: { payload: { $ref: "schemas/wire.json#/definitions/Heartbeat" } }
+    Inquiry: { payload: { $ref: "schemas/wire.json#/definitions/Inquiry" } }
     Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
     Mark: { payload: { type: object, maxProperties: 0 } }
     ObjectInfo: { payload: { type: object, required: [name, bucket, nuid, size, chunks, digest] } }

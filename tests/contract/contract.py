@@ -45,11 +45,15 @@ def validate(value, schema):
     Draft7Validator(schema, registry=_registry).validate(value)
 
 
-def check(subject, data):
-    """Raises unless the message is in the contract. Gives its channel's name, and the events in it."""
+def channel_of(subject):
     names = [name for name, pattern in _PATTERNS.items() if pattern.fullmatch(subject)]
     assert len(names) == 1, f"{subject} fits these channels of asyncapi.yaml: {names}"
-    channel = CHANNELS[name := names[0]]
+    return names[0]
+
+
+def check(subject, data):
+    """Raises unless the message is in the contract. Gives its channel's name, and the events in it."""
+    channel = CHANNELS[name := channel_of(subject)]
     messages = [resolved(each) for each in channel["messages"].values()]
     fitting = [each for each in messages if each.get("x-empty", False) == (not data)]
     assert fitting, f"{subject} may not have the body {data[:100]}"

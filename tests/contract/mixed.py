@@ -11,6 +11,7 @@ import nats
 from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Task, Worker
 from protolink_bus.errors import ModelError, OutcomeUnknownError, ToolError, WaitTimeoutError
 from protolink_bus.flows import Parallel, Pipeline, Router, Step
+from protolink_bus.storage import MemoryStorage
 from tests.contract import contract
 from tests.nats_server import NatsServer
 
@@ -41,7 +42,7 @@ def clerk():
 
 
 def desk(first_step="greet"):
-    agent = Agent("desk", "Asks, waits and delegates.")
+    agent = Agent("desk", "Asks, waits and delegates.", storage=MemoryStorage())
 
     @agent.handler
     async def handle(task, run):
@@ -52,6 +53,8 @@ def desk(first_step="greet"):
                 await run.wait_for(run.ask("Anyone there?"), 0.5)
             return await run.step("shrug", str, "waited")
         if task.prompt == "delegate":
+            await run.state.task.set("begun", True)
+            await run.state.flow.set("begun", True)
             return (await run.call("clerk", save())).result
         return await run.ask("Which colour?")
 
@@ -131,6 +134,7 @@ async def run(url):
             assert (await client.wait(await client.retry(spent.id))).state == "completed"
             await client.storage("shop", ttl=60).put("carts/ann", b"[]")
             await client.storage("shop").delete("carts/ann")
+            assert await client.list_conversations("desk") == []
             parked = await client.send_task("desk", "ask")
         async with Worker(desk("renamed"), url=url):
             await client.reply(parked.id, "red", by="bob")

@@ -82,6 +82,7 @@ async def test_each_role_can_do_its_job(guarded, until, caplog):
     clerks = await guarded.worker("clerks", mixed.clerk())
     desks = await guarded.worker("desks", mixed.desk(), mixed.thinker())
     await mixed.submit_work(sam, ann)
+    assert await guarded.admin.list_conversations("desk") == []
     await desks.stop()
     await guarded.worker("desks", mixed.desk(), linger=30)  # a parent in memory is told of its child directly
     task = await sam.send_task("desk", "delegate")
