@@ -27,7 +27,11 @@ examples/node/node_modules: examples/node/package-lock.json
 	npm --prefix examples/node ci --no-audit --no-fund --loglevel=error
 	touch $@
 
-.PHONY: contract
+.PHONY: contract saved-store
+saved-store: .venv/.dev
+	scripts/nats-server .tools/nats-oldest bookworm
+	NATS_SERVER_BIN=.tools/nats-oldest/nats-server $(BIN)/python -m tests.operations.saved_store
+
 contract: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/python -m subjects.generate
 	$(BIN)/python -m tests.contract.mixed

@@ -92,7 +92,7 @@ async def test_each_role_can_do_its_job(guarded, until, caplog):
     assert await olga.queue_depth("clerk") == 0
     assert len(await olga.list_tasks()) > 10
     assert [each async for each in audit.consume("audit", follow=False)]
-    await gate.storage("a2a").put("push", b"1")
+    await gate.storage("a2a-push").put("push", b"1")
     assert await gate.ask("clerk", mixed.echo("hi")) == "hi"
     assert "denied" not in caplog.text and "ERROR" not in caplog.text
 
@@ -137,6 +137,15 @@ async def test_only_an_approver_decides_and_a_denial_is_reported_as_one(guarded)
     with pytest.raises(PermissionDeniedError):
         await (await guarded.client("gate")).submit("desk", "ask")
     await assert_still_undecided(guarded, request)
+
+
+async def test_a_submitter_cannot_use_an_approval_again_by_a_retry(guarded):
+    request, _, _ = await waiting_for_approval(guarded)
+    await guarded.admin.approve(request.id)
+    sam = await guarded.client("sam")
+    assert (await sam.wait(request.task_id, until_end=True)).result == "saved"
+    again = await sam.wait(await sam.retry(request.task_id, from_step="save", repeat_effects=True))
+    assert [each.kind for each in again.requests] == ["approval"]
 
 
 async def test_a_denied_subscription_is_reported_too(guarded):

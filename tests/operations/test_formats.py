@@ -19,7 +19,7 @@ async def test_a_store_of_a_later_format_is_refused(server):
     await link.request("$JS.API.STREAM.UPDATE.KV_PROTOLINK_REGISTRY", json.dumps(config).encode(), timeout=10)
     await link.close()
     for connection in AgentClient(server.url), Worker(mixed.clerk(), url=server.url):
-        with pytest.raises(BusError, match="format 2, and this release reads 1. Upgrade"):
+        with pytest.raises(BusError, match=r"format 2, and this release reads 1\. Upgrade"):
             await connection.__aenter__()
 
 
