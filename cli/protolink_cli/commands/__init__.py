@@ -22,6 +22,7 @@ COMMANDS = {
     "approvals approve": "let an action run",
     "approvals deny": "refuse an action",
     "events": "print the mesh's events as they happen",
+    "bridge": "open the agents to A2A clients, and bring A2A agents into the mesh",
     "telemetry": "export every task of the mesh as traces or to a run store, missing none",
     "blueprint": "check a Studio file, or turn it into Python",
     "blueprint validate": "list a blueprint's errors and warnings, and what it will use",

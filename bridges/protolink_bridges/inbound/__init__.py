@@ -1,0 +1,1 @@
+"""The mesh's agents, open to A2A clients."""

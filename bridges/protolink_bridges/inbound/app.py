@@ -1,0 +1,104 @@
+"""The web application: which pages may call it, the routes of each agent, and those of the bridge itself."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from email.utils import formatdate
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from protolink_bridges.a2a.errors import A2AError, Reason
+from protolink_bridges.a2a.protojson import encode
+from protolink_bridges.addresses import as_address
+from protolink_bridges.inbound.bindings import http, websocket
+from protolink_bridges.inbound.push import Push
+from protolink_bridges.inbound.service import Service
+
+_PROBES = ("/healthz", "/readyz")
+_PREFLIGHT = {
+    "Access-Control-Allow-Methods": "GET, POST, DELETE",
+    "Access-Control-Allow-Headers": "Authorization, Content-Type, X-API-Key, A2A-Version, A2A-Extensions",
+    "Access-Control-Max-Age": "600",
+}
+
+
+def build(
+    service: Service, push: Push, ready: Callable[[], bool], hosts: Collection[str], origins: Collection[str]
+) -> web.Application:
+    @lru_cache(64)
+    def known(host: str) -> bool:
+        """A web page can point a name of its own at this server, but not an address."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        return name in hosts or as_address(name) is not None
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if not known(host := request.headers.get("Host", "")) and request.path not in _PROBES:
+                raise A2AError(Reason.PERMISSION_DENIED, f"{host[:200]!r} is not among this bridge's allowed hosts.")
+            if (origin := request.headers.get("Origin")) is not None:
+                if origin not in origins and origin.partition("://")[2] != host:
+                    raise A2AError(Reason.PERMISSION_DENIED, f"{origin[:200]!r} is not among the allowed origins.")
+                if request.method == "OPTIONS":
+                    return web.Response(status=204, headers=_PREFLIGHT)
+            return await handler(request)
+        except web.HTTPNotFound:
+            return http.refuse(A2AError(Reason.METHOD_NOT_FOUND, "There is no such route. /agents lists the agents."))
+        except web.HTTPException:
+            raise
+        except Exception as error:
+            return http.refuse(service.refusal(error))
+
+    async def allow_origin(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["Vary"] = "Origin"
+        if request.headers.get("Origin") in origins:
+            response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
+
+    @lru_cache(4096)
+    def first_served(tag: str) -> str:
+        return formatdate(usegmt=True)
+
+    async def card(request: web.Request) -> web.Response:
+        service.limits.count_request(request.remote or "")
+        body = encode(service.directory.describe(await service.directory.find(request.match_info.get("agent"))))
+        tag = hashlib.sha256(body).hexdigest()[:32]
+        headers = {"Cache-Control": "max-age=60", "ETag": f'"{tag}"', "Last-Modified": first_served(tag)}
+        if any(each.value in (tag, "*") for each in request.if_none_match or ()):
+            return web.Response(status=304, headers=headers)
+        return web.Response(body=body, content_type=http.JSON, headers=headers)
+
+    async def agents(request: web.Request) -> web.Response:
+        service.limits.count_request((await http.identify(service, request)).id)
+        return web.Response(body=encode({"agents": await service.directory.listing()}), content_type=http.JSON)
+
+    async def probe(request: web.Request) -> web.Response:
+        fine = request.path == "/healthz" or ready()
+        return web.Response(text="ok\n" if fine else "the bus is not connected\n", status=200 if fine else 503)
+
+    async def metrics(request: web.Request) -> web.Response:
+        await http.identify(service, request)
+        families = {
+            "requests_total counter": {f'{{method="{name}"}}': count for name, count in service.requests.items()},
+            "errors_total counter": {f'{{reason="{name}"}}': count for name, count in service.errors.items()},
+            "pushes_total counter": {'{outcome="delivered"}': push.delivered, '{outcome="failed"}': push.failed},
+            "open_streams gauge": {"": service.limits.streams.total()},
+        }
+        lines = []
+        for family, samples in families.items():
+            lines.append(f"# TYPE protolink_bridge_{family}\n")
+            lines += [f"protolink_bridge_{family.split()[0]}{labels} {value}\n" for labels, value in samples.items()]
+        return web.Response(text="".join(lines))
+
+    app = web.Application(middlewares=[guard], client_max_size=service.max_body)
+    if origins:
+        app.on_response_prepare.append(allow_origin)
+    app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *(web.get(at, probe) for at in _PROBES)])
+    for prefix in "/agents/{agent:[^/]+}", "":
+        app.add_routes([*http.routes(service, prefix), *websocket.routes(service, prefix)])
+        app.router.add_get(f"{prefix}/.well-known/agent-card.json", card)
+    return app

@@ -1,0 +1,1 @@
+"""Each binding turns its wire format into a call of `Service.perform`, and the outcome back."""

@@ -1,0 +1,147 @@
+"""The server: its options, and the order in which its parts start and stop."""
+
+import asyncio
+import importlib
+import socket
+import ssl
+from collections.abc import Collection, Mapping
+from contextlib import AsyncExitStack
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from protolink_bridges.addresses import as_address, is_loopback, with_port
+from protolink_bridges.inbound import app
+from protolink_bridges.inbound.auth import JWT, Authenticator
+from protolink_bridges.inbound.cards import Directory
+from protolink_bridges.inbound.limits import Limits
+from protolink_bridges.inbound.operations import Operations
+from protolink_bridges.inbound.push import Push
+from protolink_bridges.inbound.service import Service
+from protolink_bus import AgentClient
+from protolink_bus.errors import MissingExtraError, UsageError
+
+RATE_OFF_LOOPBACK = 100.0
+
+
+class Bridge:
+    """Opens agents to A2A clients for as long as its `async with` lasts. Workers run them, here or anywhere.
+
+    `agents` are names, agents or flows; with none, it is every agent of the mesh that has not opted out. Each is under
+    `/agents/NAME`, and `root`, or a sole one of `agents`, is at `/` too. docs/a2a.md explains the other options.
+    The remaining keyword arguments, such as `url` and `namespace`, are the bus's `Settings`.
+    """
+
+    address: str
+    """The base of the URLs in the cards."""
+
+    def __init__(
+        self,
+        *agents: Any,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        root: str | None = None,
+        public_url: str | None = None,
+        grpc_port: int | None = None,
+        legacy: bool = True,
+        jwt: JWT | None = None,
+        api_keys: Mapping[str, str] | None = None,
+        approvers: Collection[str] = (),
+        certificate: str | None = None,
+        private_key: str | None = None,
+        allowed_hosts: Collection[str] = (),
+        allowed_origins: Collection[str] = (),
+        allowed_webhooks: Collection[str] = (),
+        max_body: int = 16 * 2**20,
+        max_streams: int = 2500,
+        rate: float | None = None,
+        **settings: Any,
+    ) -> None:
+        if any(isinstance(each, str) for each in (approvers, allowed_hosts, allowed_origins, allowed_webhooks)):
+            raise UsageError("approvers and the allowed hosts, origins and webhooks are lists, not single strings.")
+        if bool(certificate) != bool(private_key):
+            raise UsageError("TLS needs both a certificate and its private key.")
+        if max_body < 1 or max_streams < 1 or not (rate or 0) >= 0:
+            raise UsageError("The limits on bodies and streams must be above 0, and the rate 0 (none) or more.")
+        if not (0 <= port < 2**16 and 0 <= (grpc_port or 0) < 2**16):
+            raise UsageError("A port is a number from 0 to 65535.")
+        public = urlsplit(public_url or "")
+        if public_url and not (public.scheme in ("http", "https") and public.hostname):
+            raise UsageError(f"The public URL must begin with http:// or https://, and {public_url!r} does not.")
+        wildcard = not host or getattr(as_address(host), "is_unspecified", False)
+        self._name = public.hostname or (socket.gethostname() if wildcard else host)
+        self._hosts = {each.lower() for each in ("localhost", host, self._name, *allowed_hosts)}
+        self._auth = Authenticator(jwt, api_keys or {}, approvers)
+        # Another name for a server on loopback means a proxy, which brings in callers from elsewhere.
+        outside = [each for each in (host, *sorted(self._hosts)) if not is_loopback(each)]
+        if outside and not self._auth.required:
+            raise UsageError(f"{outside[0]!r} is not loopback, so the bridge needs authentication: JWT or API keys.")
+        self._limits = Limits(RATE_OFF_LOOPBACK * bool(outside) if rate is None else rate, max_streams)
+        self._only = [getattr(each, "name", each) for each in agents]
+        self._root = root or (self._only[0] if len(self._only) == 1 else None)
+        self._only += [root] if root and self._only else []
+        self._origins = {each.rstrip("/").lower() for each in allowed_origins}
+        self._tls = (str(certificate), str(private_key)) if certificate else None
+        self._public_url, self._legacy, self._webhooks, self._max_body = public_url, legacy, allowed_webhooks, max_body
+        self._client = AgentClient(**settings)
+        self.host, self.port, self.grpc_port = host, port, grpc_port
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            tls, listener = self._tls_context(), stack.enter_context(self._listen())
+            self.port = listener.getsockname()[1]
+            own = f"{'https' if tls else 'http'}://{with_port(self._name, self.port)}"
+            self.address = (self._public_url or own).rstrip("/")
+            if self._auth.required:
+                await asyncio.to_thread(importlib.import_module, "jwt")
+            client = await stack.enter_async_context(self._client)
+            directory = Directory(client, self.address, self._only, self._root, self._auth, self._legacy)
+            push = Push(client, self._webhooks)
+            await stack.enter_async_context(push.running())
+            operations = Operations(client, directory, push)
+            service = Service(operations, directory, self._auth, self._limits, self._legacy, self._max_body)
+            if self.grpc_port is not None:
+                grpc = await asyncio.to_thread(_import_grpc)
+                self.grpc_port = await stack.enter_async_context(
+                    grpc.serve(service, self.host, self.grpc_port, self._tls)
+                )
+                directory.grpc_address = with_port(self._name, self.grpc_port or 0)
+            application = app.build(service, push, lambda: client.connected, self._hosts, self._origins)
+            # Tasks live on the bus, so a request that is cut, by its client or by a stop, loses nothing.
+            runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.25)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener, ssl_context=tls, backlog=2048).start()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def _listen(self) -> socket.socket:
+        try:
+            return socket.create_server(
+                (self.host, self.port), family=socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            )
+        except OSError as error:
+            raise UsageError(f"The bridge cannot listen on {with_port(self.host, self.port)}: {error}.") from None
+
+    def _tls_context(self) -> ssl.SSLContext | None:
+        if not self._tls:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(*self._tls)
+        except OSError as error:
+            raise UsageError(f"{' and '.join(self._tls)} are not a PEM certificate and its key: {error}.") from None
+        return context
+
+
+def _import_grpc() -> Any:
+    try:
+        return importlib.import_module("protolink_bridges.inbound.bindings.grpc")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("grpc", "google"):
+            raise
+        raise MissingExtraError("A2A over gRPC", "grpc") from None

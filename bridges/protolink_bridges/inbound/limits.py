@@ -1,0 +1,42 @@
+"""What one caller may take of a bridge."""
+
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from protolink_bridges.a2a.errors import A2AError, Reason
+
+_BURST_SECONDS = 2
+
+
+class Limits:
+    def __init__(self, rate: float, max_streams: int) -> None:
+        self._rate, self._max_streams = rate, max_streams
+        self._burst = max(1, rate * _BURST_SECONDS)
+        self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()
+        self.streams: Counter[str] = Counter()
+
+    def count_request(self, who: str) -> None:
+        if not self._rate:
+            return
+        now, buckets = time.monotonic(), self._buckets
+        while buckets and (now - next(iter(buckets.values()))[1]) * self._rate > self._burst:  # full again
+            buckets.popitem(last=False)
+        left, since = buckets.pop(who, (self._burst, now))
+        left = min(self._burst, left + (now - since) * self._rate)
+        buckets[who] = (left - (left >= 1), now)
+        if left < 1:
+            raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._rate:g} requests a second.")
+
+    @contextmanager
+    def stream(self, who: str) -> Iterator[None]:
+        if self.streams[who] >= self._max_streams:
+            raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._max_streams} open streams for each caller.")
+        self.streams[who] += 1
+        try:
+            yield
+        finally:
+            self.streams[who] -= 1
+            if not self.streams[who]:
+                del self.streams[who]

@@ -1,0 +1,1 @@
+"""A2A agents from elsewhere, as members of the mesh."""

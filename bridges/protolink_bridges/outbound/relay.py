@@ -1,0 +1,228 @@
+"""One task of the mesh, carried out by a remote agent.
+
+Each turn is two steps. The send is not idempotent, and ends as soon as the remote task's id is known. Following that
+task is idempotent, so after a crash it attaches again.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from itertools import groupby
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from protolink_bridges.a2a import protojson
+from protolink_bridges.a2a import types as a2a
+from protolink_bridges.a2a.parts import from_a2a, text_of, to_a2a
+from protolink_bridges.outbound.peer import NoAnswerError, Peer, RemoteError
+from protolink_bus import Artifact, Part, Run, Task
+from protolink_bus.errors import OutcomeUnknownError, RejectedError
+
+SEND = "a2a.send"
+PATIENCE = 3600
+"""Seconds for which a remote agent may be out of reach before its task fails here."""
+_CONTEXT = "a2a.context"
+_LONGEST_PAUSE = 5.0
+
+Updates = AsyncGenerator[a2a.Update, None]
+Sends = WeakValueDictionary[str, asyncio.Task[a2a.Update]]
+
+
+class Relay:
+    def __init__(self, peer: Peer, run: Run, sending: Sends) -> None:
+        self._peer, self._run, self._sending = peer, run, sending
+        self._open: Updates | None = None
+        """The rest of the stream that answered the send."""
+        self._first: a2a.Update | None = None
+        self._answered: a2a.Status | None = None
+        """The question that we have answered, which a snapshot may still show."""
+
+    async def perform(self, task: Task) -> Task:
+        run, in_conversation = self._run, self._run.context.session_id is not None
+        context_id = await run.state.conversation.get(_CONTEXT, "") if in_conversation else ""
+        parts, task_id = task.messages[-1].parts, ""
+        try:
+            while True:
+                message = a2a.Message(str(run.uuid()), "ROLE_USER", list(map(_outgoing, parts)), context_id, task_id)
+                sent, refusal = await self._deliver(message)
+                remote = sent.task and await run.step("a2a.follow", self._follow, sent.task.id, idempotent=True)
+                if (latest := remote or sent.message) and latest.context_id != context_id:
+                    context_id = latest.context_id
+                    if in_conversation:
+                        await run.state.conversation.set(_CONTEXT, context_id)
+                if not remote:
+                    return Task(artifacts=[Artifact(_incoming(sent.message.parts if sent.message else []))])
+                if not remote.status.state.interrupted:
+                    return _outcome(remote)
+                answer = await run.ask(refusal + (_wording(remote.status) or "The remote agent needs input."))
+                parts, task_id, self._answered = [Part.of(answer)], remote.id, remote.status
+        finally:
+            if self._open and not self._open.ag_running:  # type: ignore[attr-defined]
+                await self._open.aclose()
+
+    async def _deliver(self, message: a2a.Message) -> tuple[a2a.Update, str]:
+        """An answer that the remote agent refuses does not fail the task: we look at it again, and say why."""
+        try:
+            result = await self._run.step(SEND, self._send, message)
+        except RemoteError as error:
+            if not message.task_id:
+                raise
+            self._answered = self._open = None
+            return _settled(message.task_id), f"{error}\n\n"
+        return _settled(result), ""
+
+    async def _send(self, message: a2a.Message) -> Any:
+        # A cancel may come before the remote id does. Whoever passes it on finds the send here, and waits for the id.
+        id = self._run.task_id
+        self._sending[id] = sending = asyncio.create_task(self._first_update(message))
+        try:
+            first = await asyncio.shield(sending)
+        except NoAnswerError as error:
+            raise (OutcomeUnknownError(str(error)) if error.sent else error) from None
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(30, sending.cancel)  # which also keeps it in `_sending` so long
+            raise
+        return task_id_of(first) or {"message": first.message}
+
+    async def _first_update(self, message: a2a.Message) -> a2a.Update:
+        if self._peer.streams:
+            self._open = self._peer.stream("SendStreamingMessage", message=message)
+            first = await anext(self._open, a2a.Update())
+        else:
+            first = await self._peer.call("SendMessage", message=message, configuration={"returnImmediately": True})
+        if not (first.message or task_id_of(first)):
+            raise NoAnswerError("The remote agent answered with neither a task nor a message.")
+        self._first = first if self._open else None
+        return first
+
+    async def _follow(self, id: str) -> a2a.Task:
+        """The remote task, once it has ended or asks something."""
+        mirror, pause, heard = _Mirror(id, self._run), 0.05, time.monotonic()
+        while True:
+            try:
+                async with aclosing(self._updates(id)) as updates:
+                    async for update in updates:
+                        heard = time.monotonic()
+                        mirror.apply(update)
+                        status = mirror.task.status
+                        asks = status.state.interrupted and (update.status_update or status != self._answered)
+                        if status.state.ended or asks:
+                            return await self._complete(mirror)
+            except NoAnswerError:
+                if time.monotonic() - heard > PATIENCE:
+                    raise
+            await asyncio.sleep(pause)  # a stream that ends any earlier was cut
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+    async def _updates(self, id: str) -> Updates:
+        stream, self._open = self._open, None
+        if stream and self._first:
+            async with aclosing(stream):
+                yield self._first
+                async for update in stream:
+                    yield update
+            return
+        yield await self._peer.call("GetTask", id=id)
+        if self._peer.streams:
+            with suppress(RemoteError):  # such as that it has just ended; the next round tells
+                async with aclosing(self._peer.stream("SubscribeToTask", id=id)) as stream:
+                    async for update in stream:
+                        yield update
+
+    async def _complete(self, mirror: "_Mirror") -> a2a.Task:
+        """A stream that began without a snapshot may lack the artifacts of earlier turns."""
+        task = mirror.task if mirror.whole else (await self._peer.call("GetTask", id=mirror.task.id)).task
+        assert task
+        task.history = [each for each in task.history if each.role == "ROLE_AGENT"][-1:]
+        for artifact in task.artifacts:
+            artifact.parts = _joined(artifact.parts)
+        return task
+
+
+class _Mirror:
+    """The remote task as its updates build it. Its text goes on live, as far as it only grows."""
+
+    def __init__(self, id: str, run: Run) -> None:
+        self.task, self.whole, self._run = a2a.Task(id, a2a.Status(a2a.State.UNSPECIFIED)), False, run
+        self._streaming: str | None = None
+        self._streamed: list[str] = []
+        self._in_step = True
+
+    def apply(self, update: a2a.Update) -> None:
+        if update.task:
+            self.task, self.whole = update.task, True
+            for artifact in update.task.artifacts:
+                self._pass_on(artifact, append=False)
+        elif change := update.status_update:
+            self.task.status, self.task.context_id = change.status, change.context_id
+        elif chunk := update.artifact_update:
+            artifacts, id = self.task.artifacts, chunk.artifact.artifact_id
+            known = next((each for each in reversed(artifacts) if each.artifact_id == id), None)
+            if known is None:
+                artifacts.append(chunk.artifact)
+            elif chunk.append:
+                known.parts += chunk.artifact.parts
+            else:
+                artifacts[artifacts.index(known)] = chunk.artifact
+            self._pass_on(chunk.artifact, chunk.append)
+
+    def _pass_on(self, artifact: a2a.Artifact, append: bool) -> None:
+        if not (text := text_of(artifact.parts)) or self._streaming not in (None, artifact.artifact_id):
+            return
+        self._streaming = artifact.artifact_id
+        if not append:
+            self._in_step = text.startswith(before := "".join(self._streamed))
+            text = text[len(before) :]
+        if self._in_step:
+            self._streamed.append(text)
+            self._run.stream(text)
+
+
+def task_id_of(update: a2a.Update) -> str | None:
+    event = update.status_update or update.artifact_update
+    return update.task.id if update.task else event.task_id if event else None
+
+
+def _settled(result: Any) -> a2a.Update:
+    """The result of a send: the remote task's id, which a person may also give to settle it, or a direct answer."""
+    if isinstance(result, str):
+        return a2a.Update(a2a.Task(result, a2a.Status(a2a.State.UNSPECIFIED)))
+    if not (isinstance(result, dict) and "message" in result):
+        raise RemoteError("To settle a send with a result, give the id of the remote task as text.")
+    return msgspec.convert(result, a2a.Update)
+
+
+def _outcome(remote: a2a.Task) -> Task:
+    state, said = remote.status.state, remote.status.message or next(iter(remote.history), None)
+    if state is not a2a.State.COMPLETED:
+        kind = RejectedError if state is a2a.State.REJECTED else RemoteError
+        raise kind(f"The remote task is {state.name.lower()}. {_wording(remote.status)[:2000]}".strip())
+    made = [Artifact(_incoming(each.parts), name=each.name, metadata=each.metadata) for each in remote.artifacts]
+    return Task(artifacts=made or ([Artifact(_incoming(said.parts))] if said else []))
+
+
+def _outgoing(part: Part) -> a2a.Part:
+    """A part's metadata is the mesh's own, such as who the user is, and stays here."""
+    return msgspec.structs.replace(to_a2a(part), metadata={})
+
+
+def _incoming(parts: list[a2a.Part]) -> list[Part]:
+    return list(map(from_a2a, _joined(parts)))
+
+
+def _joined(parts: list[a2a.Part]) -> list[a2a.Part]:
+    """Chunks of text, each a part of its own on the wire, as one text again."""
+    joined: list[a2a.Part] = []
+    for is_text, group in groupby(parts, lambda part: part.text is not None):
+        run = list(group)
+        joined += [msgspec.structs.replace(run[0], text=text_of(run))] if is_text else run
+    return joined
+
+
+def _wording(status: a2a.Status) -> str:
+    parts = status.message.parts if status.message else []
+    shown = (part.text if part.data is msgspec.UNSET else protojson.encode(part.data).decode() for part in parts)
+    return "\n\n".join(filter(None, shown))

@@ -1,0 +1,164 @@
+import asyncio
+import contextlib
+
+import aiohttp
+import pytest
+
+from protolink_bus import Agent
+from tests.bridge import crew
+from tests.bridge.calling import Caller, Refused, Screen, message, state
+from tests.bridge.crew import STORY, GatedLLM
+
+HALF = STORY[: len(STORY) // 2]
+
+
+def halfway(screen):
+    return screen.result == HALF
+
+
+async def test_tokens_arrive_before_the_model_has_finished(expose):
+    call = await expose(Agent("teller", llm=(llm := GatedLLM())))
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates, halfway)
+        assert screen.states == ["submitted", "working"]
+        llm.gate.set()
+        rest = [each async for each in updates]
+    chunks = [each["artifactUpdate"] for each in rest[:-1]]
+    assert all(each["append"] for each in chunks) and chunks[-1]["lastChunk"]
+    for update in rest:
+        screen.show(update)
+    assert (screen.result, screen.states[-1]) == (STORY, "completed")
+
+
+async def test_a_client_resumes_through_another_bridge_after_a_kill(serve, bridge_process, bridge, http):
+    await serve(Agent("teller", llm=(llm := GatedLLM())))
+    doomed = await asyncio.to_thread(bridge_process, "--agent", "teller")
+    async with Caller(http, doomed.url).stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates, halfway)
+        doomed.kill()
+        with contextlib.suppress(aiohttp.ClientError):
+            await screen.follow(updates)
+    assert screen.states[-1] == "working"
+    async with Caller(http, (await bridge("teller")).address).stream("SubscribeToTask", id=screen.id) as updates:
+        screen.show(await anext(updates))
+        llm.gate.set()
+        async for update in updates:
+            screen.show(update)
+            assert STORY.startswith(screen.result)
+    assert (screen.result, screen.states[-1], len(llm.calls)) == (STORY, "completed", 1)
+
+
+async def test_other_text_from_a_resumed_model_replaces_what_was_streamed(serve, bridge, http):
+    first = await serve(Agent("teller", llm=GatedLLM()))
+    call = Caller(http, (await bridge("teller")).address)
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates, halfway)
+        await first.stop()
+        (llm := GatedLLM("Another tale.")).gate.set()
+        await serve(Agent("teller", llm=llm))
+        assert (await screen.follow(updates)).artifacts == {"result": "Another tale."}
+
+
+async def test_a_disconnect_never_cancels_but_a_cancel_keeps_the_partial_text(expose, until, http):
+    call = await expose(Agent("teller", llm=GatedLLM()))
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates, halfway)
+
+    async def closed():
+        return "open_streams 0" in await (await http.get(f"{call.bridge.address}/metrics")).text()
+
+    await until(closed)
+    async with call.stream("SubscribeToTask", id=screen.id) as updates:
+        late = await Screen().follow(updates, lambda screen: screen.states)
+        assert late.states == ["working"]
+        await call("CancelTask", id=screen.id)
+        await late.follow(updates)
+    assert (late.result, late.states[-1]) == (HALF, "canceled")
+    with pytest.raises(Refused, match="UNSUPPORTED_OPERATION"):
+        async with call.stream("SubscribeToTask", id=screen.id):
+            pass
+
+
+async def test_a_send_stream_ends_at_a_childs_request_and_a_subscription_goes_on(expose, client):
+    call = await expose(*crew.office()[:2])
+    async with call.stream("SendStreamingMessage", message=message("70")) as updates:
+        sent = await Screen().follow(updates)
+    assert sent.states == ["submitted", "working", "input_required"]
+    async with call.stream("SubscribeToTask", id=sent.id) as updates:
+        screen = await Screen().follow(updates, lambda screen: screen.states)
+        await client.approve(sent.id)
+        await screen.follow(updates)
+    assert (screen.states[0], screen.states[-1], screen.result) == ("input_required", "completed", "paid")
+
+
+async def test_artifacts_and_progress_come_once_however_late_one_joins(expose):
+    agent, gate = Agent("maker"), asyncio.Event()
+
+    @agent.handler
+    async def make(task, run):
+        run.artifact("early", "one")
+        await run.step("pause", gate.wait)
+        run.progress("Nearly there.")
+        run.artifact("late", "two")
+        return "done"
+
+    call = await expose(agent)
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        first = await Screen().follow(updates, lambda screen: screen.artifacts)
+        async with call.stream("SubscribeToTask", id=first.id) as more:
+            snapshot = (await anext(more))["task"]
+            gate.set()
+            rest = [each async for each in more]
+        assert [each async for each in updates] == rest
+    assert [each["name"] for each in snapshot["artifacts"]] == ["one"]
+    assert rest[0]["statusUpdate"]["status"]["message"]["parts"] == [{"text": "Nearly there."}]
+    assert [each["artifactUpdate"]["artifact"].get("name") for each in rest[1:-1]] == ["two", None]
+
+
+async def test_a_reader_that_stalls_is_not_buffered_for_and_still_ends_right(expose, client):
+    agent, piece, pieces = Agent("flood"), "x" * 2**18, 256
+
+    @agent.handler
+    async def flood(task, run):
+        async def pour():
+            for _ in range(pieces):
+                run.stream(piece)
+                await asyncio.sleep(0.001)
+
+        await run.step("pour", pour)
+        return "The end."
+
+    call = await expose(agent)
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates, lambda screen: screen.result)
+        await client.wait(screen.id)
+        rest = [each async for each in updates]
+    assert len(rest) < pieces / 2
+    assert rest[-2]["artifactUpdate"]["artifact"]["parts"] == [{"text": "The end."}]
+    assert "append" not in rest[-2]["artifactUpdate"]
+
+
+async def test_one_socket_carries_many_requests_at_once(expose, http):
+    call = await expose(crew.helper())
+    async with http.ws_connect(f"{call.url}/ws") as socket:
+
+        async def ask(id, method, /, **params):
+            await socket.send_json({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+        await ask("slow", "SendStreamingMessage", message=message("wait"))
+        waiting = (await socket.receive_json())["result"]["task"]
+        assert state((await socket.receive_json())["result"]["statusUpdate"]) == "working"
+        for number in range(50):
+            await ask(number, "SendMessage", message=message(str(number)))
+        answers = [await socket.receive_json() for _ in range(50)]
+        echoed = {each["id"]: each["result"]["task"]["artifacts"][0]["parts"][0]["text"] for each in answers}
+        assert echoed == {number: str(number) for number in range(50)}
+
+        await socket.send_str("{")
+        assert (await socket.receive_json())["error"]["code"] == -32700
+        await ask("slow", "GetTask", id=waiting["id"])
+        assert "still open" in (await socket.receive_json())["error"]["message"]
+        await ask("slow", "CancelStream")
+        assert await socket.receive_json() == {"jsonrpc": "2.0", "id": "slow", "streamEnd": True}
+        await ask("slow", "GetTask", id=waiting["id"])
+        assert state((await socket.receive_json())["result"]) == "working"
