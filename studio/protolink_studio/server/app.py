@@ -1,5 +1,6 @@
 """The aiohttp application: the page, its files and the API."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -10,17 +11,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from protolink_bus.errors import ConflictError, ProtolinkError, UsageError
+from protolink_bus.errors import BusUnavailableError, ConflictError, DeniedError, NotFoundError, ProtolinkError, UsageError
 
 from ..blueprint import BlueprintError
 from ..blueprint.limits import MAX_BYTES
+from ..mesh import MeshApi
 from ..page import WEB, served_page
 from .guard import ForbiddenError, Guard, UnauthenticatedError, add_headers
 from .studio_api import Generator, StudioApi
 
 GUARD = web.AppKey("guard", Guard)
 VIEWS = ("registry", "runs", "telemetry", "chat", "studio")
-_STATUSES = {BlueprintError: 422, UsageError: 400, UnauthenticatedError: 401, ForbiddenError: 403, ConflictError: 409}
+_STATUSES = {BlueprintError: 422, UsageError: 400, UnauthenticatedError: 401, ForbiddenError: 403, DeniedError: 403, NotFoundError: 404, ConflictError: 409, BusUnavailableError: 503}
 
 
 def create_app(
@@ -28,27 +30,30 @@ def create_app(
     host: str = "127.0.0.1",
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
+    bus: Mapping[str, Any] | None = None,
     document: Any = None,
     generator: Generator | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> web.Application:
     """The app for one address. Routes that are added to it get its guard and its error format.
 
-    Off loopback it needs a `token`, and makes one if none is given. The editor opens on `document`, a blueprint's
-    JSON, which need not be valid yet. `generator` turns on Generate and Run, and `environment` is added to that
-    of the project that runs.
+    Off loopback it needs a `token`, and makes one if none is given. `bus` holds the `Settings` of the mesh to show.
+    The editor opens on `document`, a blueprint's JSON, which need not be valid yet. `generator` turns on Generate
+    and Run, and `environment` is added to that of the project that runs.
     """
     guard, studio = Guard(host, token, allowed_hosts), StudioApi(generator, environment or {})
-    html = served_page(studio.features, document)
+    html = served_page([*studio.features, *([] if bus is None else ["mesh"])], document)
 
     async def page(_: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
-    app = web.Application(middlewares=[_errors_as_json, guard.check], client_max_size=MAX_BYTES + 1024)
+    app = web.Application(middlewares=[_errors_as_json, guard.check, _finish_writes], client_max_size=MAX_BYTES + 1024)
     app[GUARD] = guard
     app.on_response_prepare.append(add_headers)
     app.on_shutdown.append(lambda _: studio.process.stop())
     app.add_routes(studio.routes())
+    if bus is not None:
+        MeshApi(bus).add_to(app)
     app.router.add_get("/", page)
     app.router.add_get(f"/{{view:(?:{'|'.join(VIEWS)})(?:/.*)?}}", page)
     app.router.add_static("/static", WEB)
@@ -59,7 +64,8 @@ def create_app(
 async def listen(app: web.Application, port: int = 8765, view: str = "") -> AsyncIterator[str]:
     """Serve the app while the block runs. Gives the link to open, with the token if one is needed."""
     guard = app[GUARD]
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)  # an access log would hold the token
+    # An access log would hold the token.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5, handler_cancellation=True)
     await runner.setup()
     try:
         try:
@@ -84,3 +90,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         problems = [asdict(problem) for problem in error.problems] if isinstance(error, BlueprintError) else []
         return web.json_response({"code": error.code, "error": str(error), "problems": problems}, status=status)
+
+
+@web.middleware
+async def _finish_writes(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A read, such as a long search, ends when its page leaves. A write is seen through."""
+    return await (handler(request) if request.method == "GET" else asyncio.shield(handler(request)))

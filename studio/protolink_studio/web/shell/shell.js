@@ -1,6 +1,7 @@
 import { iconButton } from "../ui/components.js";
 import { h } from "../ui/dom.js";
 import { icon } from "../ui/icons.js";
+import { busStatus } from "./bus.js";
 import { href, startRouter } from "./router.js";
 import { recall, remember } from "./storage.js";
 
@@ -8,8 +9,9 @@ import { recall, remember } from "./storage.js";
 export function startShell(views) {
   const links = views.map((view) => h("a", { class: "rail-link", href: href(view.name) }, icon(view.name), view.title));
   const brand = h("div", { class: "brand", title: "Protolink Bus" }, icon("logo"));
-  const outlet = h("main");
-  document.body.append(h("nav", { class: "rail", "aria-label": "Views" }, brand, links, themeSwitch()), outlet);
+  const [outlet, { light, banner }] = [h("main"), busStatus()];
+  const rail = h("nav", { class: "rail", "aria-label": "Views" }, brand, links, light, themeSwitch());
+  document.body.append(rail, banner, outlet);
   startRouter(views, outlet, (view) => {
     document.title = `${view.title} · Protolink Bus`;
     for (const [index, link] of links.entries()) link.ariaCurrent = views[index] === view ? "page" : null;

@@ -69,9 +69,9 @@ export function openDialog(title, body, size = "") {
   return dialog;
 }
 
-/** @param {string} title @param {Child} body @param {string} action @param {Tone} [tone] @returns {Promise<boolean>} */
-export function confirm(title, body, action, tone = "primary") {
-  const cancel = button("Cancel", () => dialog.close());
+/** @param {string} title @param {Child} body @param {string} action @param {Tone} [tone] @param {string} [refusal] @returns {Promise<boolean>} */
+export function confirm(title, body, action, tone = "primary", refusal = "Cancel") {
+  const cancel = button(refusal, () => dialog.close());
   const accept = button(action, () => dialog.close("yes"), { tone });
   const dialog = openDialog(title, [h("div", { class: "dialog-body" }, body), h("footer", {}, cancel, accept)]);
   cancel.focus();

@@ -1,0 +1,156 @@
+"""The routes under /api/mesh/. Ids travel in queries and bodies, since they may hold any text."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from aiohttp import WSCloseCode, web
+from msgspec import Struct
+
+from protolink_bus import Task
+from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
+
+from .connection import Connection
+
+T = TypeVar("T")
+
+
+class Prompt(Struct, forbid_unknown_fields=True):
+    agent: str
+    prompt: str
+    id: str = ""
+    """Sending the same id again starts nothing new."""
+    session_id: str | None = None
+
+
+class Cancel(Struct, forbid_unknown_fields=True):
+    id: str
+    reason: str | None = None
+
+
+class Answer(Struct, forbid_unknown_fields=True):
+    id: str
+    verdict: Literal["approve", "deny", "reply", "retry", "result", "fail"]
+    value: Any = None
+    reason: str | None = None
+
+
+class MeshApi:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._connection = Connection(settings)
+
+    def add_to(self, app: web.Application) -> None:
+        reads = (self.status, self.agents, self.runs, self.run, self.task, self.events, self.inbox, self.telemetry)
+        app.add_routes(web.get(f"/api/mesh/{each.__name__}", each) for each in reads)
+        app.add_routes(web.post(f"/api/mesh/{each.__name__}", each) for each in (self.chat, self.cancel, self.answer))
+        app.cleanup_ctx.append(self._connected)
+
+    async def _connected(self, _: web.Application) -> AsyncIterator[None]:
+        async with self._connection.kept():
+            yield
+
+    async def status(self, _: web.Request) -> web.Response:
+        return _json(await self._connection.status())
+
+    async def agents(self, _: web.Request) -> web.Response:
+        async with self._connection.use() as reader:
+            return _json(await reader.agents())
+
+    async def runs(self, request: web.Request) -> web.Response:
+        filters = {name: request.query.get(name) or None for name in ("agent", "state", "search", "before")}
+        async with self._connection.use() as reader:
+            return _json(await reader.runs(children=bool(request.query.get("children")), **filters))
+
+    async def run(self, request: web.Request) -> web.Response:
+        async with self._connection.use() as reader:
+            return _json(await reader.run(_id(request)))
+
+    async def task(self, request: web.Request) -> web.Response:
+        async with self._connection.use() as reader:
+            return _json(await reader.client.get_task(_id(request)))
+
+    async def inbox(self, _: web.Request) -> web.Response:
+        async with self._connection.use() as reader:
+            return _json(await reader.inbox())
+
+    async def telemetry(self, request: web.Request) -> web.Response:
+        get = request.query.get
+        async with self._connection.use() as reader:
+            return _json(await reader.telemetry(get("window", "1h"), get("by", "agent"), get("only") or None, 0.5))
+
+    async def events(self, request: web.Request) -> web.StreamResponse:
+        """A WebSocket, since a browser allows only six open HTTP streams to a server, across all its tabs."""
+        task_id, socket = _id(request), web.WebSocketResponse(heartbeat=20, max_msg_size=1024, timeout=1)
+        await socket.prepare(request)
+        sending = asyncio.create_task(self._send_events(socket, task_id, request.query.get("after") or None))
+        try:
+            async for _ in socket:
+                pass
+        finally:
+            sending.cancel()
+        return socket
+
+    async def _send_events(self, socket: web.WebSocketResponse, task_id: str, after: str | None) -> None:
+        """A normal close says that the tree has ended. After any other, the page asks again from its cursor."""
+        code = WSCloseCode.TRY_AGAIN_LATER
+        try:
+            with suppress(ProtolinkError, ConnectionError):
+                async with self._connection.use() as reader, aclosing(reader.client.events(task_id, after=after)) as tree:
+                    async for event in tree:
+                        await socket.send_str(msgspec.json.encode(event).decode())
+                code = WSCloseCode.OK
+        finally:
+            await socket.close(code=code)
+
+    async def chat(self, request: web.Request) -> web.Response:
+        body = await _body(request, Prompt)
+        if not body.prompt.strip():
+            raise UsageError("The prompt is empty.")
+        async with self._connection.use() as reader:
+            if not (await reader.client.get_agent_card(body.agent)).expose_chat:
+                raise DeniedError(f"Agent {body.agent!r} is not open to chat (expose_chat).")
+            task = Task.create_infer(body.prompt, id=body.id, session_id=body.session_id)
+            return _json({"id": await reader.client.submit(body.agent, task)})
+
+    async def cancel(self, request: web.Request) -> web.Response:
+        body = await _body(request, Cancel)
+        async with self._connection.use() as reader:
+            return _json(await reader.client.cancel_task(body.id, body.reason))
+
+    async def answer(self, request: web.Request) -> web.Response:
+        body = await _body(request, Answer)
+        async with self._connection.use() as reader:
+            client = reader.client
+            match body.verdict:
+                case "approve":
+                    await client.approve(body.id, reason=body.reason)
+                case "deny":
+                    await client.deny(body.id, reason=body.reason)
+                case "reply":
+                    await client.reply(body.id, body.value)
+                case "retry":
+                    await client.settle(body.id, retry=True)
+                case "result":
+                    await client.settle(body.id, result=body.value)
+                case "fail":
+                    await client.settle(body.id, fail=body.reason or True)
+        return _json({})
+
+
+def _json(value: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
+
+
+def _id(request: web.Request) -> str:
+    if not (task_id := request.query.get("id")):
+        raise UsageError("Name a task with ?id=.")
+    return task_id
+
+
+async def _body(request: web.Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UsageError(f"The request's body is wrong: {error}") from None

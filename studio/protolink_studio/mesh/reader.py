@@ -1,0 +1,56 @@
+"""What each view shows, read from a client. The HTTP API and the static file give the same values."""
+
+import asyncio
+import time
+from typing import Any
+
+from protolink_bus import AgentClient
+
+from .metrics import Metrics
+
+PAGE = 50
+"""Rows in a page of runs, and requests in the inbox."""
+
+
+class Reader:
+    def __init__(self, client: AgentClient) -> None:
+        self.client = client
+        self._metrics = Metrics()
+        self._counting: asyncio.Task[None] | None = None
+
+    async def agents(self) -> list[dict[str, Any]]:
+        cards = await self.client.discover(down=True, hidden=True)
+        depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
+        return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
+
+    async def runs(self, **filters: Any) -> dict[str, Any]:
+        """A page, and the `before` of the next if there is one."""
+        rows = await self.client.list_tasks(limit=PAGE + 1, **filters)
+        return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None}
+
+    async def run(self, task_id: str) -> dict[str, Any]:
+        """The task is read first: if it has ended, the events hold its end."""
+        task = await self.client.get_task(task_id)
+        return {"task": task, "events": [event async for event in self.client.events(task_id, follow=False)]}
+
+    async def inbox(self) -> dict[str, Any]:
+        requests = await self.client.inbox()
+        return {"requests": requests[:PAGE], "total": len(requests)}
+
+    async def telemetry(self, window: str, by: str, only: str | None, patience: float | None) -> dict[str, Any]:
+        """The figures, after reading what is new. If that takes over `patience`, it goes on, and they say so."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._count(), name="telemetry")
+        counting = self._counting
+        await asyncio.wait([counting], timeout=patience)
+        if counting.done() and not counting.cancelled():
+            counting.result()
+        return self._metrics.report(window, by, only, time.time()) | {"complete": counting.done()}
+
+    async def _count(self) -> None:
+        async for event in self.client.stored_events(after=self._metrics.cursor, follow=False):
+            self._metrics.add(event)
+
+    def close(self) -> None:
+        if self._counting:
+            self._counting.cancel()

@@ -1,0 +1,89 @@
+import { parseJson } from "../ui/json.js";
+import { live, poll, read, write } from "./data.js";
+import { hasEnded, Tree } from "./tree.js";
+
+/** @import { RunEvent, Task } from "./types.js" */
+
+/** A task with its descendants, kept up to date across outages until it ends. */
+export class Run {
+  /** @type {Task | undefined} */ task;
+  /** @type {Tree | undefined} */ tree;
+  /** Why there is no tree yet. @type {Error | undefined} */ error;
+  /** @type {WebSocket | undefined} */ #socket;
+  #done = new AbortController();
+  #caughtUp = false;
+  #timer = 0;
+
+  /** @param {string} id @param {AbortSignal} signal @param {() => void} onChange @param {Record<string, string>} [source] */
+  constructor(id, signal, onChange, source = {}) {
+    [this.id, this.source, this.signal, this.onChange] = [id, source, signal, onChange];
+    signal.addEventListener("abort", () => this.#socket?.close());
+    this.refresh = poll(AbortSignal.any([signal, this.#done.signal]), 2000, () => this.#load(), (error) => {
+      this.error = error;
+      if (error.body?.code === "not_found" && this.tree?.root.end !== undefined) this.#done.abort();
+      this.#changed();
+    });
+  }
+
+  /** The task knows of cancels and answers that no worker has recorded yet; the events know of an end first. */
+  get state() {
+    const root = this.tree?.root;
+    if (root?.end !== undefined) return root.state;
+    const state = this.task?.state ?? "submitted";
+    return state === "submitted" && root?.events.length ? "working" : state;
+  }
+
+  get requests() {
+    return hasEnded(this.state) ? [] : (this.task?.requests ?? []);
+  }
+
+  async cancel() {
+    await write("cancel", { id: this.id, reason: "It was canceled from the dashboard." });
+    this.refresh();
+  }
+
+  async #load() {
+    const query = { id: this.id, ...this.source };
+    if (this.tree) this.task = await read("task", query, this.signal);
+    else {
+      const { task, events } = await read("run", query, this.signal);
+      [this.task, this.tree, this.#caughtUp] = [task, new Tree(task), hasEnded(task.state)];
+      for (const event of events) this.tree.add(event);
+    }
+    const { root, latest } = this.tree;
+    if (this.#caughtUp && hasEnded(this.task?.state)) {
+      if (root.end === undefined) {
+        root.failure = this.task?.failure;
+        root.close(this.state, latest);
+      }
+      this.#done.abort();
+    } else if (live && !this.#socket && !this.#caughtUp && !this.signal.aborted) this.#follow(this.tree);
+    this.error = undefined;
+    this.#changed();
+  }
+
+  /** @param {Tree} tree */
+  #follow(tree) {
+    const query = new URLSearchParams({ id: this.id, after: tree.cursor });
+    this.#socket = new WebSocket(`${location.origin.replace("http", "ws")}/api/mesh/events?${query}`);
+    this.#socket.onmessage = ({ data }) => {
+      /** @type {RunEvent} */
+      const event = parseJson(data);
+      tree.add(event);
+      if (event.payload.request_id || event.payload.answer) this.refresh();
+      this.#changed();
+    };
+    this.#socket.onclose = ({ code }) => {
+      [this.#socket, this.#caughtUp] = [undefined, code === 1000];
+      if (this.#caughtUp) this.refresh();
+    };
+  }
+
+  /** Many events make one drawing. */
+  #changed() {
+    this.#timer ||= setTimeout(() => {
+      this.#timer = 0;
+      if (!this.signal.aborted) this.onChange();
+    }, 40);
+  }
+}

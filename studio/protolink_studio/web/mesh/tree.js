@@ -1,0 +1,207 @@
+// A task tree as spans: a fold over its events.
+
+/** @import { Artifact, Budget, Failure, Request, RunEvent, Task } from "./types.js" */
+
+/** @type {Record<string, string>} */
+const ENDINGS = {
+  "action.completed": "completed",
+  "llm.call.completed": "completed",
+  "step.completed": "completed",
+  "timer.fired": "completed",
+  "action.failed": "failed",
+  "llm.call.failed": "failed",
+  "action.denied": "denied",
+  "action.canceled": "canceled",
+  "request.withdrawn": "canceled",
+};
+/** @type {Record<string, Span["kind"]>} */
+const ACTIONS = { "tool.call": "tool", "agent.call": "agent" };
+const REQUESTS = { approval: "Approval", question: "Question", outcome: "Outcome unknown" };
+
+/** @param {string} [state] */
+export const hasEnded = (state = "submitted") => !["submitted", "working", "input-required"].includes(state);
+
+/** A task, a step of one, or a note on either. A delegation and the task that it starts are one span. */
+export class Span {
+  /** @type {Span[]} */ children = [];
+  /** @type {RunEvent[]} */ events = [];
+  /** @type {number | undefined} */ end;
+  /** A prompt's parts, a call's arguments or a note's text. @type {any} */ input;
+  /** @type {any} */ output;
+  /** @type {Failure | undefined} */ failure;
+  /** @type {Artifact[]} */ artifacts = [];
+  /** @type {Request | undefined} */ request;
+  /** @type {Budget | undefined} */ budget;
+  /** @type {string | undefined} */ taskId;
+  /** @type {string | undefined} */ systemPrompt;
+  state = "working";
+  /** What a model has said so far. */
+  text = "";
+  /** How many characters of that the worker has sent, counted as it counts them. */
+  offset = 0;
+  /** Its own, with that of all beneath it. */
+  usage = { steps: 0, llm_calls: 0, tool_calls: 0, input_tokens: 0, output_tokens: 0 };
+  /** Grows with each change. */
+  version = 0;
+
+  /** @param {string} id @param {"agent" | "llm" | "tool" | "module" | "clock" | "person" | "restore" | "warning" | "note"} kind @param {string} name @param {number} start @param {Span} [parent] */
+  constructor(id, kind, name, start, parent) {
+    [this.id, this.kind, this.name, this.start, this.parent] = [id, kind, name, start, parent];
+    parent?.children.push(this);
+  }
+
+  /** @param {Partial<Span["usage"]>} usage */
+  spend(usage) {
+    for (const [name, amount = 0] of Object.entries(usage)) this.usage[/** @type {"steps"} */ (name)] += amount;
+    this.parent?.spend(usage);
+  }
+
+  /** End it, and what is still open beneath it. @param {string} state @param {number} at */
+  close(state, at) {
+    [this.state, this.end] = [state, at];
+    this.version++;
+    for (const child of this.children) if (child.end === undefined) child.close("canceled", at);
+  }
+
+  /** Itself and its descendants, in order. @param {(span: Span) => boolean} [enter] @returns {Generator<{span: Span, depth: number}>} */
+  *walk(enter = () => true, depth = 0) {
+    yield { span: this, depth };
+    if (enter(this)) for (const child of this.children) yield* child.walk(enter, depth + 1);
+  }
+}
+
+export class Tree {
+  /** @type {Map<string, Span>} */ #tasks = new Map();
+  /** @type {Map<string, Span>} */ #steps = new Map();
+  cursor = "";
+  resumes = 0;
+
+  /** @param {Task} task */
+  constructor(task) {
+    this.root = new Span(task.id, "agent", task.agent, Date.parse(task.created_at));
+    Object.assign(this.root, { taskId: task.id, state: "submitted", input: task.messages?.at(-1)?.parts });
+    this.root.budget = task.context?.budget;
+    this.#tasks.set(task.id, this.root);
+    /** The time of the newest event. */
+    this.latest = this.root.start;
+  }
+
+  /** @param {RunEvent} event */
+  add(event) {
+    const [task, at] = [this.#tasks.get(event.task_id), Date.parse(event.timestamp)];
+    if (!task) return;
+    if (event.type === "llm.stream") return this.#stream(event);
+    [this.cursor, this.latest] = [event.cursor ?? this.cursor, Math.max(this.latest, at)];
+    const span = this.#onTask(task, event, at) ?? this.#onStep(task, event, at) ?? task;
+    span.events.push(event);
+    span.version++;
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at */
+  #onTask(task, event, at) {
+    const { type, payload } = event;
+    if (type === "task.status") this.#status(task, event, at);
+    else if (type === "task.artifact") task.artifacts.push(payload.artifact);
+    else if (type === "context.prepared") task.systemPrompt = payload.result?.system;
+    else if (type === "task.resumed") {
+      this.resumes++;
+      const name = payload.reason === "crash" ? "Resumed after a crash" : "Resumed";
+      return this.#note(task, event, at, "restore", name, `on ${payload.replica}`);
+    } else if (type.startsWith("budget.")) {
+      const owner = this.#tasks.get(payload.budget_of);
+      if (owner) owner.budget = { ...owner.budget, [payload.limit]: payload.maximum };
+      const name = type === "budget.exceeded" ? "Budget spent" : "Budget nearly spent";
+      return this.#note(task, event, at, "warning", name, `${payload.limit}: ${payload.used} of ${payload.maximum}`);
+    } else if (type === "task.progress") return this.#note(task, event, at, "note", "Progress", payload.message);
+    else if (type.endsWith(".blocked")) return this.#note(task, event, at, "warning", "Blocked", payload.reason);
+    else return undefined;
+    return task;
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at */
+  #status(task, { payload, final }, at) {
+    [task.state, task.start] = [payload.state, Math.min(task.start, at)];
+    /** @type {Task["context"]} */
+    const context = payload.submission?.task.context;
+    for (const { task_id, budget } of context?.limits ?? []) {
+      const owner = this.#tasks.get(task_id);
+      if (owner && budget) owner.budget = tightest(owner.budget, budget);
+    }
+    if (!final) return;
+    task.failure = payload.failure;
+    task.close(payload.state, at);
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at */
+  #onStep(task, event, at) {
+    const { type, payload, task_id } = event;
+    // A timer's start has a key of its own, inside the step that ends with it.
+    const key = (type === "timer.started" ? event.step?.replace(/\/timer$/, "") : event.step) ?? "";
+    let span = this.#steps.get(`${task_id} ${key}`);
+    /** @param {Span["kind"]} kind @param {string} name @param {unknown} [input] */
+    const open = (kind, name, input) => {
+      const made = span ?? new Span(`${task_id} ${key}`, kind, name, at, this.#enclosing(task, key));
+      this.#steps.set(made.id, Object.assign(made, { input, end: undefined, state: "working" }));
+      return made;
+    };
+    if (type === "action.requested") {
+      const delegated = payload.kind === "agent.call";
+      return open(ACTIONS[payload.kind] ?? "module", payload.name, delegated ? payload.payload.parts : payload.payload);
+    }
+    if (type === "timer.started") return open("clock", "Sleep", `until ${new Date(payload.due).toLocaleString()}`);
+    if (type === "llm.call.started") {
+      span = Object.assign(open("llm", `${payload.provider}:${payload.model}`), { text: "", offset: 0 });
+      span.spend({ steps: 1, llm_calls: 1 });
+    } else if (payload.request?.kind in REQUESTS) {
+      /** @type {Request} */
+      const request = payload.request;
+      span = open("person", REQUESTS[request.kind], request.prompt ?? request.action?.name);
+      Object.assign(span, { request, state: "input-required" });
+    } else if (span && type === "action.started") {
+      span.spend({ steps: 1, tool_calls: Number(payload.kind === "tool.call") });
+      if (payload.child_id) this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));
+    } else if (span?.request && payload.answer) {
+      span.output = payload.answer;
+      span.close(["deny", "expire"].includes(payload.answer.verdict) ? "denied" : "completed", at);
+    } else if (span && type in ENDINGS) this.#finish(span, event, at);
+    return span;
+  }
+
+  /** A delegated task's own ending says more than its caller's. @param {Span} span @param {RunEvent} event @param {number} at */
+  #finish(span, { type, payload }, at) {
+    if (span.taskId && span.end !== undefined) return;
+    [span.output, span.failure] = [payload.result, payload.failure];
+    span.close(ENDINGS[type], at);
+    if (type !== "llm.call.completed") return;
+    const { message, input_tokens, output_tokens } = payload.result;
+    span.text = message.content ?? "";
+    span.spend({ input_tokens, output_tokens });
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at @param {Span["kind"]} kind @param {string} name @param {unknown} input */
+  #note(task, { task_id, sequence, step }, at, kind, name, input) {
+    const note = new Span(`${task_id}:${sequence}`, kind, name, at, this.#enclosing(task, step ?? ""));
+    return Object.assign(note, { input, end: at, state: "note" });
+  }
+
+  /** The step that a key lies inside, or else the task. @param {Span} task @param {string} key @returns {Span} */
+  #enclosing(task, key) {
+    const outer = key.slice(0, Math.max(key.lastIndexOf("/"), 0));
+    return outer ? (this.#steps.get(`${task.taskId} ${outer}`) ?? this.#enclosing(task, outer)) : task;
+  }
+
+  /** Tokens are not stored, so a page that comes late marks the gap. The stored reply then replaces it all. @param {RunEvent} event */
+  #stream({ task_id, step, payload }) {
+    const span = this.#steps.get(`${task_id} ${step}`);
+    if (!span || span.end !== undefined || payload.offset < span.offset) return;
+    span.text += (payload.offset > span.offset ? "… " : "") + payload.text;
+    span.offset = payload.offset + [...payload.text].length;
+    span.version++;
+  }
+}
+
+/** @param {Budget | undefined} one @param {Budget} other */
+function tightest(one, other) {
+  const limits = Object.entries(other).map(([name, limit]) => [name, Math.min(limit, one?.[name] ?? limit)]);
+  return { ...one, ...Object.fromEntries(limits) };
+}

@@ -1,0 +1,98 @@
+// The wire types, as far as the views read them. Fields at their defaults are left out.
+
+export interface Part {
+  type: string;
+  content?: any;
+  media_type?: string;
+  filename?: string;
+}
+export interface Artifact {
+  parts: Part[];
+  kind?: string;
+  name?: string;
+}
+export interface Failure {
+  code: string;
+  message: string;
+  traceback?: string;
+}
+export interface Request {
+  kind: "approval" | "question" | "outcome";
+  id: string;
+  task_id: string;
+  agent: string;
+  created_at: string;
+  expires_at?: string;
+  prompt?: string;
+  idempotency_key?: string;
+  action?: { kind: string; name: string; payload: unknown; capabilities?: string[]; artifacts?: Artifact[] };
+}
+export interface Task {
+  id: string;
+  agent: string;
+  state?: string;
+  created_at: string;
+  updated_at?: string;
+  messages?: { parts: Part[] }[];
+  artifacts?: Artifact[];
+  context?: { session_id?: string; ancestors?: string[]; budget?: Budget; limits?: { task_id: string; budget?: Budget }[] };
+  status_message?: string;
+  failure?: Failure;
+  requests?: Request[];
+}
+export type Budget = Record<string, number>;
+export interface Summary {
+  id: string;
+  agent: string;
+  state: string;
+  title: string;
+  created_at: string;
+  updated_at: string;
+}
+export interface RunEvent {
+  type: string;
+  task_id: string;
+  agent_name: string;
+  sequence: number;
+  timestamp: string;
+  payload: any;
+  step?: string;
+  final?: boolean;
+  cursor?: string;
+}
+export interface Card {
+  name: string;
+  description?: string;
+  role?: string;
+  version?: string;
+  tags?: string[];
+  skills?: { id: string; description?: string; input_schema?: any }[];
+  capabilities?: Record<string, unknown>;
+  advertised?: boolean;
+  expose_chat?: boolean;
+  replicas?: string[];
+  outdated_replicas?: string[];
+}
+export interface Registered {
+  card: Card;
+  queue_depth: number;
+}
+export interface Figures {
+  count: number;
+  failures: number;
+  input_tokens: number;
+  output_tokens: number;
+  p50: number | null;
+  p95: number | null;
+}
+export interface Report {
+  start: number;
+  end: number;
+  bucket_seconds: number;
+  oldest: number | null;
+  complete: boolean;
+  rows: (Figures & { name: string })[];
+  total: Figures;
+  buckets: Figures[];
+  series: { name: string | null; buckets: Figures[] }[];
+}

@@ -1,0 +1,56 @@
+import { live, poll, read } from "../mesh/data.js";
+import { pageHeader, showUnavailable } from "../mesh/page.js";
+import { showRequests } from "../mesh/requests.js";
+import { boot } from "../shell/boot.js";
+import { href } from "../shell/router.js";
+import { emptyState } from "../ui/components.js";
+import { fill, h } from "../ui/dom.js";
+import { count } from "../ui/format.js";
+import { runList } from "./list.js";
+import { runPage } from "./run.js";
+
+/**
+ * The addresses: runs, runs/agent/NAME, runs/inbox, runs/archive, runs/task/ID and runs/archive/ID.
+ * @type {import("../shell/router.js").Mount}
+ */
+export function mount(root, { path: [section = "", name], signal }) {
+  /** @type {Record<string, string>} */
+  const source = section === "archive" ? { archive: "1" } : {};
+  if (name && section !== "agent") return void root.append(runPage(name, source, signal));
+
+  const waiting = h("span", { class: "counter" });
+  /** @param {string[]} path @param {import("../ui/dom.js").Child[]} label */
+  const tab = (path, ...label) => {
+    const current = (path[0] ?? "") === (section === "agent" ? "" : section);
+    return h("a", { href: href("runs", ...path), "aria-current": current && "page" }, ...label);
+  };
+  const tabs = h(
+    "nav",
+    { class: "tabs", "aria-label": "Runs" },
+    tab([], "All runs"),
+    tab(["inbox"], "Inbox", waiting),
+    boot.features.includes("archive") && tab(["archive"], "Archive"),
+  );
+  const [requests, rest] = [h("div", { class: "stack" }), h("div")];
+  const subtitle = {
+    inbox: "Approvals, questions and unknown outcomes, from any depth of any run.",
+    archive: "Finished runs in the run store.",
+  }[section];
+  const header = pageHeader("Runs", subtitle ?? (live ? "Every task, newest first." : "The newest tasks."), tabs);
+  const body = section === "inbox" ? [requests, rest] : runList(name ?? "", source, signal);
+  root.append(h("div", { class: "page stack" }, header, body));
+
+  async function loadInbox() {
+    const inbox = await read("inbox", {}, signal);
+    fill(waiting, inbox.total > 0 && count(inbox.total));
+    if (section !== "inbox") return;
+    showRequests(requests, inbox.requests, refresh, { links: true });
+    const more = inbox.total - inbox.requests.length;
+    fill(
+      rest,
+      more > 0 && h("p", { class: "muted" }, `${count(more)} newer ones follow as these are answered.`),
+      !inbox.total && emptyState("inbox", "Nothing waits for you", "When a task needs an approval or an answer, it appears here."),
+    );
+  }
+  const refresh = poll(signal, 1500, loadInbox, (error) => requests.firstChild || showUnavailable(rest, "The inbox", error));
+}

@@ -1,0 +1,106 @@
+import { live, poll, read } from "../mesh/data.js";
+import { pageHeader, showUnavailable, stat } from "../mesh/page.js";
+import { href } from "../shell/router.js";
+import { emptyState, table } from "../ui/components.js";
+import { fill, h, styled, sync } from "../ui/dom.js";
+import { count, duration, moment } from "../ui/format.js";
+import { Chart } from "./chart.js";
+
+/** @import { Figures, Report } from "../mesh/types.js" */
+
+/** @type {Record<string, string>} */
+const WINDOWS = { "15m": "15 min", "1h": "1 hour", "24h": "24 hours", "7d": "7 days" };
+const COLOURS = ["agent", "flow", "tool", "llm", "registry"].map((name) => `var(--${name})`);
+const REST = "var(--muted)";
+
+/** @param {number | null} seconds */
+const latency = (seconds) => (seconds === null ? "–" : duration(seconds * 1000));
+/** @param {Figures} figures */
+const tokens = ({ input_tokens, output_tokens }) => input_tokens + output_tokens;
+
+/** The address holds the choice: telemetry/WINDOW/GROUP/NAME. @type {import("../shell/router.js").Mount} */
+export function mount(root, { path: [window = "1h", by = "agent", only = ""], signal }) {
+  const units = by === "model" ? "Model calls" : "Tasks";
+  const [covered, stats, empty] = [h("span"), h("div", { class: "stats" }), h("div")];
+  const charts = {
+    count: new Chart("Throughput", `${units} that ended`, "bars", count),
+    latency: new Chart("Latency", by === "model" ? "From request to reply" : "From start to end, waits included", "lines", duration),
+    failures: new Chart("Failures", `${units} that failed`, "bars", count),
+    tokens: new Chart("Tokens", "Input and output", "bars", count),
+  };
+  const rows = table([by === "model" ? "Model" : "Agent", units, "Failures", "Median", "95th percentile", "Tokens in", "Tokens out"], []);
+  const grid = h("div", { class: "charts" }, Object.values(charts).map(({ element }) => element));
+  const body = h("div", { class: "stack", hidden: true }, stats, grid, h("div", { class: "card figures" }, rows));
+  /** @param {Record<string, string>} labels @param {string} current @param {(key: string) => string[]} pathOf */
+  const choice = (labels, current, pathOf) => {
+    const links = Object.entries(labels).map(([key, label]) =>
+      h("a", { href: href("telemetry", ...pathOf(key).filter(Boolean)), "aria-current": key === current && "page" }, label),
+    );
+    return h("nav", { class: "tabs" }, links);
+  };
+  const header = pageHeader(
+    only ? `Telemetry of ${only}` : "Telemetry",
+    covered,
+    only && h("a", { class: "button", href: href("telemetry", window, by) }, "Show all"),
+    choice({ agent: "By agent", model: "By model" }, by, (key) => [window, key]),
+    choice(WINDOWS, window, (key) => [key, by, only]),
+  );
+  root.append(h("div", { class: "page wide stack" }, header, body, empty));
+
+  /** @param {Report} report */
+  function draw(report) {
+    const { total, buckets, complete } = report;
+    fill(covered, coverage(report));
+    // Half-read figures would pass for the whole.
+    body.hidden = !complete || !report.rows.length;
+    if (!complete) return fill(empty, emptyState("clock", "Reading the stored events", "A long history takes a moment, once."));
+    const none = "Charts appear once a task or a model call has ended. A longer window may hold some.";
+    fill(empty, body.hidden && emptyState("telemetry", "Nothing in this window", none));
+    const share = total.count ? `${Number(((100 * total.failures) / total.count).toPrecision(2))}%` : "";
+    fill(
+      stats,
+      stat(units, count(total.count)),
+      stat("Failures", count(total.failures), share),
+      stat("Median latency", latency(total.p50), `95th percentile ${latency(total.p95)}`),
+      stat("Tokens", count(tokens(total)), `${count(total.input_tokens)} in · ${count(total.output_tokens)} out`),
+    );
+    // By name, so that a series keeps its colour when another overtakes it.
+    const names = report.series.flatMap(({ name }) => name ?? []).sort();
+    const colourOf = (/** @type {string | null} */ name) => COLOURS[names.indexOf(name ?? "")] ?? REST;
+    /** @param {(figures: Figures) => number} value */
+    const split = (value) =>
+      report.series.map(({ name, buckets }) => ({ name: name ?? "all others", colour: colourOf(name), values: buckets.map(value) }));
+    /** @param {"p50" | "p95"} rank */
+    const line = (rank) => buckets.map((each) => each[rank] && each[rank] * 1000);
+    charts.count.draw(report, split((each) => each.count));
+    charts.failures.draw(report, split((each) => each.failures));
+    charts.tokens.draw(report, split(tokens));
+    charts.latency.draw(report, [
+      { name: "median", colour: "var(--text)", values: line("p50") },
+      { name: "95th percentile", colour: "var(--bad)", values: line("p95") },
+    ]);
+    const coloured = report.rows.map((row) => ({ ...row, colour: colourOf(row.name) }));
+    sync(rows.tBodies[0], coloured, ({ name }) => name, (row) => figuresRow(row, href("telemetry", window, by, row.name)));
+  }
+
+  let shown = false;
+  const load = async () => {
+    const report = await read("telemetry", { window, by, only }, signal);
+    if (report.complete || !shown) draw(report);
+    shown ||= report.complete;
+  };
+  poll(signal, 2000, load, (error) => shown || showUnavailable(empty, "Telemetry", error));
+}
+
+/** @param {Report} report */
+function coverage({ start, end, bucket_seconds, oldest }) {
+  const begins = oldest !== null && oldest > start ? ` The stored history begins at ${moment(oldest * 1000)}.` : "";
+  return `From ${moment(start * 1000)} to ${moment(end * 1000)}, in steps of ${duration(bucket_seconds * 1000)}.${begins}`;
+}
+
+/** @param {Figures & {name: string, colour: string}} row @param {string} address */
+function figuresRow({ name, colour, ...row }, address) {
+  const label = styled(h("span", { class: "key" }, live ? h("a", { href: address }, name) : name), { colour });
+  const cells = [label, count(row.count), count(row.failures), latency(row.p50), latency(row.p95), count(row.input_tokens), count(row.output_tokens)];
+  return h("tr", {}, cells.map((cell) => h("td", {}, cell)));
+}

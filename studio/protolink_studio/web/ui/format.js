@@ -1,0 +1,32 @@
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+/** In full up to 99,999. @param {number} value */
+export const count = (value) => (value < 1e5 ? value.toLocaleString("en") : compact.format(value));
+
+/** @param {number} amount @param {string} noun */
+export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+/** @param {number} ms */
+export function duration(ms) {
+  /** @type {[number, string][]} */
+  const units = [[864e5, "d"], [36e5, "h"], [6e4, "min"], [1e3, "s"]];
+  const [size, unit] = units.find(([each]) => ms >= each) ?? [1, "ms"];
+  const amount = Math.max(ms, 0) / size;
+  return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${unit}`;
+}
+
+/** The time of day, with the date unless that is today. @param {string | number} when @param {boolean} [seconds] */
+export function moment(when, seconds = true) {
+  const date = new Date(when);
+  const time = date.toLocaleTimeString([], { timeStyle: seconds ? "medium" : "short", hourCycle: "h23" });
+  return date.toDateString() === new Date().toDateString() ? time : `${day(when)}, ${time}`;
+}
+
+/** @param {string | number} when */
+export const day = (when) => new Date(when).toLocaleDateString([], { month: "short", day: "numeric" });
+
+/** Text as it is, and anything else as JSON. @param {unknown} value @param {number} [indent] */
+export const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
+
+/** The start of a value, on one line. @param {unknown} value */
+export const gist = (value) => asText(value).slice(0, 200).replace(/\s+/g, " ");
