@@ -7,6 +7,8 @@ COMMANDS = {
     "demo": "watch three agents edit code and survive a crash, with nothing to set up",
     "server": "run a local nats-server with JetStream",
     "serve": "serve the agents and named flows of files or modules",
+    "dashboard": "see the mesh in a browser: registry, runs, inbox, telemetry and chat",
+    "studio": "build agents on a canvas, and run them",
     "agents": "list the registry, or show or remove an agent",
     "task": "submit, follow and answer tasks",
     "task submit": "give an agent a task, and follow it",
