@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from protolink_bus import Settings
+from protolink_bus.telemetry import RunStore
 from protolink_cli.options import add_bus_options, add_json_option, describe_bus, port_number
 from protolink_cli.running import stop_signal
 from protolink_cli.terminal.output import note, print_json, print_text
@@ -21,17 +22,23 @@ def add_web_options(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help=about)
     parser.add_argument("--port", type=port_number, default=8765, help="0 for any (default %(default)s)")
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a name that a proxy gives it")
+    parser.add_argument("--run-store", metavar="FILE", help="a SQLite run store, whose runs Runs shows as its archive")
+    parser.add_argument("--table-prefix", default="protolink", metavar="NAME", help="that store's (default %(default)s)")
     add_json_option(parser)
     add_bus_options(parser)
 
 
 async def serve_pages(args: Namespace, settings: dict[str, Any], view: str = "", document: Any = None) -> None:
     """Until Ctrl-C or SIGTERM. A project that the Studio runs joins the same mesh."""
+    archive = None if args.run_store is None else RunStore(args.run_store, table_prefix=args.table_prefix)
+    if archive:
+        await archive.list_tasks(limit=1)  # a wrong path is told now, not in the browser
     app = create_app(
         host=args.host,
         token=os.environ.get(TOKEN) or None,
         allowed_hosts=args.allow_host,
         bus=settings,
+        archive=archive,
         document=document,
         environment={Settings.variable(name): str(value) for name, value in settings.items()},
     )

@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import WSCloseCode, web
 from msgspec import Struct
 
-from protolink_bus import Task
+from protolink_bus import AgentClient, Task
 from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
+from protolink_bus.telemetry import RunStore
 
 from .connection import Connection
+from .reader import read_run, read_runs
 
 T = TypeVar("T")
 
@@ -38,8 +40,8 @@ class Answer(Struct, forbid_unknown_fields=True):
 
 
 class MeshApi:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._connection = Connection(settings)
+    def __init__(self, settings: Mapping[str, Any], archive: RunStore | None) -> None:
+        self._connection, self._archive = Connection(settings), archive
 
     def add_to(self, app: web.Application) -> None:
         reads = (self.status, self.agents, self.runs, self.run, self.task, self.events, self.inbox, self.telemetry)
@@ -51,6 +53,17 @@ class MeshApi:
         async with self._connection.kept():
             yield
 
+    @asynccontextmanager
+    async def _tasks(self, request: web.Request) -> AsyncIterator[AgentClient | RunStore]:
+        """The bus or, with `?archive=1`, the run store, which needs no bus."""
+        if not request.query.get("archive"):
+            async with self._connection.use() as reader:
+                yield reader.client
+        elif self._archive is None:
+            raise UsageError("There is no run store. Name one with --run-store.")
+        else:
+            yield self._archive
+
     async def status(self, _: web.Request) -> web.Response:
         return _json(await self._connection.status())
 
@@ -60,12 +73,12 @@ class MeshApi:
 
     async def runs(self, request: web.Request) -> web.Response:
         filters = {name: request.query.get(name) or None for name in ("agent", "state", "search", "before")}
-        async with self._connection.use() as reader:
-            return _json(await reader.runs(children=bool(request.query.get("children")), **filters))
+        async with self._tasks(request) as tasks:
+            return _json(await read_runs(tasks, children=bool(request.query.get("children")), **filters))
 
     async def run(self, request: web.Request) -> web.Response:
-        async with self._connection.use() as reader:
-            return _json(await reader.run(_id(request)))
+        async with self._tasks(request) as tasks:
+            return _json(await read_run(tasks, _id(request)))
 
     async def task(self, request: web.Request) -> web.Response:
         async with self._connection.use() as reader:
@@ -97,7 +110,10 @@ class MeshApi:
         code = WSCloseCode.TRY_AGAIN_LATER
         try:
             with suppress(ProtolinkError, ConnectionError):
-                async with self._connection.use() as reader, aclosing(reader.client.events(task_id, after=after)) as tree:
+                async with (
+                    self._connection.use() as reader,
+                    aclosing(reader.client.events(task_id, after=after)) as tree,
+                ):
                     async for event in tree:
                         await socket.send_str(msgspec.json.encode(event).decode())
                 code = WSCloseCode.OK

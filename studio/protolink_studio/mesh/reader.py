@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from protolink_bus import AgentClient
+from protolink_bus.telemetry import RunStore
 
 from .metrics import Metrics
 
@@ -12,7 +13,21 @@ PAGE = 50
 """Rows in a page of runs, and requests in the inbox."""
 
 
+async def read_runs(tasks: AgentClient | RunStore, **filters: Any) -> dict[str, Any]:
+    """A page, and the `before` of the next if there is one."""
+    rows = await tasks.list_tasks(limit=PAGE + 1, **filters)
+    return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None}
+
+
+async def read_run(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:
+    """The task is read first: if it has ended, the events hold its end."""
+    task = await tasks.get_task(task_id)
+    return {"task": task, "events": [event async for event in tasks.events(task_id, follow=False)]}
+
+
 class Reader:
+    """What only a bus has."""
+
     def __init__(self, client: AgentClient) -> None:
         self.client = client
         self._metrics = Metrics()
@@ -22,16 +37,6 @@ class Reader:
         cards = await self.client.discover(down=True, hidden=True)
         depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
         return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
-
-    async def runs(self, **filters: Any) -> dict[str, Any]:
-        """A page, and the `before` of the next if there is one."""
-        rows = await self.client.list_tasks(limit=PAGE + 1, **filters)
-        return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None}
-
-    async def run(self, task_id: str) -> dict[str, Any]:
-        """The task is read first: if it has ended, the events hold its end."""
-        task = await self.client.get_task(task_id)
-        return {"task": task, "events": [event async for event in self.client.events(task_id, follow=False)]}
 
     async def inbox(self) -> dict[str, Any]:
         requests = await self.client.inbox()

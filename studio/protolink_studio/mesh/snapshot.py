@@ -12,7 +12,7 @@ from protolink_bus.errors import NotFoundError
 
 from .connection import describe
 from .metrics import GROUPS, WINDOWS
-from .reader import Reader
+from .reader import Reader, read_run, read_runs
 
 MAX_RUN_BYTES = 20 * 2**20
 """For the events of all runs together. A run that does not fit is listed, but cannot be opened."""
@@ -21,10 +21,10 @@ MAX_RUN_BYTES = 20 * 2**20
 async def take_snapshot(client: AgentClient) -> Any:
     """The registry, the inbox, the charts, and the newest page of runs with their events."""
     reader, room = Reader(client), MAX_RUN_BYTES
-    page, trees = await reader.runs(), {}
+    page, trees = await read_runs(client), {}
     for row in page["runs"]:
         with suppress(NotFoundError):  # it has just expired
-            run = await reader.run(row.id)
+            run = await read_run(client, row.id)
             if (size := len(msgspec.json.encode(run))) <= room:
                 trees[row.id], room = run, room - size
     snapshot = {

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from protolink_bus.errors import BusUnavailableError, ConflictError, DeniedError, NotFoundError, ProtolinkError, UsageError
+from protolink_bus.telemetry import RunStore
 
 from ..blueprint import BlueprintError
 from ..blueprint.limits import MAX_BYTES
@@ -31,18 +32,20 @@ def create_app(
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
     bus: Mapping[str, Any] | None = None,
+    archive: RunStore | None = None,
     document: Any = None,
     generator: Generator | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> web.Application:
     """The app for one address. Routes that are added to it get its guard and its error format.
 
-    Off loopback it needs a `token`, and makes one if none is given. `bus` holds the `Settings` of the mesh to show.
-    The editor opens on `document`, a blueprint's JSON, which need not be valid yet. `generator` turns on Generate
-    and Run, and `environment` is added to that of the project that runs.
+    Off loopback it needs a `token`, and makes one if none is given. `bus` holds the `Settings` of the mesh to show,
+    and `archive` its finished runs. The editor opens on `document`, a blueprint's JSON, which need not be valid yet.
+    `generator` turns on Generate and Run, and `environment` is added to that of the project that runs.
     """
     guard, studio = Guard(host, token, allowed_hosts), StudioApi(generator, environment or {})
-    html = served_page([*studio.features, *([] if bus is None else ["mesh"])], document)
+    given = [name for name, part in {"mesh": bus, "archive": archive}.items() if part is not None]
+    html = served_page([*studio.features, *given], document)
 
     async def page(_: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
@@ -53,7 +56,7 @@ def create_app(
     app.on_shutdown.append(lambda _: studio.process.stop())
     app.add_routes(studio.routes())
     if bus is not None:
-        MeshApi(bus).add_to(app)
+        MeshApi(bus, archive).add_to(app)
     app.router.add_get("/", page)
     app.router.add_get(f"/{{view:(?:{'|'.join(VIEWS)})(?:/.*)?}}", page)
     app.router.add_static("/static", WEB)

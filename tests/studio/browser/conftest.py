@@ -17,8 +17,11 @@ class Studio:
     def __init__(self, page, stack):
         self.page, self._stack = page, stack
 
+    async def visit(self, path, **options):
+        await self.page.goto(await self._stack.enter_async_context(listen(create_app(**options), 0)) + path)
+
     async def open(self, **options):
-        await self.page.goto(await self._stack.enter_async_context(listen(create_app(**options), 0, "studio")))
+        await self.visit("studio", **options)
         await self.page.locator(".canvas").wait_for()
 
     def node(self, label):

@@ -9,17 +9,22 @@ import { newId } from "./conversations.js";
 export function composer(label, send, before) {
   const input = h("textarea", { rows: 1, placeholder: label, "aria-label": label });
   let id = newId();
-  const submit = iconButton("send", "Send", async () => {
-    if (!input.value.trim() || input.readOnly) return;
-    input.readOnly = true;
-    try {
-      await send(input.value, id);
-      [input.value, id] = ["", newId()];
-    } finally {
-      input.readOnly = false;
-      input.focus();
-    }
-  }, "Enter");
+  const submit = iconButton(
+    "send",
+    "Send",
+    async () => {
+      if (!input.value.trim() || input.readOnly) return;
+      input.readOnly = true;
+      try {
+        await send(input.value, id);
+        [input.value, id] = ["", newId()];
+      } finally {
+        input.readOnly = false;
+        input.focus();
+      }
+    },
+    "Enter",
+  );
   submit.classList.replace("quiet", "primary");
   const element = h("div", { class: "composer", oninput: () => (id = newId()) }, before, input, submit);
   input.addEventListener("keydown", (event) => {

@@ -9,7 +9,8 @@ const KEPT = 100;
 /** The latest first. @returns {Conversation[]} */
 export const conversations = () => recall("chats") ?? [];
 
-export const newId = () => [...crypto.getRandomValues(new Uint32Array(3))].map((each) => each.toString(16).padStart(8, "0")).join("");
+export const newId = () =>
+  [...crypto.getRandomValues(new Uint32Array(3))].map((each) => each.toString(16).padStart(8, "0")).join("");
 
 /** @param {string} id @param {string} agent @param {string} turn A task's id. @param {string} prompt */
 export function addTurn(id, agent, turn, prompt) {

@@ -19,7 +19,11 @@ const STEPS_SHOWN = 30;
  */
 export function chatTurn(id, signal, around) {
   const run = new Run(id, signal, () => around(draw, run));
-  const [prompt, steps, requests] = [h("div", { class: "said" }), h("div", { class: "steps" }), h("div", { class: "stack" })];
+  const [prompt, steps, requests] = [
+    h("div", { class: "said" }),
+    h("div", { class: "steps" }),
+    h("div", { class: "stack" }),
+  ];
   const [answer, status] = [h("div", { class: "answer stack", "aria-live": "polite" }), h("span", { class: "status" })];
   const stop = button("Stop", () => run.cancel(), { icon: "stop", tone: "quiet" });
   const link = h("a", { href: href("runs", "task", id) }, "Open run");
@@ -33,21 +37,42 @@ export function chatTurn(id, signal, around) {
     if (!prompt.firstChild) fill(prompt, asText(root.input?.[0]?.content));
     const spans = [...root.walk()].slice(1);
     const calls = spans.filter(({ span }) => span.kind !== "llm" && span.kind !== "restore").slice(-STEPS_SHOWN);
-    sync(steps, calls, ({ span }) => span.id, step, ({ span }) => span.state + saying(span).slice(-200));
+    sync(
+      steps,
+      calls,
+      ({ span }) => span.id,
+      step,
+      ({ span }) => span.state + saying(span).slice(-200),
+    );
     showRequests(requests, run.requests, run.refresh);
     const text = ended ? "" : saying(root);
-    const result = () => [...root.artifacts.flatMap(({ parts }) => showParts(parts)), root.failure && showFailure(root.failure)];
+    const result = () => [
+      ...root.artifacts.flatMap(({ parts }) => showParts(parts)),
+      root.failure && showFailure(root.failure),
+    ];
     const drawAnswer = () => h("div", { class: "stack" }, ended ? result() : prose(text));
     sync(answer, ended || text ? [`${root.end} ${text}`] : [], () => "answer", drawAnswer);
     answer.ariaBusy = String(!ended);
     const { input_tokens, output_tokens } = root.usage;
-    const spent = [duration((root.end ?? 0) - root.start), root.usage.llm_calls && plural(input_tokens + output_tokens, "token")];
-    const doing = task?.status_message ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
+    const spent = [
+      duration((root.end ?? 0) - root.start),
+      root.usage.llm_calls && plural(input_tokens + output_tokens, "token"),
+    ];
+    const doing =
+      task?.status_message ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
     fill(status, ended ? spent.filter(Boolean).join(" · ") : doing).classList.toggle("busy", !ended);
     [stop.hidden, link.hidden] = [ended, false];
   }
 
-  return h("article", { class: "turn" }, prompt, steps, answer, requests, h("footer", { class: "row muted" }, status, link, stop));
+  return h(
+    "article",
+    { class: "turn" },
+    prompt,
+    steps,
+    answer,
+    requests,
+    h("footer", { class: "row muted" }, status, link, stop),
+  );
 }
 
 /** What a task's model has said in its latest call. @param {Span} span */
@@ -57,7 +82,12 @@ const saying = (span) => span.children.findLast(({ kind }) => kind === "llm")?.t
 function step({ span, depth }) {
   const { kind, name, state, end } = span;
   const words = end === undefined && saying(span);
-  const mark = state === "completed" ? icon("check") : end === undefined ? h("span", { class: "busy" }) : state !== "note" && state;
+  const mark =
+    state === "completed"
+      ? icon("check")
+      : end === undefined
+        ? h("span", { class: "busy" })
+        : state !== "note" && state;
   const element = h(
     "div",
     { class: `step row ${toneOf(state)}`, "data-kind": kind, "data-state": state },

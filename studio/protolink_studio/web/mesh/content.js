@@ -54,7 +54,8 @@ function diff(text) {
   const block = h("pre", { class: "code diff", tabindex: 0 });
   // Only in front of a hunk are these a file's names. Elsewhere they are a removed "--" or an added "++".
   /** @param {number} at */
-  const names = (at) => lines[at]?.startsWith("--- ") && lines[at + 1]?.startsWith("+++ ") && /^@@ /.test(lines[at + 2]);
+  const names = (at) =>
+    lines[at]?.startsWith("--- ") && lines[at + 1]?.startsWith("+++ ") && /^@@ /.test(lines[at + 2]);
   for (const [at, line] of lines.entries()) {
     const kind = names(at) || names(at - 1) ? "file" : { "+": "added", "-": "removed", "@": "hunk" }[line[0]];
     block.append(h("span", { class: kind }, `${line}\n`));
@@ -67,7 +68,11 @@ export function showParts(parts, drawText = prose) {
   return parts.map(({ type, content = null, filename = "file" }) => {
     if (type !== "file") return typeof content === "string" ? drawText(content) : exactly(content);
     const bytes = () => Uint8Array.from(atob(content), (character) => character.charCodeAt(0));
-    return h("div", {}, button(filename, () => download(filename, bytes()), { icon: "download" }));
+    return h(
+      "div",
+      {},
+      button(filename, () => download(filename, bytes()), { icon: "download" }),
+    );
   });
 }
 

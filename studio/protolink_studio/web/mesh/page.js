@@ -34,7 +34,7 @@ export const canChat = (card) => card.expose_chat !== false && card.capabilities
 
 /** @param {Card} card */
 export function avatar(card) {
-  const { flow, has_llm, supports_inference } = card.capabilities ?? {};
-  const kind = flow || card.role === "flow" ? "flow" : has_llm || supports_inference ? "agent" : "tool";
+  const { supports_inference } = card.capabilities ?? {};
+  const kind = card.role === "flow" ? "flow" : supports_inference ? "agent" : "tool";
   return h("span", { class: "kind-icon", "data-kind": kind }, icon(kind));
 }

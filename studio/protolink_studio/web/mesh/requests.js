@@ -14,7 +14,13 @@ import { live, write } from "./data.js";
 
 /** @param {Element} parent @param {Request[]} requests @param {() => void} onAnswer @param {{links?: boolean}} [options] */
 export function showRequests(parent, requests, onAnswer, { links = false } = {}) {
-  sync(parent, requests, ({ id }) => id, (request) => card(request, onAnswer, links), () => "");
+  sync(
+    parent,
+    requests,
+    ({ id }) => id,
+    (request) => card(request, onAnswer, links),
+    () => "",
+  );
 }
 
 /** @param {Request} request @param {() => void} onAnswer @param {boolean} linked */
@@ -70,13 +76,19 @@ function approval(answer) {
   const reason = field("Reason (optional)");
   /** @param {string} verdict */
   const decide = (verdict) => () => answer(verdict, { reason: reason.value || undefined });
-  return [reason, button("Deny", decide("deny")), button("Approve", decide("approve"), { icon: "check", tone: "primary" })];
+  return [
+    reason,
+    button("Deny", decide("deny")),
+    button("Approve", decide("approve"), { icon: "check", tone: "primary" }),
+  ];
 }
 
 /** @param {Answer} answer */
 function question(answer) {
   const text = field("Your reply");
-  const reply = button("Reply", () => (text.value ? answer("reply", { value: text.value }) : text.focus()), { tone: "primary" });
+  const reply = button("Reply", () => (text.value ? answer("reply", { value: text.value }) : text.focus()), {
+    tone: "primary",
+  });
   text.addEventListener("keydown", ({ key, isComposing }) => key === "Enter" && !isComposing && reply.click());
   return [text, reply];
 }

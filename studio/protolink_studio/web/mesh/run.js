@@ -16,13 +16,21 @@ export class Run {
 
   /** @param {string} id @param {AbortSignal} signal @param {() => void} onChange @param {Record<string, string>} [source] */
   constructor(id, signal, onChange, source = {}) {
-    [this.id, this.source, this.signal, this.onChange] = [id, source, signal, onChange];
+    this.id = id;
+    this.source = source;
+    this.signal = signal;
+    this.onChange = onChange;
     signal.addEventListener("abort", () => this.#socket?.close());
-    this.refresh = poll(AbortSignal.any([signal, this.#done.signal]), 2000, () => this.#load(), (error) => {
-      this.error = error;
-      if (error.body?.code === "not_found" && this.tree?.root.end !== undefined) this.#done.abort();
-      this.#changed();
-    });
+    this.refresh = poll(
+      AbortSignal.any([signal, this.#done.signal]),
+      2000,
+      () => this.#load(),
+      (error) => {
+        this.error = error;
+        if (error.body?.code === "not_found" && this.tree?.root.end !== undefined) this.#done.abort();
+        this.#changed();
+      },
+    );
   }
 
   /** The task knows of cancels and answers that no worker has recorded yet; the events know of an end first. */

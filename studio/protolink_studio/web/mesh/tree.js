@@ -46,8 +46,17 @@ export class Span {
 
   /** @param {string} id @param {"agent" | "llm" | "tool" | "module" | "clock" | "person" | "restore" | "warning" | "note"} kind @param {string} name @param {number} start @param {Span} [parent] */
   constructor(id, kind, name, start, parent) {
-    [this.id, this.kind, this.name, this.start, this.parent] = [id, kind, name, start, parent];
+    this.id = id;
+    this.kind = kind;
+    this.name = name;
+    this.start = start;
+    this.parent = parent;
     parent?.children.push(this);
+  }
+
+  /** The task that it is, or is a step of. @returns {Span} */
+  get task() {
+    return this.kind === "agent" || !this.parent ? this : this.parent.task;
   }
 
   /** @param {Partial<Span["usage"]>} usage */
@@ -73,6 +82,7 @@ export class Span {
 export class Tree {
   /** @type {Map<string, Span>} */ #tasks = new Map();
   /** @type {Map<string, Span>} */ #steps = new Map();
+  /** The state of each member of a flow, by name. @type {Map<string, string>} */ members = new Map();
   cursor = "";
   resumes = 0;
 
@@ -114,6 +124,11 @@ export class Tree {
       return this.#note(task, event, at, "warning", name, `${payload.limit}: ${payload.used} of ${payload.maximum}`);
     } else if (type === "task.progress") return this.#note(task, event, at, "note", "Progress", payload.message);
     else if (type.endsWith(".blocked")) return this.#note(task, event, at, "warning", "Blocked", payload.reason);
+    else if (type === "workflow.routed") return this.#note(task, event, at, "note", "Route", payload.route_key);
+    else if (type === "workflow.node.retrying")
+      return this.#note(task, event, at, "restore", `Retry of ${payload.name}`, payload.error);
+    else if (type.startsWith("workflow.node."))
+      this.members.set(payload.name, type.split(".")[2].replace("started", "working"));
     else return undefined;
     return task;
   }
@@ -159,7 +174,8 @@ export class Tree {
       Object.assign(span, { request, state: "input-required" });
     } else if (span && type === "action.started") {
       span.spend({ steps: 1, tool_calls: Number(payload.kind === "tool.call") });
-      if (payload.child_id) this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));
+      if (payload.child_id)
+        this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));
     } else if (span?.request && payload.answer) {
       span.output = payload.answer;
       span.close(["deny", "expire"].includes(payload.answer.verdict) ? "denied" : "completed", at);

@@ -1,8 +1,11 @@
 // The wire types, as far as the views read them. Fields at their defaults are left out.
 
+// biome-ignore lint/suspicious/noExplicitAny: its shape depends on the `type` beside it
+type Json = any;
+
 export interface Part {
   type: string;
-  content?: any;
+  content?: Json;
   media_type?: string;
   filename?: string;
 }
@@ -35,7 +38,12 @@ export interface Task {
   updated_at?: string;
   messages?: { parts: Part[] }[];
   artifacts?: Artifact[];
-  context?: { session_id?: string; ancestors?: string[]; budget?: Budget; limits?: { task_id: string; budget?: Budget }[] };
+  context?: {
+    session_id?: string;
+    ancestors?: string[];
+    budget?: Budget;
+    limits?: { task_id: string; budget?: Budget }[];
+  };
   status_message?: string;
   failure?: Failure;
   requests?: Request[];
@@ -55,7 +63,7 @@ export interface RunEvent {
   agent_name: string;
   sequence: number;
   timestamp: string;
-  payload: any;
+  payload: Json;
   step?: string;
   final?: boolean;
   cursor?: string;
@@ -66,7 +74,7 @@ export interface Card {
   role?: string;
   version?: string;
   tags?: string[];
-  skills?: { id: string; description?: string; input_schema?: any }[];
+  skills?: { id: string; description?: string; input_schema?: unknown }[];
   capabilities?: Record<string, unknown>;
   advertised?: boolean;
   expose_chat?: boolean;

@@ -25,7 +25,11 @@ export function mount(root, { signal }) {
     const shown = agents.filter(({ card }) => searchText(card).includes(wanted));
     fill(stats, agents.length > 0 && totals(agents));
     sync(grid, shown, ({ card }) => card.name, agentCard);
-    const how = ["Serve a file with ", h("code", {}, "protolink-bus serve agents.py"), ", or build some in the Studio."];
+    const how = [
+      "Serve a file with ",
+      h("code", {}, "protolink-bus serve agents.py"),
+      ", or build some in the Studio.",
+    ];
     const studio = h("a", { class: "button primary", href: href("studio") }, "Open the Studio");
     const none = () =>
       agents?.length
@@ -81,7 +85,9 @@ function agentCard({ card, queue_depth }) {
       skills.slice(0, SKILLS_SHOWN).map((skill) => h("span", { class: "chip", title: skill.description }, skill.id)),
       more > 0 && h("span", { class: "chip" }, `+${more}`),
     ),
-    outdated ? h("div", { class: "notice warn" }, `Another version is served by ${plural(outdated, "replica")}.`) : null,
+    outdated
+      ? h("div", { class: "notice warn" }, `Another version is served by ${plural(outdated, "replica")}.`)
+      : null,
     h(
       "footer",
       { class: "row" },
@@ -97,14 +103,25 @@ function agentCard({ card, queue_depth }) {
 function showDetails(card) {
   const { skills = [], replicas = [], tags = [], outdated_replicas = [] } = card;
   const drawn = skills.map(({ id, description, input_schema }) =>
-    h("div", {}, h("code", {}, id), h("p", { class: "muted" }, description), input_schema && folded("Arguments", () => input_schema)),
+    h(
+      "div",
+      {},
+      h("code", {}, id),
+      h("p", { class: "muted" }, description),
+      input_schema !== undefined && folded("Arguments", () => input_schema),
+    ),
   );
   const workers = replicas.map((id) => h("code", {}, id, outdated_replicas.includes(id) && " (another version)"));
   const body = h(
     "div",
     { class: "dialog-body stack" },
     h("p", {}, card.description),
-    tags.length > 0 && h("div", { class: "chips" }, tags.map((tag) => h("span", { class: "chip" }, tag))),
+    tags.length > 0 &&
+      h(
+        "div",
+        { class: "chips" },
+        tags.map((tag) => h("span", { class: "chip" }, tag)),
+      ),
     skills.length > 0 && [h("h3", {}, "Skills"), ...drawn],
     h("h3", {}, "Replicas"),
     workers.length ? workers : h("p", { class: "muted" }, "None is up. Its tasks are kept until one is."),

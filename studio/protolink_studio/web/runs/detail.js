@@ -34,7 +34,12 @@ export function spanDetail(span, now) {
       "header",
       { class: "row" },
       h("span", { class: "kind-icon" }, icon(kind)),
-      h("div", { class: "spacer clip" }, h("h2", { class: "clip" }, name), h("small", { class: "muted" }, facts.filter(Boolean).join(" · "))),
+      h(
+        "div",
+        { class: "spacer clip" },
+        h("h2", { class: "clip" }, name),
+        h("small", { class: "muted" }, facts.filter(Boolean).join(" · ")),
+      ),
       state !== "note" && stateBadge(state),
     ),
     failure && showFailure(failure),
@@ -51,7 +56,13 @@ function ofTask(span, now) {
   const used = { ...span.usage, runtime_seconds: Math.round(((span.end ?? now) - span.start) / 1000) };
   const meters = Object.entries(budget).map(([limit, max]) => {
     const value = used[limit.replace("max_", "")];
-    return h("label", { class: "meter" }, LIMITS[limit], h("progress", { value, max: max || 1 }), `${count(value)} of ${count(max)}`);
+    return h(
+      "label",
+      { class: "meter" },
+      LIMITS[limit],
+      h("progress", { value, max: max || 1 }),
+      `${count(value)} of ${count(max)}`,
+    );
   });
   return [
     input && section("Prompt", showParts(input)),
@@ -79,7 +90,9 @@ function ofStep({ input, output, request, state }) {
   }
   const { verdict, value, reason, decided_by, decided_at } = output ?? {};
   const previews = request.action?.artifacts?.flatMap(({ parts }) => showParts(parts, exactly));
-  const who = [verdict, decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`].filter(Boolean).join(" ");
+  const who = [verdict, decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`]
+    .filter(Boolean)
+    .join(" ");
   return [
     section("Asked", request.action ? (previews ?? exactly(request.action.payload)) : prose(input)),
     output && section("Answer", h("p", {}, who, reason && `: ${reason}`), value !== undefined && exactly(value)),

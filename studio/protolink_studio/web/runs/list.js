@@ -33,7 +33,11 @@ export function runList(firstAgent, source, signal) {
   read("agents", {}, signal).then(listAgents, () => {});
 
   const rows = table(["State", "Task", "Agent", "Started", "Took"], []);
-  const [card, empty, number] = [h("div", { class: "card runs" }, rows), h("div"), h("span", { class: "muted spacer" })];
+  const [card, empty, number] = [
+    h("div", { class: "card runs" }, rows),
+    h("div"),
+    h("span", { class: "muted spacer" }),
+  ];
   const newer = button("Newer", () => turnTo(place.pages.slice(0, -1)));
   const older = button("Older", () => turnTo([...place.pages, next]));
   const pager = h("div", { class: "row" }, number, newer, older);
@@ -42,7 +46,11 @@ export function runList(firstAgent, source, signal) {
   /** @param {Registered[]} agents */
   function listAgents(agents) {
     const names = new Set([...agents.map(({ card }) => card.name), place.filters.agent].filter(Boolean));
-    fill(agent, new Option("Any agent", ""), [...names].map((name) => new Option(name, name))).value = place.filters.agent;
+    fill(
+      agent,
+      new Option("Any agent", ""),
+      [...names].map((name) => new Option(name, name)),
+    ).value = place.filters.agent;
   }
 
   function filter() {
@@ -72,7 +80,12 @@ export function runList(firstAgent, source, signal) {
   function draw(page) {
     const { length } = place.pages;
     const { search, agent, state } = place.filters;
-    sync(rows.tBodies[0], page.runs, ({ id }) => id, (run) => row(run, source.archive ? "archive" : "task"));
+    sync(
+      rows.tBodies[0],
+      page.runs,
+      ({ id }) => id,
+      (run) => row(run, source.archive ? "archive" : "task"),
+    );
     [next, card.hidden, card.ariaBusy] = [page.next ?? "", !page.runs.length, "false"];
     [newer.disabled, older.disabled, pager.hidden] = [!length, !next, !length && !next];
     fill(number, `Page ${length + 1}`);
@@ -100,5 +113,9 @@ function row({ id, agent, state, title, created_at, updated_at }, section) {
     hasEnded(state) ? duration(Date.parse(updated_at) - Date.parse(created_at)) : "",
   ];
   const open = (/** @type {Event} */ { target }) => target instanceof HTMLAnchorElement || navigate(address);
-  return h("tr", { onclick: open }, cells.map((cell) => h("td", {}, cell)));
+  return h(
+    "tr",
+    { onclick: open },
+    cells.map((cell) => h("td", {}, cell)),
+  );
 }

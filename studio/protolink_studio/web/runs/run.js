@@ -19,15 +19,35 @@ import { summary, Timeline } from "./timeline.js";
 export function runPage(id, source, signal) {
   const run = new Run(id, signal, draw, source);
   const timeline = new Timeline(draw);
-  const [title, state, notice, missing] = [h("div", { class: "spacer clip" }), h("span"), h("div", { class: "notice warn" }), h("div")];
-  const [stats, requests, detail] = [h("div", { class: "stats" }), h("div", { class: "stack" }), h("aside", { class: "card" })];
-  const cancel = button("Cancel run", async () => {
-    const effect = "It ends with all the tasks that it has started. What they have done so far stays on record.";
-    if (await confirm("Cancel this run?", effect, "Cancel run", "danger", "Keep it")) await run.cancel();
-  }, { icon: "stop" });
+  const [title, state, notice, missing] = [
+    h("div", { class: "spacer clip" }),
+    h("span"),
+    h("div", { class: "notice warn" }),
+    h("div"),
+  ];
+  const [stats, requests, detail] = [
+    h("div", { class: "stats" }),
+    h("div", { class: "stack" }),
+    h("aside", { class: "card" }),
+  ];
+  const cancel = button(
+    "Cancel run",
+    async () => {
+      const effect = "It ends with all the tasks that it has started. What they have done so far stays on record.";
+      if (await confirm("Cancel this run?", effect, "Cancel run", "danger", "Keep it")) await run.cancel();
+    },
+    { icon: "stop" },
+  );
   const list = source.archive ? href("runs", "archive") : href("runs");
   const back = h("a", { class: "button quiet square", href: list, "aria-label": "All runs" }, icon("back"));
-  const body = h("div", { class: "stack", hidden: true }, notice, stats, requests, h("div", { class: "run-panes" }, timeline.element, detail));
+  const body = h(
+    "div",
+    { class: "stack", hidden: true },
+    notice,
+    stats,
+    requests,
+    h("div", { class: "run-panes" }, timeline.element, detail),
+  );
   cancel.hidden = true;
 
   function draw() {
@@ -52,12 +72,24 @@ export function runPage(id, source, signal) {
     showRequests(requests, run.requests, run.refresh);
     timeline.draw(root, now);
     const version = (/** @type {typeof root} */ span) => JSON.stringify([span.version, span.usage, span.budget]);
-    sync(detail, [timeline.selected ?? root], (span) => span.id, (span) => spanDetail(span, now), version);
+    sync(
+      detail,
+      [timeline.selected ?? root],
+      (span) => span.id,
+      (span) => spanDetail(span, now),
+      version,
+    );
   }
 
   const ticker = setInterval(() => run.tree && !hasEnded(run.state) && draw(), 500);
   signal.addEventListener("abort", () => clearInterval(ticker));
-  return h("div", { class: "page wide stack" }, h("header", { class: "page-header" }, back, title, state, cancel), missing, body);
+  return h(
+    "div",
+    { class: "page wide stack" },
+    h("header", { class: "page-header" }, back, title, state, cancel),
+    missing,
+    body,
+  );
 }
 
 /** @param {Task} task */

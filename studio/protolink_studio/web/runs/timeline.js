@@ -11,7 +11,9 @@ const ROWS = 400;
 /** What a span was given or, of a model, what it said, on one line. @param {Span} span */
 export function summary({ kind, input, output, text }) {
   if (kind === "llm") {
-    const calls = output?.message.tool_calls?.map((/** @type {any} */ { name, args }) => (name === "agent_call" && args.agent) || name);
+    const calls = output?.message.tool_calls?.map(
+      (/** @type {any} */ { name, args }) => (name === "agent_call" && args.agent) || name,
+    );
     return calls?.length ? `→ ${calls.join(", ")}` : gist(text);
   }
   if (kind !== "agent") return gist(input ?? "").replace(/^\{\}$/, "");
@@ -30,7 +32,13 @@ export class Timeline {
     this.#limit += ROWS;
     this.onChange();
   });
-  element = h("div", { class: "card timeline" }, h("div", { class: "span-head" }, h("h3", {}, "Timeline"), this.#axis), this.#rows, this.#more);
+  element = h(
+    "div",
+    { class: "card timeline" },
+    h("div", { class: "span-head" }, h("h3", {}, "Timeline"), this.#axis),
+    this.#rows,
+    this.#more,
+  );
 
   /** @param {() => void} onChange */
   constructor(onChange) {
@@ -42,14 +50,23 @@ export class Timeline {
     const length = Math.max(now - root.start, 1);
     this.selected ??= root;
     styled(this.element, { length });
-    fill(this.#axis, [0, 0.5, 1].map((share) => h("span", {}, share ? duration(length * share) : "0")));
+    fill(
+      this.#axis,
+      [0, 0.5, 1].map((share) => h("span", {}, share ? duration(length * share) : "0")),
+    );
     const rows = [];
     for (const row of root.walk((span) => !this.#collapsed.has(span))) if (rows.push(row) > this.#limit) break;
     this.#more.hidden = rows.length <= this.#limit;
     /** @param {{span: Span}} row */
     const version = ({ span }) =>
       [span.version, root.start, span === this.selected, this.#collapsed.has(span), span.children.length > 0].join();
-    sync(this.#rows, rows.slice(0, this.#limit), ({ span }) => span.id, (row) => this.#row(row, root.start), version);
+    sync(
+      this.#rows,
+      rows.slice(0, this.#limit),
+      ({ span }) => span.id,
+      (row) => this.#row(row, root.start),
+      version,
+    );
   }
 
   /** @param {{span: Span, depth: number}} row @param {number} origin */
@@ -64,7 +81,11 @@ export class Timeline {
       this.onChange();
     };
     const expanded = String(!this.#collapsed.has(span));
-    const fold = h("button", { class: "fold", "aria-label": `Steps of ${name}`, "aria-expanded": expanded, onclick: toggle }, icon("chevron"));
+    const fold = h(
+      "button",
+      { class: "fold", "aria-label": `Steps of ${name}`, "aria-expanded": expanded, onclick: toggle },
+      icon("chevron"),
+    );
     fold.disabled = !span.children.length;
     const label = h(
       "button",
@@ -73,7 +94,9 @@ export class Timeline {
       h("b", { class: "clip" }, name),
       h("span", { class: "muted clip" }, summary(span)),
     );
-    const outcome = { completed: duration((end ?? 0) - start), note: "", submitted: "queued", "input-required": "waiting" }[state] ?? state;
+    const outcome =
+      { completed: duration((end ?? 0) - start), note: "", submitted: "queued", "input-required": "waiting" }[state] ??
+      state;
     const row = h(
       "div",
       { class: `span ${toneOf(state)}`, "data-kind": kind, "data-state": state },

@@ -49,8 +49,14 @@ export function mount(root, { path: [section = "", name], signal }) {
     fill(
       rest,
       more > 0 && h("p", { class: "muted" }, `${count(more)} newer ones follow as these are answered.`),
-      !inbox.total && emptyState("inbox", "Nothing waits for you", "When a task needs an approval or an answer, it appears here."),
+      !inbox.total &&
+        emptyState("inbox", "Nothing waits for you", "When a task needs an approval or an answer, it appears here."),
     );
   }
-  const refresh = poll(signal, 1500, loadInbox, (error) => requests.firstChild || showUnavailable(rest, "The inbox", error));
+  const refresh = poll(
+    signal,
+    1500,
+    loadInbox,
+    (error) => requests.firstChild || showUnavailable(rest, "The inbox", error),
+  );
 }

@@ -4,7 +4,7 @@ import { parseJson } from "../ui/json.js";
  * What the server, or the static file, put in the page.
  * @typedef {object} Boot
  * @property {boolean} served False in the static file, where there is no API.
- * @property {string[]} features Which of validate, generate, run and mesh the server offers.
+ * @property {string[]} features Which of validate, generate, run, mesh and archive the server offers.
  * @property {any} snapshot The mesh as it was when the static file was written.
  * @property {unknown} document The blueprint that the editor was asked to open.
  * @property {import("../studio/model/types.js").Catalog} catalog

@@ -7,15 +7,16 @@ import { autoLayout } from "./canvas/layout.js";
 import { followPointer } from "./canvas/pointer.js";
 import { addNode, byId, remove } from "./model/edits.js";
 import { readBlueprint } from "./model/import.js";
-import { catalog, settings, slug } from "./model/schema.js";
+import { catalog, slug } from "./model/schema.js";
 import { Session } from "./model/session.js";
 import { Inspector } from "./panels/inspector.js";
 import { openOutput } from "./panels/output.js";
 import { palette } from "./panels/palette.js";
+import { promptPanel } from "./panels/prompt.js";
 import { toolbar, viewControls } from "./panels/toolbar.js";
 
 /** @import { Store } from "./model/store.js" */
-/** @import { Activity, Blueprint, Kind, Point, Use, Values } from "./model/types.js" */
+/** @import { Blueprint, Kind, Point, Use, Values } from "./model/types.js" */
 
 /** The Studio's parts, and the commands that its buttons and keys share. */
 export class Editor {
@@ -38,7 +39,7 @@ export class Editor {
       ],
     );
     /** The canvas, and whatever floats over it. */
-    this.stage = h("div", { class: "stage" }, this.canvas.element, empty, viewControls(this));
+    this.stage = h("div", { class: "stage" }, this.canvas.element, empty, viewControls(this), promptPanel(this));
     this.element = h("div", { class: "studio" }, toolbar(this), palette(this), this.stage, new Inspector(this).element);
     const showEmpty = () => empty.toggleAttribute("hidden", store.blueprint.nodes.length > 0);
     store.addEventListener("change", showEmpty);
@@ -46,19 +47,10 @@ export class Editor {
     let wasRunning = false;
     this.session.addEventListener("status", () => {
       const { running, status } = this.session;
-      if (wasRunning && !running) this.clearHighlights();
       if (wasRunning && status.state === "failed") toast(`The project failed. ${status.logs.at(-1) ?? ""}`, "bad");
       wasRunning = running;
     });
     showEmpty();
-  }
-
-  /** Light up the node with this runtime name, or else the agent or tool that goes by it. @param {string} name @param {Activity | null} activity */
-  highlight(name, activity) {
-    const { nodes } = this.store.blueprint;
-    const names = this.session.report?.names ?? this.session.code?.names ?? {};
-    const node = nodes.find(({ id }) => names[id] === name) ?? nodes.find((each) => settings(each).name === name);
-    if (node) this.canvas.markActivity(node.id, activity);
   }
 
   clearHighlights() {

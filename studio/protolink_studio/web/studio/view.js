@@ -5,7 +5,7 @@ import { openStore } from "./model/draft.js";
 const { store, notes } = openStore();
 
 /** One editor for the life of the page, so that its history survives a visit to another view. */
-export const editor = new Editor(store);
+const editor = new Editor(store);
 let opened = false;
 
 /** @type {import("../shell/router.js").Mount} */

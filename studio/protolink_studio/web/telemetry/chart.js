@@ -20,8 +20,15 @@ export class Chart {
 
   /** @param {string} title @param {string} about @param {"bars" | "lines"} form @param {(value: number) => string} format */
   constructor(title, about, form, format) {
-    [this.about, this.form, this.format] = [about, form, format];
-    const plot = h("div", { class: "plot", tabindex: 0, role: "group", "aria-label": `${title}: the arrow keys read its values` }, this.#marks, this.#tip);
+    this.about = about;
+    this.form = form;
+    this.format = format;
+    const plot = h(
+      "div",
+      { class: "plot", tabindex: 0, role: "group", "aria-label": `${title}: the arrow keys read its values` },
+      this.#marks,
+      this.#tip,
+    );
     plot.addEventListener("pointermove", ({ clientX }) => {
       const { left, width } = plot.getBoundingClientRect();
       this.#point(Math.floor(((clientX - left) / width) * this.#length));
@@ -32,21 +39,39 @@ export class Chart {
     });
     for (const leaving of ["pointerleave", "blur"]) plot.addEventListener(leaving, () => this.#point(undefined));
     const frame = h("div", { class: "frame" }, this.#scale, plot, this.#times);
-    this.element = h("section", { class: "chart card" }, h("header", {}, h("h2", {}, title), this.#note), frame, this.#legend);
+    this.element = h(
+      "section",
+      { class: "chart card" },
+      h("header", {}, h("h2", {}, title), this.#note),
+      frame,
+      this.#legend,
+    );
   }
 
   /** @param {Report} report @param {Series[]} series */
   draw({ start, bucket_seconds, buckets: { length } }, series) {
     [this.#series, this.#start, this.#step, this.#length] = [series, start * 1000, bucket_seconds * 1000, length];
     const columns = Array.from({ length }, (_, place) => series.map(({ values }) => values[place] ?? 0));
-    const heights = columns.map((values) => (this.form === "bars" ? values.reduce((a, b) => a + b, 0) : Math.max(...values)));
+    const heights = columns.map((values) =>
+      this.form === "bars" ? values.reduce((a, b) => a + b, 0) : Math.max(...values),
+    );
     const top = roundUp(Math.max(...heights, this.form === "bars" ? 2 : 0.2));
     fill(this.#note, `${this.about}, per ${duration(this.#step)}`);
-    fill(this.#scale, [top, top / 2].map((value) => h("span", {}, this.format(value))), h("span", {}, "0"));
+    fill(
+      this.#scale,
+      [top, top / 2].map((value) => h("span", {}, this.format(value))),
+      h("span", {}, "0"),
+    );
     const times = [0, 0.25, 0.5, 0.75, 1].map((share) => this.#start + share * length * this.#step);
-    fill(this.#times, times.map((time) => h("span", {}, bucket_seconds > 3600 ? day(time) : moment(time, false))));
+    fill(
+      this.#times,
+      times.map((time) => h("span", {}, bucket_seconds > 3600 ? day(time) : moment(time, false))),
+    );
     const present = series.filter(({ values }) => values.some(Boolean));
-    fill(this.#legend, present.map(({ name, colour }) => styled(h("span", { class: "key" }, name), { colour })));
+    fill(
+      this.#legend,
+      present.map(({ name, colour }) => styled(h("span", { class: "key" }, name), { colour })),
+    );
     this.#marks.setAttribute("viewBox", `0 0 ${length} 100`);
     fill(this.#marks, this.form === "bars" ? bars(series, top, length) : series.map((each) => line(each, top)));
     this.#point(this.#read);
@@ -61,7 +86,12 @@ export class Chart {
     const rows = this.#series.flatMap(({ name, colour, values: { [place]: value } }) =>
       value ? styled(h("span", { class: "key" }, name, h("b", {}, this.format(value))), { colour }) : [],
     );
-    const box = h("div", {}, h("small", { class: "muted" }, `${moment(from)} to ${moment(from + this.#step)}`), rows.length ? rows : "None");
+    const box = h(
+      "div",
+      {},
+      h("small", { class: "muted" }, `${moment(from)} to ${moment(from + this.#step)}`),
+      rows.length ? rows : "None",
+    );
     styled(fill(this.#tip, box), { place, length: this.#length }).classList.toggle("late", place > this.#length / 2);
   }
 }
@@ -90,7 +120,9 @@ function line({ colour, values }, top) {
   const steps = values.map((value, place) => {
     const joined = values[place - 1] != null;
     const lone = !joined && values[place + 1] == null;
-    return value === null ? "" : `${joined ? "L" : "M"}${place + 0.5} ${100 - (100 * value) / top}${lone ? "m-0.2 0h0.4" : ""}`;
+    return value === null
+      ? ""
+      : `${joined ? "L" : "M"}${place + 0.5} ${100 - (100 * value) / top}${lone ? "m-0.2 0h0.4" : ""}`;
   });
   return styled(svg("path", { class: "line", d: steps.join("") }), { colour });
 }

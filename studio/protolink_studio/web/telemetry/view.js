@@ -24,17 +24,33 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
   const [covered, stats, empty] = [h("span"), h("div", { class: "stats" }), h("div")];
   const charts = {
     count: new Chart("Throughput", `${units} that ended`, "bars", count),
-    latency: new Chart("Latency", by === "model" ? "From request to reply" : "From start to end, waits included", "lines", duration),
+    latency: new Chart(
+      "Latency",
+      by === "model" ? "From request to reply" : "From start to end, waits included",
+      "lines",
+      duration,
+    ),
     failures: new Chart("Failures", `${units} that failed`, "bars", count),
     tokens: new Chart("Tokens", "Input and output", "bars", count),
   };
-  const rows = table([by === "model" ? "Model" : "Agent", units, "Failures", "Median", "95th percentile", "Tokens in", "Tokens out"], []);
-  const grid = h("div", { class: "charts" }, Object.values(charts).map(({ element }) => element));
+  const rows = table(
+    [by === "model" ? "Model" : "Agent", units, "Failures", "Median", "95th percentile", "Tokens in", "Tokens out"],
+    [],
+  );
+  const grid = h(
+    "div",
+    { class: "charts" },
+    Object.values(charts).map(({ element }) => element),
+  );
   const body = h("div", { class: "stack", hidden: true }, stats, grid, h("div", { class: "card figures" }, rows));
   /** @param {Record<string, string>} labels @param {string} current @param {(key: string) => string[]} pathOf */
   const choice = (labels, current, pathOf) => {
     const links = Object.entries(labels).map(([key, label]) =>
-      h("a", { href: href("telemetry", ...pathOf(key).filter(Boolean)), "aria-current": key === current && "page" }, label),
+      h(
+        "a",
+        { href: href("telemetry", ...pathOf(key).filter(Boolean)), "aria-current": key === current && "page" },
+        label,
+      ),
     );
     return h("nav", { class: "tabs" }, links);
   };
@@ -53,7 +69,8 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     fill(covered, coverage(report));
     // Half-read figures would pass for the whole.
     body.hidden = !complete || !report.rows.length;
-    if (!complete) return fill(empty, emptyState("clock", "Reading the stored events", "A long history takes a moment, once."));
+    if (!complete)
+      return fill(empty, emptyState("clock", "Reading the stored events", "A long history takes a moment, once."));
     const none = "Charts appear once a task or a model call has ended. A longer window may hold some.";
     fill(empty, body.hidden && emptyState("telemetry", "Nothing in this window", none));
     const share = total.count ? `${Number(((100 * total.failures) / total.count).toPrecision(2))}%` : "";
@@ -69,18 +86,33 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     const colourOf = (/** @type {string | null} */ name) => COLOURS[names.indexOf(name ?? "")] ?? REST;
     /** @param {(figures: Figures) => number} value */
     const split = (value) =>
-      report.series.map(({ name, buckets }) => ({ name: name ?? "all others", colour: colourOf(name), values: buckets.map(value) }));
+      report.series.map(({ name, buckets }) => ({
+        name: name ?? "all others",
+        colour: colourOf(name),
+        values: buckets.map(value),
+      }));
     /** @param {"p50" | "p95"} rank */
     const line = (rank) => buckets.map((each) => each[rank] && each[rank] * 1000);
-    charts.count.draw(report, split((each) => each.count));
-    charts.failures.draw(report, split((each) => each.failures));
+    charts.count.draw(
+      report,
+      split((each) => each.count),
+    );
+    charts.failures.draw(
+      report,
+      split((each) => each.failures),
+    );
     charts.tokens.draw(report, split(tokens));
     charts.latency.draw(report, [
       { name: "median", colour: "var(--text)", values: line("p50") },
       { name: "95th percentile", colour: "var(--bad)", values: line("p95") },
     ]);
     const coloured = report.rows.map((row) => ({ ...row, colour: colourOf(row.name) }));
-    sync(rows.tBodies[0], coloured, ({ name }) => name, (row) => figuresRow(row, href("telemetry", window, by, row.name)));
+    sync(
+      rows.tBodies[0],
+      coloured,
+      ({ name }) => name,
+      (row) => figuresRow(row, href("telemetry", window, by, row.name)),
+    );
   }
 
   let shown = false;
@@ -101,6 +133,18 @@ function coverage({ start, end, bucket_seconds, oldest }) {
 /** @param {Figures & {name: string, colour: string}} row @param {string} address */
 function figuresRow({ name, colour, ...row }, address) {
   const label = styled(h("span", { class: "key" }, live ? h("a", { href: address }, name) : name), { colour });
-  const cells = [label, count(row.count), count(row.failures), latency(row.p50), latency(row.p95), count(row.input_tokens), count(row.output_tokens)];
-  return h("tr", {}, cells.map((cell) => h("td", {}, cell)));
+  const cells = [
+    label,
+    count(row.count),
+    count(row.failures),
+    latency(row.p50),
+    latency(row.p95),
+    count(row.input_tokens),
+    count(row.output_tokens),
+  ];
+  return h(
+    "tr",
+    {},
+    cells.map((cell) => h("td", {}, cell)),
+  );
 }

@@ -9,7 +9,12 @@ export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 
 /** @param {number} ms */
 export function duration(ms) {
   /** @type {[number, string][]} */
-  const units = [[864e5, "d"], [36e5, "h"], [6e4, "min"], [1e3, "s"]];
+  const units = [
+    [864e5, "d"],
+    [36e5, "h"],
+    [6e4, "min"],
+    [1e3, "s"],
+  ];
   const [size, unit] = units.find(([each]) => ms >= each) ?? [1, "ms"];
   const amount = Math.max(ms, 0) / size;
   return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${unit}`;
@@ -26,7 +31,8 @@ export function moment(when, seconds = true) {
 export const day = (when) => new Date(when).toLocaleDateString([], { month: "short", day: "numeric" });
 
 /** Text as it is, and anything else as JSON. @param {unknown} value @param {number} [indent] */
-export const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
+export const asText = (value, indent) =>
+  typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? "");
 
 /** The start of a value, on one line. @param {unknown} value */
 export const gist = (value) => asText(value).slice(0, 200).replace(/\s+/g, " ");

@@ -40,6 +40,11 @@ export class Session extends EventTarget {
     return ["running", "stopping"].includes(this.status.state);
   }
 
+  /** Each node's name on the bus, by its id. */
+  get names() {
+    return this.code?.names ?? this.report?.names ?? {};
+  }
+
   /** Errors first. */
   get findings() {
     const { problems = [], warnings = [] } = this.report ?? {};

@@ -4,14 +4,10 @@ import { poll, read, write } from "../../mesh/data.js";
 import { canChat } from "../../mesh/page.js";
 import { iconButton } from "../../ui/components.js";
 import { fill, h, sync } from "../../ui/dom.js";
+import { lightUp } from "../canvas/activity.js";
 
-/** @import { Span } from "../../mesh/tree.js" */
 /** @import { Registered } from "../../mesh/types.js" */
 /** @import { Editor } from "../editor.js" */
-/** @import { Activity } from "../model/types.js" */
-
-/** @type {Record<string, Activity>} */
-const ACTIVITIES = { submitted: "working", working: "working", "input-required": "waiting", completed: "completed" };
 
 /** While the project runs: a box to send it a prompt, whose way through the nodes lights them up. @param {Editor} editor */
 export function promptPanel(editor) {
@@ -20,16 +16,20 @@ export function promptPanel(editor) {
   const target = h("select", { "aria-label": "Send to" });
   const reply = h("div", { class: "canvas-reply", hidden: true });
   const starting = h("p", { class: "muted busy" }, "Waiting for an agent or a flow that takes prompts");
-  const box = composer("Send a prompt", async (prompt, id) => {
-    await write("chat", { agent: target.value, prompt, id });
-    dismiss();
-    turn = new AbortController();
-    const drawn = chatTurn(id, turn.signal, (draw, { tree }) => {
-      draw();
-      if (tree) light(editor, tree.root);
-    });
-    fill(reply, iconButton("close", "Dismiss the answer", dismiss), drawn).hidden = false;
-  }, target);
+  const box = composer(
+    "Send a prompt",
+    async (prompt, id) => {
+      await write("chat", { agent: target.value, prompt, id });
+      dismiss();
+      turn = new AbortController();
+      const drawn = chatTurn(id, turn.signal, (draw, { tree }) => {
+        draw();
+        if (tree) lightUp(editor, tree);
+      });
+      fill(reply, iconButton("close", "Dismiss the answer", dismiss), drawn).hidden = false;
+    },
+    target,
+  );
   const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, starting, box.element);
 
   function dismiss() {
@@ -43,11 +43,16 @@ export function promptPanel(editor) {
     /** @type {Registered[]} */
     const registered = await read("agents");
     const up = new Set(registered.filter(({ card }) => card.replicas && canChat(card)).map(({ card }) => card.name));
-    const names = session.code?.names ?? session.report?.names ?? {};
+    const { names } = session;
     const nodes = ["flow", "agent"].flatMap((kind) => store.blueprint.nodes.filter((node) => node.kind === kind));
     const targets = nodes.map(({ id, label }) => [label, names[id]]).filter(([, name]) => up.has(name));
     const chosen = target.selectedIndex > 0 && target.value;
-    sync(target, targets, ([, name]) => name, ([label, name]) => new Option(label, name));
+    sync(
+      target,
+      targets,
+      ([, name]) => name,
+      ([label, name]) => new Option(label, name),
+    );
     target.value = chosen && up.has(chosen) ? chosen : targets[0]?.[1];
     [starting.hidden, box.element.hidden] = [targets.length > 0, !targets.length];
   }
@@ -61,20 +66,4 @@ export function promptPanel(editor) {
     if (session.running) poll(running.signal, 1000, listTargets);
   });
   return panel;
-}
-
-/** Mark each node by its latest span, unless an earlier one is still open. @param {Editor} editor @param {Span} root */
-function light(editor, root) {
-  /** @type {Map<string, Span>} */
-  const latest = new Map();
-  for (const { span } of root.walk()) {
-    let owner = span.parent;
-    while (owner && owner.kind !== "agent") owner = owner.parent;
-    const id = editor.nodeOf(span.kind, span.name, owner?.name);
-    if (id && !(latest.has(id) && latest.get(id)?.end === undefined)) latest.set(id, span);
-  }
-  for (const [id, { state, children }] of latest) {
-    const waits = children.some((child) => child.state === "input-required");
-    editor.canvas.markActivity(id, waits ? "waiting" : (ACTIVITIES[state] ?? "failed"));
-  }
 }
