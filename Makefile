@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats/nats-server
 export NATS_SERVER_BIN
 
-.PHONY: demo test lint test-model
+.PHONY: demo test lint test-model screenshots
 
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
@@ -13,6 +13,9 @@ test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/po
 
 test-model: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/pytest -m real_model $(ARGS)
+
+screenshots: .venv/.dev $(NATS_SERVER_BIN) .tools/chromium/chromium
+	$(BIN)/python -m scripts.screenshots
 
 lint: .venv/.dev studio/node_modules
 	$(BIN)/ruff check .

@@ -4,10 +4,10 @@ usage: python -m scripts.screenshots [FOLDER]
 """
 
 import asyncio
-import json
 import math
 import sys
 import tempfile
+import time
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -16,6 +16,7 @@ from playwright.async_api import async_playwright
 
 from protolink_bus import AgentClient, Task, Worker
 from protolink_bus.data import ids
+from protolink_studio.generate import generate
 from protolink_studio.server import create_app, listen
 from tests.nats_server import NatsServer
 from tests.studio import shop
@@ -32,8 +33,9 @@ async def make_history(client):
         ("warehouse", lambda: Task.create_tool_call("track_parcel", {"number": 1042})),
         ("newsletter", lambda: "Write this week's letter."),
     ]
-    for step in range(60):
-        with patch.object(ids, "skipped", timedelta(seconds=(step - 60) * 14.6)):
+    first = (time.time() // 15 - 57) * 15 + 2  # a batch in each step of the chart; the last ones when they are due
+    for step in range(61):
+        with patch.object(ids, "skipped", timedelta(seconds=min(first + step * 15 - time.time(), 0))):
             batch = shop.chance.choices(jobs, [5, 2, 6, 0.3], k=round(13 + 5 * math.sin(step / 6) + step / 6))
             await asyncio.gather(*(client.send_task(agent, task()) for agent, task in batch))
 
@@ -45,6 +47,8 @@ async def tour(page, base, folder):
         await page.mouse.move(0, 0)
         await page.screenshot(path=folder / f"{name}.png", animations="disabled")
 
+    await page.goto(f"{base}telemetry/15m")
+    await shoot("telemetry", "dark", ".figures td")
     await page.goto(base)
     await shoot("registry", "light", ".agent")
     await page.goto(f"{base}chat/concierge")
@@ -56,17 +60,18 @@ async def tour(page, base, folder):
     await page.get_by_role("link", name="Open run").click()
     await page.locator(".span-label", has_text="Approval").click()
     await shoot("runs", "dark", ".span-detail .diff")
-    await page.goto(f"{base}telemetry/15m")
-    await shoot("telemetry", "dark", ".figures td")
     await page.goto(f"{base}studio")
-    await shoot("studio", "light", ".node")
+    await page.get_by_role("button", name="Run", exact=True).click()
+    await page.get_by_label("Send a prompt").fill("What is six times seven?", timeout=60_000)
+    await page.keyboard.press("Enter")
+    await shoot("studio", "light", ".answer[aria-busy=false]")
 
 
 async def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, NatsServer(Path(scratch, "nats")) as server:
         bus, agents = {"url": server.url}, shop.agents(Path(scratch))
-        app = create_app(bus=bus)
+        app = create_app(bus=bus, generator=generate, environment={"NATS_URL": server.url})
         async with Worker(*agents, **bus), Worker(*agents[2:5], **bus), AgentClient(**bus) as client:
             await make_history(client)
             async with listen(app, 0) as base, async_playwright() as playwright, await launch(playwright) as browser:

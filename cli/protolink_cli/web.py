@@ -11,6 +11,7 @@ from protolink_bus.telemetry import RunStore
 from protolink_cli.options import add_bus_options, add_json_option, describe_bus, port_number
 from protolink_cli.running import stop_signal
 from protolink_cli.terminal.output import note, print_json, print_text
+from protolink_studio.generate import generate
 from protolink_studio.server import create_app, listen
 
 TOKEN = "PROTOLINK_DASHBOARD_TOKEN"
@@ -21,9 +22,13 @@ def add_web_options(parser: ArgumentParser) -> None:
     about = f"the address to listen on (default %(default)s); any but loopback asks for a token, ${TOKEN} or a new one"
     parser.add_argument("--host", default="127.0.0.1", help=about)
     parser.add_argument("--port", type=port_number, default=8765, help="0 for any (default %(default)s)")
-    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a name that a proxy gives it")
+    parser.add_argument(
+        "--allow-host", action="append", default=[], metavar="NAME", help="a name that a proxy gives it"
+    )
     parser.add_argument("--run-store", metavar="FILE", help="a SQLite run store, whose runs Runs shows as its archive")
-    parser.add_argument("--table-prefix", default="protolink", metavar="NAME", help="that store's (default %(default)s)")
+    parser.add_argument(
+        "--table-prefix", default="protolink", metavar="NAME", help="that store's (default %(default)s)"
+    )
     add_json_option(parser)
     add_bus_options(parser)
 
@@ -40,6 +45,7 @@ async def serve_pages(args: Namespace, settings: dict[str, Any], view: str = "",
         bus=settings,
         archive=archive,
         document=document,
+        generator=generate,
         environment={Settings.variable(name): str(value) for name, value in settings.items()},
     )
     async with listen(app, args.port, view) as url:

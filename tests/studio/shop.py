@@ -8,7 +8,9 @@ from protolink_bus import Agent, CapabilityPolicy, MockLLM
 from protolink_bus.flows import Parallel, Pipeline
 from protolink_bus.tools import Workspace
 
-RETURNS = "# Returns\n\nWe take back unused goods.\nReturns are accepted for 14 days.\nRefunds go to the card that paid.\n"
+RETURNS = (
+    "# Returns\n\nWe take back unused goods.\nReturns are accepted for 14 days.\nRefunds go to the card that paid.\n"
+)
 chance = random.Random(7)
 
 
@@ -75,9 +77,13 @@ def agents(folder):
     policy = CapabilityPolicy({"files.write": "require_approval"})
     return [
         Agent("concierge", "Answers customers, with the help of the others.", llm=concierge, role="orchestrator"),
-        Agent("editor", "Edits the shop's pages, and asks first.", llm=editor, tools=[Workspace(folder)], policy=policy),
+        Agent(
+            "editor", "Edits the shop's pages, and asks first.", llm=editor, tools=[Workspace(folder)], policy=policy
+        ),
         Agent("orders", "Knows every order.", llm=orders, tools=[find_order]),
         Agent("warehouse", "Tracks parcels and counts stock.", tools=[track_parcel, count_stock]),
         Agent("writer", "Drafts product texts.", llm=model("large", 0.4, "A kettle of hammered copper.")),
-        Pipeline(["writer", Parallel(["orders", "writer"])], name="newsletter", description="Drafts the weekly letter."),
+        Pipeline(
+            ["writer", Parallel(["orders", "writer"])], name="newsletter", description="Drafts the weekly letter."
+        ),
     ]

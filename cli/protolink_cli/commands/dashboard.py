@@ -18,7 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 async def run(args: Namespace) -> None:
     if args.output is None:
-        return await serve_pages(args, bus_settings(args))
+        await serve_pages(args, bus_settings(args))
+        return
     async with connect(args) as client:
         snapshot = await take_snapshot(client)
     args.output.write_text(static_page(snapshot), "utf-8")

@@ -24,7 +24,9 @@ async def run(args: Namespace) -> None:
         if not (args.url or os.environ.get(Settings.variable("url")) or await _bus_answers(args)):
             if find_server():
                 settings["url"] = url = (await stack.enter_async_context(local_server())).url
-                note(f"No bus answers at {Settings.url}, so a private one runs at {url}. Its tasks end with the Studio.")
+                note(
+                    f"No bus answers at {Settings.url}, so a private one runs at {url}. Its tasks end with the Studio."
+                )
             else:
                 note(f"You can edit and generate, but Run needs a bus, and {why_no_server()}")
         await serve_pages(args, settings, "studio", document)

@@ -11,7 +11,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from protolink_bus.errors import BusUnavailableError, ConflictError, DeniedError, NotFoundError, ProtolinkError, UsageError
+from protolink_bus.errors import (
+    BusUnavailableError,
+    ConflictError,
+    DeniedError,
+    NotFoundError,
+    ProtolinkError,
+    UsageError,
+)
 from protolink_bus.telemetry import RunStore
 
 from ..blueprint import BlueprintError
@@ -23,7 +30,16 @@ from .studio_api import Generator, StudioApi
 
 GUARD = web.AppKey("guard", Guard)
 VIEWS = ("registry", "runs", "telemetry", "chat", "studio")
-_STATUSES = {BlueprintError: 422, UsageError: 400, UnauthenticatedError: 401, ForbiddenError: 403, DeniedError: 403, NotFoundError: 404, ConflictError: 409, BusUnavailableError: 503}
+_STATUSES = {
+    BlueprintError: 422,
+    UsageError: 400,
+    UnauthenticatedError: 401,
+    ForbiddenError: 403,
+    DeniedError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    BusUnavailableError: 503,
+}
 
 
 def create_app(

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 HOSTILE = '</script><img src=x onerror="alert(1)"> <b>bold</b>'
 
 
-class Mesh:
+class Bus:
     def __init__(self, settings, stack, client):
         self.settings, self.client, self._stack = settings, client, stack
 
@@ -27,9 +27,9 @@ class Mesh:
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def mesh(nats):
+async def bus(nats):
     async with AsyncExitStack() as stack:
-        yield Mesh(nats, stack, await stack.enter_async_context(AgentClient(**nats)))
+        yield Bus(nats, stack, await stack.enter_async_context(AgentClient(**nats)))
 
 
 def echo(name="echo", **options):
@@ -62,28 +62,28 @@ class Dictating(MockLLM):
         return await MockLLM([said]).generate(request, None)
 
 
-async def test_the_registry_follows_replicas_and_queues(studio, mesh):
+async def test_the_registry_follows_replicas_and_queues(studio, bus):
     page = studio.page
-    await studio.visit("", bus=mesh.settings)
+    await studio.visit("", bus=bus.settings)
     await expect(page.get_by_text("No agents yet")).to_be_visible()
     agent = echo(tools=[Tool(lambda: 1, name="detect_encoding")])
-    await mesh.serve(echo("other"))
+    await bus.serve(echo("other"))
     card = page.get_by_role("article", name="echo")
-    async with Worker(agent, **mesh.settings), Worker(agent, **mesh.settings):
+    async with Worker(agent, **bus.settings), Worker(agent, **bus.settings):
         await expect(card).to_contain_text("2 replicas")
     for _ in range(3):
-        await mesh.client.submit("echo", "later")
+        await bus.client.submit("echo", "later")
     await expect(card).to_contain_text(re.compile("Down.*detect_encoding.*3 queued"))
     await page.get_by_label("Find an agent").fill("DETECT")
     await expect(page.locator(".agent h2")).to_have_text(["echo"])
 
 
-async def test_search_and_page_through_runs(studio, mesh):
+async def test_search_and_page_through_runs(studio, bus):
     page, titles = studio.page, studio.page.locator(".runs td a")
-    await mesh.serve(echo())
+    await bus.serve(echo())
     for prompt in ["fail", *(f"job {number}" for number in range(54))]:
-        await mesh.client.send_task("echo", prompt)
-    await studio.visit("runs", bus=mesh.settings)
+        await bus.client.send_task("echo", prompt)
+    await studio.visit("runs", bus=bus.settings)
     await expect(titles).to_have_text([f"job {number}" for number in range(53, 3, -1)])
     await studio.press("Older")
     await expect(titles).to_have_text(["job 3", "job 2", "job 1", "job 0", "fail"])
@@ -98,11 +98,11 @@ async def test_search_and_page_through_runs(studio, mesh):
     await expect(titles).to_have_text(["fail"])
 
 
-async def test_approve_a_diff_and_read_the_timeline(studio, mesh, tmp_path):
+async def test_approve_a_diff_and_read_the_timeline(studio, bus, tmp_path):
     page = studio.page
-    await mesh.serve(*editors(tmp_path), linger=0)
-    task = await mesh.client.send_task("boss", Task.create_infer("Go", id="a/b c?", budget=Budget(max_llm_calls=9)))
-    await studio.visit("runs/inbox", bus=mesh.settings)
+    await bus.serve(*editors(tmp_path), linger=0)
+    task = await bus.client.send_task("boss", Task.create_infer("Go", id="a/b c?", budget=Budget(max_llm_calls=9)))
+    await studio.visit("runs/inbox", bus=bus.settings)
     await expect(page.locator(".diff .removed")).to_have_text("--- one")
     await expect(page.locator(".diff .added")).to_have_text(f"+{HOSTILE}")
     await page.get_by_role("link", name="Open run").click()
@@ -112,7 +112,7 @@ async def test_approve_a_diff_and_read_the_timeline(studio, mesh, tmp_path):
     await studio.press("Approve")
     await expect(page.locator(".page-header .badge")).to_have_text("Completed")
     assert (tmp_path / "note.txt").read_text() == f"{HOSTILE}\ntwo\n"
-    tree = await mesh.client.get_tree(task.id)
+    tree = await bus.client.get_tree(task.id)
     for _ in ("as it happened", "after a reload"):
         steps = page.locator(".span:not([data-kind=restore]) b")
         model = "mock:mock"
@@ -122,11 +122,11 @@ async def test_approve_a_diff_and_read_the_timeline(studio, mesh, tmp_path):
         await expect(page.locator(".span-detail .prose").last).to_have_text(HOSTILE)
         await steps.nth(4).click()
         await page.keyboard.press("ArrowDown")
-        await expect(page.locator(".span-detail")).to_contain_text(re.compile("approve by dashboard.*: Looks right"))
+        await expect(page.locator(".span-detail")).to_contain_text(re.compile("Approved by dashboard.*: Looks right"))
         await page.reload()
 
 
-async def test_deny_reply_and_settle_in_the_inbox(studio, mesh):
+async def test_deny_reply_and_settle_in_the_inbox(studio, bus):
     page, agent = studio.page, Agent("teller", policy=CapabilityPolicy({"pay": "require_approval"}))
 
     @agent.tool(capabilities=["pay"])
@@ -140,14 +140,16 @@ async def test_deny_reply_and_settle_in_the_inbox(studio, mesh):
     async def question(task, run):
         return await run.ask("Which colour?")
 
-    await mesh.serve(agent)
+    await bus.serve(agent)
     payment = Task.create_tool_call("pay", {"account": 2**63 + 1, "to": "a\u202eb"})
-    paid, asked = await mesh.client.send_task("teller", payment), await mesh.client.send_task("teller", "Go")
-    await studio.visit("runs/inbox", bus=mesh.settings)
+    paid, asked = await bus.client.send_task("teller", payment), await bus.client.send_task("teller", "Go")
+    await studio.visit("runs/inbox", bus=bus.settings)
     await page.get_by_label("Your reply").fill("teal")
-    wired = await mesh.client.send_task("teller", Task.create_tool_call("wire"))
+    wired = await bus.client.send_task("teller", Task.create_tool_call("wire"))
     await expect(page.locator(".counter")).to_have_text("3")
-    await expect(page.locator(".request .code").first).to_have_text('{ "account": 9223372036854775809, "to": "a\\u{202e}b" }')
+    await expect(page.locator(".request .code").first).to_have_text(
+        '{ "account": 9223372036854775809, "to": "a\\u{202e}b" }'
+    )
     await page.keyboard.press("Enter")  # the new request took neither the focus nor the text
     await studio.press("Deny")
     await page.get_by_label("Its result").fill("seven")
@@ -156,28 +158,28 @@ async def test_deny_reply_and_settle_in_the_inbox(studio, mesh):
     await page.get_by_label("Its result").fill("9007199254740993")
     await studio.press("It ran")
     await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
-    paid, asked, wired = [await mesh.client.wait(each.id, until_end=True) for each in (paid, asked, wired)]
+    paid, asked, wired = [await bus.client.wait(each.id, until_end=True) for each in (paid, asked, wired)]
     assert (paid.failure.code, asked.result, wired.result) == ("denied", "teal", 9007199254740993)
 
 
-async def test_cancel_a_run_with_its_child(studio, mesh):
+async def test_cancel_a_run_with_its_child(studio, bus):
     page, slow = studio.page, Dictating()
-    await mesh.serve(Agent("boss", llm=MockLLM([ask("poet", "Write.")])), Agent("poet", llm=slow))
-    task_id = await mesh.client.submit("boss", "Go")
-    await studio.visit(f"runs/task/{task_id}", bus=mesh.settings)
+    await bus.serve(Agent("boss", llm=MockLLM([ask("poet", "Write.")])), Agent("poet", llm=slow))
+    task_id = await bus.client.submit("boss", "Go")
+    await studio.visit(f"runs/task/{task_id}", bus=bus.settings)
     await expect(page.locator(".span[data-state=working]")).to_have_count(3)
     await studio.press("Cancel run")
     await studio.press("Cancel run")
     await expect(page.locator(".span[data-state=canceled]")).to_have_count(3)
     await expect(page.locator(".page-header .badge")).to_have_text("Canceled")
-    await mesh.client.wait((await mesh.client.get_tree(task_id))[1].id, until_end=True)
-    assert [task.state for task in await mesh.client.get_tree(task_id)] == ["canceled", "canceled"]
+    await bus.client.wait((await bus.client.get_tree(task_id))[1].id, until_end=True)
+    assert [task.state for task in await bus.client.get_tree(task_id)] == ["canceled", "canceled"]
 
 
-async def test_a_chat_streams_and_a_reload_attaches_again(studio, mesh):
+async def test_a_chat_streams_and_a_reload_attaches_again(studio, bus):
     page, llm, answer = studio.page, Dictating(), studio.page.locator(".answer")
-    await mesh.serve(Agent("poet", llm=llm), echo("private", expose_chat=False), Agent("tools_only"))
-    await studio.visit("chat", bus=mesh.settings)
+    await bus.serve(Agent("poet", llm=llm), echo("private", expose_chat=False), Agent("tools_only"))
+    await studio.visit("chat", bus=bus.settings)
     await expect(page.locator(".chat-side a b")).to_have_text(["poet"])
     await page.get_by_role("link", name="poet").click()
 
@@ -202,14 +204,14 @@ async def test_a_chat_streams_and_a_reload_attaches_again(studio, mesh):
     await page.keyboard.press("Enter")
     await studio.press("Stop")
     await expect(answer.last).to_contain_text("canceled")
-    second, first = await mesh.client.list_tasks()
+    second, first = await bus.client.list_tasks()
     assert second.context.session_id == first.context.session_id == page.url.rpartition("/")[2]
 
 
-async def test_a_chat_shows_delegations_and_takes_an_approval(studio, mesh, tmp_path):
+async def test_a_chat_shows_delegations_and_takes_an_approval(studio, bus, tmp_path):
     page = studio.page
-    await mesh.serve(*editors(tmp_path))
-    await studio.visit("chat/boss", bus=mesh.settings)
+    await bus.serve(*editors(tmp_path))
+    await studio.visit("chat/boss", bus=bus.settings)
     await page.get_by_label("Message boss").fill(HOSTILE)
     await studio.press("Send")
     await expect(page.locator(".step b")).to_have_text(["clerk", "write_file", "Approval"])
@@ -219,14 +221,14 @@ async def test_a_chat_shows_delegations_and_takes_an_approval(studio, mesh, tmp_
     await expect(page.locator(".request, img")).to_have_count(0)
 
 
-async def test_charts_state_their_window_and_survive_a_reload(studio, mesh):
+async def test_charts_state_their_window_and_survive_a_reload(studio, bus):
     page = studio.page
-    await mesh.serve(echo(), Agent("poet", llm=MockLLM(["Roses."], model="tiny")))
-    poem = await mesh.client.send_task("poet", "Go")
-    await studio.visit("telemetry", bus=mesh.settings)
+    await bus.serve(echo(), Agent("poet", llm=MockLLM(["Roses."], model="tiny")))
+    poem = await bus.client.send_task("poet", "Go")
+    await studio.visit("telemetry", bus=bus.settings)
     await expect(page.locator(".figures tbody tr")).to_have_count(1)
     for prompt in ("a", "b", "fail"):
-        await mesh.client.send_task("echo", prompt)
+        await bus.client.send_task("echo", prompt)
     for _ in ("live", "after a reload"):
         await expect(page.locator(".figures td:nth-child(-n+3)")).to_have_text(["echo", "3", "1", "poet", "1", "0"])
         await expect(page.locator(".page-header")).to_contain_text(re.compile(r"From .*\d to .*\d, in steps of 1 min"))
@@ -263,23 +265,23 @@ async def test_a_bus_that_goes_away_shows_as_such_and_recovers(studio, server):
         await expect(page.locator(".span[data-kind=person]")).to_have_count(1)
 
 
-async def test_the_archive_opens_with_no_bus(studio, mesh, tmp_path):
+async def test_the_archive_opens_with_no_bus(studio, bus, tmp_path):
     page, store = studio.page, RunStore(tmp_path / "runs.db")
-    async with Worker(Agent("boss", llm=MockLLM([ask("echo", "Hi"), "Done."])), echo(), **mesh.settings, sinks=[store]):
-        await mesh.client.ask("boss", "Old work")
+    async with Worker(Agent("boss", llm=MockLLM([ask("echo", "Hi"), "Done."])), echo(), **bus.settings, sinks=[store]):
+        await bus.client.ask("boss", "Old work")
     await studio.visit("runs/archive", bus={"url": "memory://empty"}, archive=store)
     await page.get_by_role("link", name="Old work").click()
     await expect(page.locator(".span[data-state=completed] b")).to_have_text(["boss", "mock:mock", "echo", "mock:mock"])
 
 
-async def test_the_static_file_shows_the_mesh_and_cannot_act(studio, mesh, tmp_path):
+async def test_the_static_file_shows_the_mesh_and_cannot_act(studio, bus, tmp_path):
     page, file = studio.page, tmp_path / "mesh.html"
-    await mesh.serve(*editors(tmp_path), echo())
-    await mesh.client.send_task("boss", "Waits")
-    await mesh.client.send_task("echo", HOSTILE)
-    file.write_text(static_page(await take_snapshot(mesh.client)), "utf-8")
+    await bus.serve(*editors(tmp_path), echo())
+    await bus.client.send_task("boss", "Waits")
+    await bus.client.send_task("echo", HOSTILE)
+    file.write_text(static_page(await take_snapshot(bus.client)), "utf-8")
     await page.goto(file.as_uri())
-    await expect(page.locator(".bus-banner")).to_contain_text(f"A snapshot of {mesh.settings['url']}")
+    await expect(page.locator(".bus-banner")).to_contain_text(f"A snapshot of {bus.settings['url']}")
     await expect(page.locator(".agent h2")).to_have_text(["boss", "clerk", "echo"])
     await page.locator(".rail").get_by_text("Telemetry").click()
     await expect(page.locator(".figures td").first).to_have_text("echo")

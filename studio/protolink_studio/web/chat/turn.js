@@ -46,10 +46,7 @@ export function chatTurn(id, signal, around) {
     );
     showRequests(requests, run.requests, run.refresh);
     const text = ended ? "" : saying(root);
-    const result = () => [
-      ...root.artifacts.flatMap(({ parts }) => showParts(parts)),
-      root.failure && showFailure(root.failure),
-    ];
+    const result = () => [...root.artifacts.flatMap(artifact), root.failure && showFailure(root.failure)];
     const drawAnswer = () => h("div", { class: "stack" }, ended ? result() : prose(text));
     sync(answer, ended || text ? [`${root.end} ${text}`] : [], () => "answer", drawAnswer);
     answer.ariaBusy = String(!ended);
@@ -73,6 +70,12 @@ export function chatTurn(id, signal, around) {
     requests,
     h("footer", { class: "row muted" }, status, link, stop),
   );
+}
+
+/** What was made along the way is folded, so that the answer stands out. @param {import("../mesh/types.js").Artifact} made */
+function artifact({ kind = "result", name = kind, parts }) {
+  if (kind === "result" || kind === "partial") return showParts(parts);
+  return h("details", { class: "folded" }, h("summary", {}, name), showParts(parts));
 }
 
 /** What a task's model has said in its latest call. @param {Span} span */

@@ -16,6 +16,17 @@ const LIMITS = {
   max_runtime_seconds: "Seconds",
 };
 
+/** @type {Record<string, string>} */
+const VERDICTS = {
+  approve: "Approved",
+  deny: "Denied",
+  reply: "Answered",
+  retry: "Run again",
+  result: "Settled with a result",
+  fail: "Settled as failed",
+  expire: "Expired",
+};
+
 /** @param {string} title @param {Child[]} content */
 const section = (title, ...content) => h("section", {}, h("h3", {}, title), ...content);
 
@@ -90,7 +101,7 @@ function ofStep({ input, output, request, state }) {
   }
   const { verdict, value, reason, decided_by, decided_at } = output ?? {};
   const previews = request.action?.artifacts?.flatMap(({ parts }) => showParts(parts, exactly));
-  const who = [verdict, decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`]
+  const who = [VERDICTS[verdict], decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`]
     .filter(Boolean)
     .join(" ");
   return [

@@ -99,7 +99,7 @@ export class Chart {
 /** The next round number whose half is round too. @param {number} value */
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * ([1, 2, 4, 6, 8].find((each) => each * unit >= value) ?? 10);
+  return unit * ((unit === 1 ? [2, 4, 6, 8] : [1, 1.2, 1.6, 2, 3, 4, 6, 8]).find((each) => each * unit >= value) ?? 10);
 }
 
 /** @param {Series[]} series @param {number} top @param {number} length */
