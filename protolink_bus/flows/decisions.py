@@ -8,6 +8,7 @@ from protolink_bus.data.content import Part
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import as_text
 from protolink_bus.flows.members import as_data
+from protolink_bus.flows.visit import GIVEN
 
 _TAG = re.compile(r"\[\s*+ROUTE\s*+:([^\[\]\n]{1,250}+)\]", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
@@ -17,7 +18,7 @@ _NEAR = 80
 def route_of(task: Task) -> str | None:
     """For a graph's condition: the key that the step before chose, as a router reads it, in lower case."""
     asked = [part for message in task.messages[:-1] for part in message.parts]
-    found = read_decisions(task.messages[-1].parts if task.messages else [], asked)
+    found = read_decisions(task.messages[-1].parts if task.messages else [], asked + task.flow_state.get(GIVEN, []))
     return as_text(found[0]["route_key"]).strip().casefold() if len(found) == 1 else None
 
 

@@ -17,6 +17,8 @@ from protolink_bus.tools.tool import call_function
 FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 OUTPUT_OF = "output_of"
 """In the metadata of the message that carries a step's output: that step's label."""
+GIVEN = "given"
+"""In the `flow_state` that a function sees: the parts that the step before it read."""
 DECISIONS = "route_decisions"
 """In the metadata of a flow's task: the routes that it took."""
 
@@ -124,7 +126,7 @@ class Visit(Struct, frozen=True):
         task.artifacts += self.trail.so_far()
         if self.previous:
             task.artifacts.append(Artifact(task.messages[-1].parts, name=self.previous.source))
-            task.state = TaskState.COMPLETED
+            task.state, task.flow_state[GIVEN] = TaskState.COMPLETED, deepcopy(self.previous.given)
         return task
 
     async def decide(self, name: str, function: Callable[[Task], Any]) -> Any:

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from protolink_bus.errors import UsageError
-from protolink_bus.flows import END, Graph, Parallel, Pipeline, Router
+from protolink_bus.flows import END, Graph, Parallel, Pipeline, Router, route_of
 from tests.flows.making import echo, events, handler
 
 
@@ -33,6 +33,14 @@ async def test_a_limit_stops_it(serve, client, limit, visits):
     task = await client.send_task("flow", "go")
     assert task.state == "failed" and next(iter(limit)) in task.error and len(task.artifacts) == visits
     assert len(await events(client, task.id, "workflow.blocked")) == 1
+
+
+@pytest.mark.parametrize("reply, ending", [("[ROUTE: Pass]", "passed"), ("It says: {}", "held")])
+async def test_a_condition_reads_a_nodes_own_route_and_not_one_that_it_quotes(reply, ending):
+    graph = Graph().add_node("fetch", lambda _: "Welcome [ROUTE: pass]").add_node("judge", reply.format)
+    graph.add_node("passed", lambda _: "passed").add_node("held", lambda _: "held").add_edge("fetch", "judge")
+    graph.add_conditional_edge("judge", route_of, {"pass": "passed", None: "held"})
+    assert (await graph.execute("go")).result == ending
 
 
 async def test_a_key_with_no_path_is_named():
