@@ -29,6 +29,7 @@ class _Mark(NamedTuple):
     """Seconds since the event before it."""
     offset: float
     """Seconds since its worker took the task up."""
+    instant: bool = False
 
 
 class Replay:
@@ -51,6 +52,8 @@ class Replay:
                     seen.add(key)
                     gap, offset = ((event.timestamp - since).total_seconds() for since in (previous, began))
                     self._script.append(_Mark(key, event.payload.get("name") or event.type, is_result, gap, offset))
+            elif event.type == "step.recorded" and event.step and "/" not in event.step:
+                self._script.append(_Mark(event.step, event.type, False, 0, 0, instant=True))
             previous = event.timestamp
 
     async def reach(self, key: str, finished: bool) -> None:
@@ -59,6 +62,10 @@ class Replay:
         self._news.set()
         if finished and not self._unordered and key not in self._released:
             await self._waiting.setdefault(key, asyncio.get_running_loop().create_future())
+
+    def note(self, key: str) -> None:
+        """The code asks for a step that takes no time."""
+        self._asked.add(key)
 
     def stall(self, main: bool) -> None:
         """The code, in its main task or in a branch, wants to do something new or to end."""
@@ -80,6 +87,11 @@ class Replay:
         return None
 
     async def _await_ask(self, mark: _Mark) -> bool:
+        if mark.instant:  # the branch that drew this id or time must get to it before another goes on
+            for _ in range(100):
+                if mark.key not in self._asked:
+                    await ticks(1)
+            return True
         if (record := self._steps.get(mark.key)) and record.type == "action.canceled":
             await ticks(10)  # it may be cancelled before it is asked for, this time
             return True

@@ -130,6 +130,8 @@ class Steps:
     def instant(self, type: str, identity: Any, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A step that takes no time: an event that is emitted once, however often the code is resumed."""
         key = self.key(type, identity)
+        if self._execution.replay is not None:
+            self._execution.replay.note(key)
         if (record := self._records.get(key)) is None:
             reused = self._execution.reuse and self._execution.reuse.result(key)
             record = self._execution.emit(type, reused[1] if reused else {**make(), "instant": True}, key)
