@@ -1,9 +1,11 @@
 """Short ways to write blueprints."""
 
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
+from protolink_studio import generate_studio_code
 from protolink_studio.blueprint import BlueprintError, validate_blueprint
 
 SAMPLES = Path(__file__).parent / "blueprints"
@@ -25,6 +27,12 @@ def problems(raw):
     with pytest.raises(BlueprintError) as error:
         validate_blueprint(raw)
     return {problem.path: problem for problem in error.value.problems}
+
+
+def imported(blueprint):
+    module = ModuleType("generated")
+    exec(generate_studio_code(blueprint).source.encode(), vars(module))
+    return module
 
 
 def largest():

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from .kinds.llm import MOCK_MODEL
 from .kinds.module import source_kind
@@ -82,8 +83,23 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
     yield from _ignored(wiring.neighbours(node, LLMNode)[1:], "only the first model counts")
     yield from _ignored(tools, "of tools with one name, only the last counts")
     yield from _ignored(modules, "only the first module of that type counts")
+    yield from _bridge_notes(agent)
     if node.config.retrieval == "required" and all(each.config.module_type != "knowledge" for each in agent.modules):
         yield "retrieval", "requires retrieval but has no knowledge, so it cannot start"
+
+
+def _bridge_notes(agent: WiredAgent) -> Notes:
+    config, address = agent.node.config, urlsplit(agent.node.config.url)
+    if config.transport == "runtime":
+        if agent.auth:
+            yield "", f"{agent.auth.label} guards its A2A bridge, on a free port; on the bus, NATS's permissions decide"
+        return
+    if not config.a2a:
+        yield "transport", "speaks A2A at its address, in place of Protolink's own protocol"
+    if address.path.strip("/"):
+        yield "url", "the path of its url is not used: it is served at /"
+    if not agent.auth and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", address.hostname or ""):
+        yield "url", "cannot start without an auth module, since its address is not loopback"
 
 
 def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:

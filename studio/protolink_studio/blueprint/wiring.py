@@ -27,6 +27,10 @@ class WiredAgent:
     registry: RegistryNode | None
     peers: tuple[str, ...]
 
+    @property
+    def auth(self) -> ModuleNode | None:
+        return _first(each for each in self.modules if each.config.module_type == "auth")
+
 
 @dataclass(frozen=True)
 class WiredRegistry:

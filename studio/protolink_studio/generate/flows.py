@@ -41,7 +41,7 @@ def _graph(scope: Scope, flow: WiredFlow) -> Iterator[str]:
 
 
 def _choice(scope: Scope, name: str, way: Transition) -> Code:
-    function = scope.fresh(f"after_{name[:50]}")
+    function = scope.fresh(f"after_{name}")
     lines = [f"def {function}(task: Task) -> str:"]
     for condition, target in way.cases:
         lines += [*_test(scope, condition), f"{INDENT * 2}return {literal(target)}"]

@@ -13,7 +13,7 @@ from .agents import write_agents
 from .flows import write_flows
 from .python import Call, docstring, statement
 from .scope import Scope
-from .services import write_sinks
+from .services import write_bridges, write_sinks
 
 _HELPERS = {
     "secret": """\
@@ -30,6 +30,11 @@ def unchanged(value: object) -> object:
     """Stands in for the members of an empty flow."""
     return value''',
 }
+_OPEN_BRIDGES = """\
+    for make in bridges:
+        bridge = await running.enter_async_context(make(url=URL))
+        print("A2A at", bridge.address, file=sys.stderr)
+"""
 # A script's folder comes first on the path, so its name must hide nothing that the runtime imports.
 _PACKAGES = {"aiohttp", "anthropic", "httpx", "mcp", "msgspec", "nats", "ollama", "openai", "pydantic", "google"}
 _PACKAGES |= {f"protolink_{each}" for each in ("bus", "bridges", "cli", "studio")} | sys.stdlib_module_names
@@ -48,7 +53,7 @@ def generate(blueprint: Blueprint) -> Generated:
     wiring = Wiring(blueprint)
     scope = Scope(wiring)
     scope.used |= {"Agent", "AgentClient", "EventSink", "Flow", "ProtolinkError", "Task", "Worker"}
-    blocks = [*write_agents(scope), *write_flows(scope), "\n".join(write_sinks(scope))]
+    blocks = [*write_agents(scope), *write_flows(scope), "\n".join([*write_sinks(scope), *write_bridges(scope)])]
     tables = {"agents": wiring.agents.keys(), "flows": wiring.flows.keys()}
     blocks.append(
         "\n".join(
@@ -58,12 +63,17 @@ def generate(blueprint: Blueprint) -> Generated:
         )
     )
     standard = ["import asyncio", "import os", "import sys", "from contextlib import AsyncExitStack"]
+    bridged = "Bridge" in scope.used
+    standard += ["from functools import partial"] if bridged else []
     standard += ["from typing import Any"] if "Any" in scope.used else []
     functions = scope.functions + [source for name, source in _HELPERS.items() if name in scope.used]
     source = Template(files(__package__).joinpath("template.txt").read_text("utf-8")).substitute(
         docstring=docstring(f"{blueprint.project.name}: {blueprint.project.description}"),
         imports="\n".join([*standard, "", scope.imports()]),
         functions="".join(f"{each}\n\n\n" for each in functions),
+        lists="sinks, bridges" if bridged else "sinks",
+        bridges="bridges: list[partial[Bridge]] = []\n" if bridged else "",
+        open_bridges=_OPEN_BRIDGES if bridged else "",
         build="".join(f"\n{block}\n" for block in blocks if block),
     )
     name = slug(blueprint.project.name)

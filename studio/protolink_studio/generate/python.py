@@ -39,7 +39,7 @@ def docstring(text: str, depth: int = 0) -> str:
     """One line of text, wrapped. A backslash or a quote in it stays one."""
     margin = INDENT * depth
     lines = [_escaped(line.strip(), '"') for line in _pieces(" ".join(text.split()), WIDTH - len(margin) - 6)]
-    if len(lines) == 1 and not lines[0].endswith(('"', "\\")):
+    if len(lines) == 1:
         return f'{margin}"""{lines[0]}"""'
     return f'{margin}"""' + "".join(f"{line}\n{margin}" for line in lines) + '"""'
 

@@ -10,6 +10,7 @@ from ..blueprint.names import unique_names
 from .python import Call, Code
 
 _EXPORTS = {
+    "protolink_bridges": "JWT Bridge",
     "protolink_bus": "Agent AgentClient CapabilityPolicy EventSink MockLLM ProtolinkError Task Tool Worker create_llm",
     "protolink_bus.flows": "END Flow Graph Parallel Pipeline Router route_of",
     "protolink_bus.knowledge": "Knowledge Text",
@@ -18,7 +19,7 @@ _EXPORTS = {
     "protolink_bus.tools": "calculator current_datetime fetch_url web_search",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-_OWN = "agents asyncio bridges build flows l main os output_of run_flow running secret sinks start stop sys unchanged"
+_OWN = "agents asyncio bridges build flows l main os output_of partial run_flow running secret sinks start stop sys"
 
 
 class Scope:
@@ -27,7 +28,7 @@ class Scope:
         self.used: set[str] = set()
         """The imports and helper functions that the module needs."""
         self.functions: list[str] = []
-        self._taken = dict.fromkeys([*dir(builtins), *_MODULES, *_OWN.split(), "worker"])
+        self._taken = dict.fromkeys([*dir(builtins), *_MODULES, *_OWN.split(), "unchanged", "group"])
         self._variables: dict[str, Code] = {}
 
     def use(self, name: str) -> Code:
@@ -42,7 +43,7 @@ class Scope:
 
     def fresh(self, slug: str) -> Code:
         """An identifier that nothing else in the module has."""
-        *_, name = unique_names([*self._taken, slug])
+        *_, name = unique_names([*self._taken, slug[:40]])
         self._taken[name] = None
         return Code(name)
 

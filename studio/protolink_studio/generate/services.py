@@ -1,7 +1,8 @@
-"""What runs beside the agents: telemetry, logs and run stores."""
+"""What runs beside the agents: telemetry, logs, run stores and A2A bridges."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from ..blueprint.kinds import ModuleConfig
 from .python import Call, statement
@@ -52,3 +53,26 @@ def _sink(scope: Scope, config: ModuleConfig, agents: list[str]) -> Call:
         return scope.call("LangSmith", api_key=key, project_name=config.project_name, agents=agents)
     public, secret = scope.secret(config.public_key_env), scope.secret(config.secret_key_env)
     return scope.call("Langfuse", public_key=public, secret_key=secret, host=config.host, agents=agents)
+
+
+def write_bridges(scope: Scope) -> Iterator[str]:
+    """One for each agent with an address, or with bearer authentication, which gets a free port on loopback."""
+    for agent in scope.wiring.agents.values():
+        config, auth = agent.node.config, agent.auth and agent.auth.config
+        if config.transport == "runtime" and auth is None:
+            continue
+        address = urlsplit("//127.0.0.1:0" if config.transport == "runtime" else config.url)
+        port = 80 if address.port is None else address.port
+        ports = {"port": 0, "grpc_port": port} if config.transport == "grpc" else {"port": port}
+        jwt = auth and scope.call(
+            "JWT",
+            scope.secret(auth.secret_env),
+            algorithm=auth.algorithm,
+            issuer=auth.issuer,
+            audience=auth.audience,
+            leeway=auth.leeway_seconds or None,
+        )
+        bridge = Call(
+            "partial", scope.use("Bridge"), scope.variable(agent.name), host=address.hostname, **ports, jwt=jwt
+        )
+        yield statement("", Call("bridges.append", bridge))

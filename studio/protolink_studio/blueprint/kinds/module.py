@@ -110,6 +110,13 @@ class ModuleConfig(Section):
             raise ValueError(f"must be {' or '.join(known)} for {info.data['module_type']}")
         return implementation or known[0]
 
+    @field_validator("project_name")
+    @classmethod
+    def _fits_a_header(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and not name.strip().isprintable() and cls.applies("project_name", info.data):
+            raise ValueError("must be one line of printable text")
+        return name
+
     @field_validator("secret_env")
     @classmethod
     def _auth_needs_it(cls, name: str | None, info: ValidationInfo) -> str | None:

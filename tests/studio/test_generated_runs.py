@@ -1,0 +1,228 @@
+"""Generated modules at work."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import AsyncExitStack
+from typing import get_args
+
+import aiohttp
+import jwt
+import pytest
+
+from protolink_bus import AgentClient, RunContext, Task
+from protolink_bus.errors import ProtolinkError
+from protolink_bus.telemetry import RunStore
+from protolink_studio import StudioRuntimeManager, default_studio_blueprint, generate_studio_code
+from protolink_studio.blueprint import read_document
+from protolink_studio.blueprint.kinds.llm import LLMConfig, Provider
+from tests.studio.making import SAMPLES, document, edge, imported, node
+
+SECRET = "a secret that is long enough to sign with"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NATS_URL", raising=False)
+
+
+@pytest.fixture
+async def start(monkeypatch):
+    """Gives a blueprint's module, started, with a client of its bus as `client`."""
+    async with AsyncExitStack() as stack:
+
+        async def start(blueprint):
+            monkeypatch.setenv("NATS_URL", f"memory://{uuid.uuid4().hex}")
+            module = imported(blueprint)
+            stack.push_async_callback(module.stop)
+            await module.start()
+            module.client = await stack.enter_async_context(AgentClient())
+            return module
+
+        yield start
+
+
+def speaker(name, *replies, **config):
+    model = node(f"{name}-model", "llm", advanced={"sequential_responses": list(replies)})
+    return [node(name, "agent", **config), model, edge(f"{name}-model", name)]
+
+
+def attached(agent, id, module_type, implementation, **config):
+    return [node(id, "module", module_type=module_type, implementation=implementation, **config), edge(id, agent)]
+
+
+async def visited(module, task):
+    return [each.agent for each in await module.client.get_tree(task.id)][1:]
+
+
+async def test_a_router_follows_the_step_before(start):
+    module = await start(read_document(SAMPLES / "ferry_desk.studio.json"))
+    task = await module.run_flow("ferry_desk", "Where is my bag?")
+    assert (task.result, await visited(module, task)) == ("Your bag is at pier 3.", ["clerk", "lost_property"])
+    assert "sailing times or lost property" in module.agents["clerk"].llm.calls[0][0].content
+
+
+async def test_a_graph_loops_until_its_condition_holds(start):
+    module = await start(read_document(SAMPLES / "recipe_loop.studio.json"))
+    verdicts = iter(["More salt.", " APPROVED! "])
+    module.agents["taster"].llm.replies = [lambda _: next(verdicts)]
+    task = await module.run_flow("kitchen", "Soup")
+    assert task.result == "Today: leek soup."
+    assert await visited(module, task) == ["cook", "taster", "cook", "taster", "printer"]
+
+
+@pytest.mark.parametrize(
+    ("test", "value", "said", "holds"),
+    [
+        ("equals", "Yes ", " yes\n", True),
+        ("equals", "yes", "yes, but", False),
+        ("not_contains", "error", "All is well", True),
+        ("not_contains", "error", "An ERROR", False),
+        ("route", "Refund", "I say [ROUTE: refund]", True),
+        ("route", "refund", "A refund? [ROUTE: other]", False),
+    ],
+)
+async def test_each_kind_of_condition(start, test, value, said, holds):
+    members = [node("g", "flow", flow_type="graph"), edge("g", "a"), edge("g", "b")]
+    branch = edge("a", "b", condition={"test": test, "value": value})
+    module = await start(document(*members, *speaker("a", said), *speaker("b", "Taken"), branch))
+    assert await visited(module, await module.run_flow("g", "Go")) == ["a", "b"][: 1 + holds]
+
+
+async def test_an_endless_graph_and_an_empty_flow_stop_nothing_else(start):
+    loop = [node("g", "flow", flow_type="graph"), edge("g", "a"), edge("g", "b"), edge("a", "b"), edge("b", "a")]
+    module = await start(document(*loop, *speaker("a", "x"), *speaker("b", "y"), node("empty", "flow")))
+    assert "50 visits" in (await module.run_flow("g", "Go")).error
+    assert (await module.run_flow("empty", "As it came")).result == "As it came"
+
+
+async def test_only_a_shared_registry_lets_an_agent_delegate(start):
+    calls = [{"type": "agent_call", "agent": name, "action": "infer", "prompt": "Hi"} for name in ("The Peer", "alone")]
+    registry = [node("r", "registry"), edge("r", "lead"), edge("r", "peer")]
+    peer = speaker("peer", "Hello")
+    peer[0]["config"]["name"] = "The Peer"
+    module = await start(document(*speaker("lead", *calls, "Done"), *peer, *speaker("alone", "No"), *registry))
+    assert await visited(module, await module.client.send_task("lead", "Go")) == ["The Peer"]
+
+
+async def test_each_type_of_module_takes_effect(start, tmp_path, capsys):
+    (tmp_path / "hours.txt").write_text("The gate opens at nine.")
+    module = await start(
+        document(
+            *speaker("desk", "Noted", state=["conversation"], retrieval="always", register=False),
+            *speaker("quiet", "Hush"),
+            *[node("refund", "tool", capabilities=["money.out"], response_template="Paid"), edge("refund", "desk")],
+            *attached("desk", "s", "storage", "sqlite", path="talk.db"),
+            *attached("desk", "t", "telemetry", "local", capture_payloads=False),
+            *attached("desk", "l", "logger", "file"),
+            *attached("desk", "r", "run_store", "sqlite", table_prefix="mine"),
+            *attached("desk", "p", "policy", "capability", rules={"money.*": "require_approval"}),
+            *attached("desk", "k", "knowledge", "sqlite", sources=["hours.txt", "the gate shuts at six"]),
+            *attached("quiet", "q", "logger", "quiet"),
+        )
+    )
+    client, session = module.client, RunContext(session_id="s")
+    assert [card.name for card in await client.discover()] == ["quiet"]
+    for agent in "desk", "quiet":
+        for prompt in "PRIVATE gate hours?", "And the gate tomorrow?":
+            await client.ask(agent, prompt, context=session)
+    heard = repr(module.agents["desk"].llm.calls[-1])
+    assert "PRIVATE" in heard and "opens at nine" in heard and "shuts at six" in heard
+    assert "PRIVATE" not in repr(module.agents["quiet"].llm.calls[-1])
+    assert await module.agents["desk"].storage.keys()
+    waiting = await client.send_task("desk", Task.create_tool_call("refund", {"to": "me"}))
+    await client.approve(waiting.requests[0].id)
+    result = (await client.wait(waiting.id, until_end=True)).result
+    assert result == {"ok": True, "tool": "refund", "input": {"to": "me"}, "message": "Paid"}
+    await module.stop()
+    traces, log = (tmp_path / "traces.jsonl").read_text(), (tmp_path / "protolink.log").read_text()
+    assert "execute_tool refund" in traces and "PRIVATE" not in traces and "quiet" not in traces
+    assert waiting.id in log and "quiet" not in log
+    assert capsys.readouterr().err == ""
+    assert [row.agent for row in await RunStore("runs.db", table_prefix="mine").list_tasks()] == ["desk"] * 3
+    assert (tmp_path / "knowledge.db").exists()
+
+
+@pytest.mark.parametrize("provider", [each for each in get_args(Provider) if each not in ("mock", "llama.cpp-local")])
+def test_a_models_fields_reach_its_provider(provider, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "the-key")
+    optional = {"api_key_env": "MY_KEY", "base_url": "http://127.0.0.1:1/v1", "supports_tool_calling": True}
+    given = {key: value for key, value in optional.items() if LLMConfig.applies(key, {"provider": provider})}
+    tuning = {"temperature": 0, "max_tokens": 9, "advanced": {"metrics_profile": {"context_window": 4096}}}
+    model = node("m", "llm", provider=provider, model="small", **given, **tuning)
+    module = imported(document(node("a", "agent"), model, edge("a", "m")))
+    module.build()
+    llm = module.agents["a"].llm
+    assert (llm.provider, llm.model, llm.context_window) == (provider, "small", 4096)
+    assert llm.model_params == {"temperature": 0, "max_tokens": 9}
+    assert llm.base_url.startswith("http://127.0.0.1:1") == ("base_url" in given)
+    assert (llm._key == "the-key") == ("api_key_env" in given)
+    assert bool(llm.supports_tool_calling) or "supports_tool_calling" not in given
+
+
+def guarded():
+    door = attached("desk", "door", "auth", "bearer", secret_env="DOOR_KEY", issuer="us", audience="desk")
+    return document(*speaker("desk", "Welcome"), *door, *attached("desk", "t", "telemetry", "local"))
+
+
+async def test_a_missing_variable_is_named_at_the_start(start):
+    with pytest.raises(ProtolinkError, match="DOOR_KEY"):
+        await start(guarded())
+
+
+async def test_serve_takes_a_modules_bridge_and_sinks_and_its_own_flags(nats, tmp_path):
+    (tmp_path / "desk.py").write_text(generate_studio_code(guarded()).source)
+    flags = ["--url", nats["url"], "--namespace", nats["namespace"], "--run-store", "flag.db", "--log-file", "flag.log"]
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "protolink_cli", "serve", "desk.py", *flags),
+        env=os.environ | {"DOOR_KEY": SECRET},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    try:
+        address = (await process.stderr.readline()).decode().split()[-1]
+        assert b"Serving desk" in await process.stdout.readline()
+        message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}
+        request = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
+        async with aiohttp.ClientSession() as session:
+            for issuer, status in ("them", 401), ("us", 200):
+                token = jwt.encode({"sub": "me", "exp": time.time() + 600, "iss": issuer, "aud": "desk"}, SECRET)
+                headers = {"Authorization": f"Bearer {token}", "A2A-Version": "1.0"}
+                async with session.post(address, json=request, headers=headers) as response:
+                    assert (response.status, "Welcome" in await response.text()) == (status, status == 200)
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        await process.communicate()
+    [row] = await RunStore("flag.db").list_tasks()
+    assert row.id in (tmp_path / "traces.jsonl").read_text()
+    assert row.id in (tmp_path / "flag.log").read_text()
+
+
+def test_the_command_gives_a_script_that_runs_offline(tmp_path):
+    def run(*words):
+        return subprocess.run([sys.executable, *words], capture_output=True, text=True)
+
+    (tmp_path / "starter.json").write_text(json.dumps(default_studio_blueprint().to_json()))
+    (tmp_path / "starter.py").write_text(run("-m", "protolink_cli", "blueprint", "generate", "starter.json").stdout)
+    done = run("starter.py", "main_pipeline", "What is", "six times seven?")
+    assert (done.returncode, done.stdout) == (0, "Six times seven is 42.\n")
+    assert "bus in memory" in done.stderr
+    (tmp_path / "bad.json").write_text(json.dumps(document(node("a", "agent", rol="worker"))))
+    refused = run("-m", "protolink_cli", "blueprint", "validate", "bad.json", "--json")
+    assert (refused.returncode, json.loads(refused.stdout)["problems"][0]["field"]) == (2, "config.rol")
+
+
+async def test_the_runtime_manager_runs_and_stops_a_blueprint(until):
+    manager = StudioRuntimeManager()
+    await manager.run(default_studio_blueprint())
+    try:
+        await until(lambda: "Serving assistant, main_pipeline" in manager.status()["logs"], 60)
+    finally:
+        await manager.stop()
+    assert manager.status()["state"] == "stopped"
