@@ -63,9 +63,16 @@ class ToolConfig(Section):
 def _check_schema(text: str) -> None:
     from jsonschema import Draft202012Validator, SchemaError, validators
 
-    schema = json.loads(text)
+    schema = json.loads(text, object_hook=_with_few_types)
     dialect = schema if isinstance(schema.get("$schema"), str) else {}
     try:
         validators.validator_for(dialect, default=Draft202012Validator).check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"is not a JSON Schema: at {error.json_path}, {error.message[:200]}") from None
+
+
+def _with_few_types(part: JsonObject) -> JsonObject:
+    """The checker would compare each item of such a list with every other."""
+    if isinstance(types := part.get("type"), list) and len(types) > 100:
+        raise ValueError(f"is not a JSON Schema: a `type` lists {len(types):,} types")
+    return part
