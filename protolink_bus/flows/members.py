@@ -1,6 +1,7 @@
 """What can stand in a flow. Other flows can; here are the other two kinds, an agent and a function."""
 
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from protolink_bus.tools.tool import call_function
 ROUTING = "routing"
 """In the metadata of a served router's card: what the step before it must be told."""
 _ARTIFACT = "$artifact"
+_ANSWERED = ("action.completed", "action.failed")
 
 
 class Node(ABC):
@@ -59,7 +61,23 @@ class AgentNode(Node):
         visit.trail.add(visit.path[-1], made, said)
         visit.trail.decisions += child.metadata.get(DECISIONS, [])
         results = [each.parts for each in made if each.kind == "result" and each.parts]
-        return Output(visit.path[-1], (results or [each.parts for each in said] or [[]])[-1], visit.input)
+        parts = (results or [each.parts for each in said] or [[]])[-1]
+        used_tools = child.usage and child.usage.steps > child.usage.llm_calls > 0
+        if used_tools and any(_may_name_a_route(each.content) for each in parts):
+            return Output(visit.path[-1], parts, visit.input + await self._tool_results(visit, child))
+        return Output(visit.path[-1], parts, visit.input)
+
+    async def _tool_results(self, visit: Visit, child: Task) -> list[Part]:
+        """What its model was told by tools and delegates, as far as a quotation of that could pass for a route."""
+        execution = visit.run._execution
+
+        async def work(_: object) -> list[Any]:
+            history = await execution.host.mesh.journals.load(child.id, self._label)
+            done = (each.payload for each in (history.events if history else []) if each.type in _ANSWERED)
+            return list(filter(_may_name_a_route, (each.get("result", each.get("failure")) for each in done)))
+
+        found = await execution.steps.run(execution.steps.key("sources"), "sources", work, "step.completed")
+        return [Part.of(each) for each in found]
 
     def _tool_call(self, tool: str, visit: Visit) -> Task:
         if not isinstance(args := as_data(visit.value), dict):
@@ -128,6 +146,10 @@ class FunctionNode(Node):
 
     def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure:
         return drawing.node(label, mermaid.FUNCTION)
+
+
+def _may_name_a_route(value: Any) -> bool:
+    return re.search(r"route\s*:|route_key", as_text(value), re.IGNORECASE) is not None
 
 
 def _recordable(result: Any) -> Any:

@@ -1,6 +1,6 @@
 """Semantic context injection."""
 
-from protolink_bus import Agent, Task
+from protolink_bus import Agent, CapabilityPolicy, Task
 from protolink_bus.flows import END, Graph, Parallel, Pipeline, Router, Step
 from tests.flows.making import echo, model, told
 
@@ -65,3 +65,16 @@ async def test_it_can_be_switched_off_for_a_flow_and_all_in_it():
     await Pipeline([Pipeline([a, Parallel([b])], inject_context=False), c]).execute(task)
     assert a.seen[0].flow_state == b.seen[0].flow_state == {"tenant": "acme"}
     assert c.seen[0].flow_state.keys() == {"tenant", "prompt"}
+
+
+async def test_a_resume_sees_the_same_text_though_the_card_has_changed(serve, client, until):
+    writer = model("writer")
+    flow = Pipeline([writer, "editor"], name="flow", policy=CapabilityPolicy({"agent.delegate": "require_approval"}))
+    workers = [await serve(Agent("editor", "The old editor.")), await serve(flow)]
+    waiting = await client.send_task("flow", "go")
+    for worker in workers:
+        await worker.stop()
+    await serve(Agent("editor", "The new editor."), flow)
+    await client.approve(waiting.requests[0].id)
+    await until(lambda: writer.llm.calls)
+    assert "The old editor." in told(writer)
