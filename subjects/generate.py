@@ -24,6 +24,10 @@ def generated():
     payloads = [msgspec.defstruct(type, fields, kw_only=True) for type, (_, fields) in EVENTS.items()]
     types = [*bodies, AgentCard, Inquiry, Response, Reference, *payloads]
     _, schemas = msgspec.json.schema_components(types, ref_template="wire.json#/definitions/{name}")
+    # `discriminator` is OpenAPI's, and means something else to AsyncAPI.
+    schemas = json.loads(
+        json.dumps(schemas), object_hook=lambda node: {key: node[key] for key in node if key != "discriminator"}
+    )
     events = {type: {"description": about, **schemas.pop(type)} for type, (about, _) in EVENTS.items()}
     return {
         FOLDER / "schemas/wire.json": _document("Message bodies", dict(sorted(schemas.items()))),
