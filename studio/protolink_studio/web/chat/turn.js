@@ -30,7 +30,7 @@ export function chatTurn(id, signal, around) {
   stop.hidden = link.hidden = true;
 
   function draw() {
-    const { tree, task, state, error } = run;
+    const { tree, state, error } = run;
     if (!tree) return void fill(status, error?.message);
     const { root } = tree;
     const ended = hasEnded(state);
@@ -56,7 +56,7 @@ export function chatTurn(id, signal, around) {
       root.usage.llm_calls && plural(input_tokens + output_tokens, "token"),
     ];
     const doing =
-      task?.status_message ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
+      run.holdUp ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
     fill(status, ended ? spent.filter(Boolean).join(" · ") : doing).classList.toggle("busy", !ended);
     [stop.hidden, link.hidden] = [ended, false];
   }

@@ -8,7 +8,7 @@ import { hasEnded, Tree } from "./tree.js";
 export class Run {
   /** @type {Task | undefined} */ task;
   /** @type {Tree | undefined} */ tree;
-  /** Why there is no tree yet. @type {Error | undefined} */ error;
+  /** Why it could not be read. @type {Error | undefined} */ error;
   /** @type {WebSocket | undefined} */ #socket;
   #done = new AbortController();
   #caughtUp = false;
@@ -27,7 +27,7 @@ export class Run {
       () => this.#load(),
       (error) => {
         this.error = error;
-        if (error.body?.code === "not_found" && this.tree?.root.end !== undefined) this.#done.abort();
+        if (error.body?.code === "not_found") this.#done.abort();
         this.#changed();
       },
     );
@@ -39,6 +39,11 @@ export class Run {
     if (root?.end !== undefined) return root.state;
     const state = this.task?.state ?? "submitted";
     return state === "submitted" && root?.events.length ? "working" : state;
+  }
+
+  /** Why it does not move, if that is known. */
+  get holdUp() {
+    return hasEnded(this.state) ? undefined : (this.error?.message ?? this.task?.status_message);
   }
 
   get requests() {

@@ -56,10 +56,10 @@ export function runPage(id, source, signal) {
     const { root } = tree;
     const clock = live ? Date.now() : Date.parse(boot.snapshot.taken_at);
     const now = hasEnded(run.state) ? tree.latest : Math.max(clock, tree.latest);
-    if (body.hidden) fill(title, h("h1", { class: "clip" }, summary(root) || task.agent), byline(task));
+    if (body.hidden) fill(title, h("h1", { class: "clip" }, summary(root) || task.agent), byline(task, source));
     [body.hidden, missing.hidden, cancel.hidden] = [false, true, !live || hasEnded(run.state)];
     fill(state, stateBadge(run.state));
-    fill(notice, task.status_message).hidden = !task.status_message || hasEnded(run.state);
+    fill(notice, run.holdUp).hidden = !run.holdUp;
     const { llm_calls, tool_calls, input_tokens, output_tokens } = root.usage;
     fill(
       stats,
@@ -92,8 +92,8 @@ export function runPage(id, source, signal) {
   );
 }
 
-/** @param {Task} task */
-function byline({ id, agent, created_at, context }) {
+/** @param {Task} task @param {Record<string, string>} source */
+function byline({ id, agent, created_at, context }, source) {
   const parent = context?.ancestors?.at(-1);
   return h(
     "p",
@@ -101,6 +101,6 @@ function byline({ id, agent, created_at, context }) {
     `${agent} · ${moment(created_at)} · `,
     h("code", {}, id),
     context?.session_id && [" · session ", h("code", {}, context.session_id)],
-    parent && [" · ", h("a", { href: href("runs", "task", parent) }, "the task that called it")],
+    parent && [" · ", h("a", { href: href("runs", source.archive ? "archive" : "task", parent) }, "the task that called it")],
   );
 }
