@@ -55,8 +55,7 @@ export function chatTurn(id, signal, around) {
       duration((root.end ?? 0) - root.start),
       root.usage.llm_calls && plural(input_tokens + output_tokens, "token"),
     ];
-    const doing =
-      run.holdUp ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
+    const doing = run.holdUp ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
     fill(status, ended ? spent.filter(Boolean).join(" · ") : doing).classList.toggle("busy", !ended);
     [stop.hidden, link.hidden] = [ended, false];
   }
@@ -79,7 +78,7 @@ function artifact({ kind = "result", name = kind, parts }) {
 }
 
 /** What a task's model has said in its latest call. @param {Span} span */
-const saying = (span) => span.children.findLast(({ kind }) => kind === "llm")?.text ?? "";
+const saying = (span) => span.children.findLast(({ kind, text }) => kind === "llm" || text)?.text ?? "";
 
 /** @param {{span: Span, depth: number}} row */
 function step({ span, depth }) {

@@ -173,6 +173,7 @@ export class Tree {
       span = open("person", REQUESTS[request.kind], request.prompt ?? request.action?.name);
       Object.assign(span, { request, state: "input-required" });
     } else if (span && type === "action.started") {
+      Object.assign(span, { text: "", offset: 0 });
       span.spend({ steps: 1, tool_calls: Number(payload.kind === "tool.call") });
       if (payload.child_id)
         this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));

@@ -101,6 +101,9 @@ function byline({ id, agent, created_at, context }, source) {
     `${agent} · ${moment(created_at)} · `,
     h("code", {}, id),
     context?.session_id && [" · session ", h("code", {}, context.session_id)],
-    parent && [" · ", h("a", { href: href("runs", source.archive ? "archive" : "task", parent) }, "the task that called it")],
+    parent && [
+      " · ",
+      h("a", { href: href("runs", source.archive ? "archive" : "task", parent) }, "the task that called it"),
+    ],
   );
 }
