@@ -199,8 +199,8 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
     """The mark, text and style of an event that needs no memory of others."""
     payload = event.payload
     if event.type == "task.resumed" and payload["reason"] == "crash":
-        kept = plural(node.recorded, "step")
-        return "↻", f"resumed after a crash: {kept} kept, not redone", "bold yellow"
+        kept = f": {plural(node.recorded, 'step')} kept, not redone" if node.recorded else ""
+        return "↻", f"resumed after a crash{kept}", "bold yellow"
     if event.type == "approval.required":
         return "?", f"needs approval for {payload['request']['action']['name']}", "yellow"
     if event.type == "question.asked":
