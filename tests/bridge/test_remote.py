@@ -1,0 +1,181 @@
+"""Remote agents in the mesh."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from protolink_bridges import RemoteAgent, RemoteError
+from protolink_bus import Agent, AgentClient, MockLLM, RunContext, Task, Worker
+from protolink_bus.errors import UsageError
+from protolink_bus.flows import Pipeline
+from tests.bridge import crew, sdk_agent
+from tests.bridge.calling import Caller, Refused
+
+KEY = "a-key-that-must-not-leak"
+
+
+@pytest.fixture(params=["JSONRPC 1.0", "HTTP+JSON 1.0", "JSONRPC 0.3", "JSONRPC 1.0 polled"])
+async def any_oracle(request):
+    binding, version, *polled = request.param.split()
+    async with sdk_agent.served(binding, version, streaming=not polled) as oracle:
+        yield oracle
+
+
+@pytest.fixture
+async def oracle():
+    async with sdk_agent.served() as oracle:
+        yield oracle
+
+
+@pytest.fixture
+def stranger(site):
+    """`await stranger(handler)` serves a card of 0.3, and gives every other request to `handler`."""
+
+    async def stranger(handler, endpoint="/"):
+        async def answer(request):
+            return web.json_response({"url": endpoint}) if request.method == "GET" else await handler(request)
+
+        return await site(answer)
+
+    return stranger
+
+
+async def first_token(events):
+    async for event in events:
+        if event.type == "llm.stream":
+            return event.payload["text"]
+    return None
+
+
+async def test_answers_questions_tokens_and_cancels_pass_through(any_oracle, serve, client, until):
+    await serve(RemoteAgent("weather", any_oracle.url), linger=0)
+    (card,) = await client.discover()
+    assert (card.description, card.skills[0].id) == ("Tells the weather.", "forecast")
+    assert await client.ask("weather", "Oslo") == "Sunny in Oslo."
+    assert await client.ask("weather", "quick") == "Done."
+    assert "No forecast." in (await client.send_task("weather", "fail")).error
+
+    task = await client.send_task("weather", "ask")
+    for question, answer in ("Which city? (ask)", "again"), ("Which city? (again)", "Rome"):
+        assert task.requests[0].prompt == question
+        await client.reply(task.id, answer)
+        task = await client.wait(task.id)
+    assert task.result == "Sunny in Rome."
+
+    slow = Task.create("slow")
+    async with client.watch(slow.id) as events:
+        await client.submit("weather", slow)
+        assert await first_token(events) == "Sunny "
+    await client.cancel_task(slow.id)
+    await client.cancel_task((await client.send_task("weather", "ask")).id)
+    await until(lambda: len(set(any_oracle.canceled)) == 2)
+    assert any_oracle.heard == ["Oslo", "quick", "fail", "ask", "again", "Rome", "slow", "ask"]
+
+
+async def test_models_and_flows_call_it_and_a_session_keeps_its_context(oracle, serve, client):
+    call = {"type": "agent_call", "agent": "weather", "action": "infer", "prompt": "Oslo"}
+    planner = Agent("planner", llm=MockLLM([call, lambda messages: "Oslo" if "Sunny" in messages[-1].content else ""]))
+    await serve(RemoteAgent("weather", oracle.url), Pipeline([planner, "weather"], name="trip"))
+    assert await client.ask("trip", "Plan.") == "Sunny in Oslo."
+    for session in "a", "a", "b":
+        await client.ask("weather", "Rome", context=RunContext(session_id=session))
+    assert oracle.contexts[-3] == oracle.contexts[-2] != oracle.contexts[-1]
+
+
+async def test_after_a_kill_we_attach_again_and_send_nothing_twice(oracle, bridge_process, serve, client, http):
+    doomed = await asyncio.to_thread(bridge_process, "--remote", f"weather={oracle.url}", "--lease", "1")
+    with pytest.raises(Refused, match="AGENT_NOT_FOUND"):  # its credentials are not for outside callers
+        await Caller(http, f"{doomed.url}/agents/weather").send("Oslo")
+    task = Task.create("slow")
+    async with client.watch(task.id) as events:
+        await client.submit("weather", task)
+        await first_token(events)
+        doomed.kill()
+        await serve(RemoteAgent("weather", oracle.url), lease=1)
+        assert await first_token(events) == "Sunny "
+    oracle.gate.set()
+    assert ((await client.wait(task.id)).result, oracle.heard) == ("Sunny in slow.", ["slow"])
+
+
+@pytest.mark.parametrize("cut_by", ["a kill", "the network"])
+async def test_a_send_without_an_answer_is_an_unknown_outcome(cut_by, stranger, bridge_process, serve, client, until):
+    sends = []
+
+    async def answer(request):
+        if (body := await request.json())["method"] == "tasks/get":
+            made = [{"artifactId": "a", "parts": [{"kind": "text", "text": f"Found {body['params']['id']}."}]}]
+            return web.json_response(
+                {"result": {"kind": "task", "id": "t", "status": {"state": "completed"}, "artifacts": made}}
+            )
+        sends.append(body)
+        if cut_by == "the network":
+            request.transport.abort()
+        return await asyncio.Future()
+
+    url = await stranger(answer)
+    if cut_by == "a kill":
+        doomed = await asyncio.to_thread(bridge_process, "--remote", f"shop={url}", "--lease", "1")
+        id = await client.submit("shop", "Buy.")
+        await until(lambda: sends)
+        doomed.kill()
+        await serve(RemoteAgent("shop", url), lease=1)
+    else:
+        await serve(RemoteAgent("shop", url))
+        id = await client.submit("shop", "Buy.")
+    assert [each.kind for each in (await client.wait(id)).requests] == ["outcome"]
+    await client.settle(id, result="order-7")
+    assert ((await client.wait(id)).result, len(sends)) == ("Found order-7.", 1)
+
+
+async def test_a_cancel_that_comes_before_the_remote_id_is_passed_on(stranger, serve, client, until):
+    methods, gate = [], asyncio.Event()
+
+    async def answer(request):
+        methods.append((await request.json())["method"])
+        await gate.wait()
+        return web.json_response({"result": {"kind": "task", "id": "t", "status": {"state": "working"}}})
+
+    await serve(RemoteAgent("shop", await stranger(answer)))
+    id = await client.submit("shop", "Buy.")
+    await until(lambda: methods)
+    canceling = asyncio.create_task(client.cancel_task(id))
+    async for event in client.events(id):
+        if event.type == "action.canceled":
+            gate.set()
+    assert ((await canceling).state, methods) == ("canceled", ["message/send", "tasks/cancel"])
+
+
+async def test_one_mesh_calls_another_with_a_key_and_a_refused_answer_is_asked_again(expose, settings, monkeypatch):
+    manager, clerk, paid = crew.office()
+    url = (await expose(manager, clerk, api_keys={"partner": KEY}, approvers=["key:partner"])).url
+    monkeypatch.setenv("OFFICE_KEY", KEY)
+    here = settings | {"namespace": f"{settings['namespace']}-2"}
+    async with Worker(RemoteAgent("office", url, api_key_env="OFFICE_KEY"), **here), AgentClient(**here) as client:
+        task = await client.send_task("office", "70")
+        await client.reply(task.id, "yes")
+        refusal, *_, data = (await client.wait(task.id)).requests[0].prompt.splitlines()
+        assert "Free text cannot" in refusal and paid == []
+        await client.reply(task.id, {"request": json.loads(data)["requests"][0]["id"], "decision": "approve"})
+        assert ((await client.wait(task.id)).result, paid) == ("paid", [70])
+        assert KEY not in str([each async for each in client.stored_events(follow=False)])
+
+
+async def test_a_credential_is_neither_recorded_nor_sent_elsewhere(stranger, serve, client, monkeypatch):
+    heard = []
+
+    async def refuse(request):
+        heard.append(request.headers["Authorization"])
+        return web.json_response({"error": {"message": f"Bad {heard[-1]}"}}, status=401)
+
+    url = await stranger(refuse)
+    with pytest.raises(UsageError, match=r"\$SHOP_TOKEN"):
+        await serve(RemoteAgent("shop", url, token_env="SHOP_TOKEN"))
+    monkeypatch.setenv("SHOP_TOKEN", KEY)
+    with pytest.raises(RemoteError, match="credentials go only to the URL given"):
+        await serve(RemoteAgent("shop", await stranger(refuse, endpoint=url), token_env="SHOP_TOKEN"))
+    await serve(RemoteAgent("shop", url, token_env="SHOP_TOKEN"))
+    assert "HTTP 401" in (await client.send_task("shop", "Buy.")).error
+    assert heard == [f"Bearer {KEY}"]
+    assert KEY not in str([each async for each in client.stored_events(follow=False)])
