@@ -8,14 +8,19 @@ import sys
 import uuid
 from contextlib import AsyncExitStack
 
+import aiohttp
 import nats
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
+from protolink_bridges import Bridge
 from protolink_bus import Agent, AgentClient, Task, Worker
 from protolink_bus.data.requests import Answer
 from protolink_bus.data.values import encode
 from protolink_bus.errors import NotFoundError, PermissionDeniedError
 from subjects.permissions import ROLES, permissions
+from tests.bridge.calling import Caller
 from tests.contract import contract, mixed
 from tests.nats_server import NatsServer
 
@@ -24,7 +29,7 @@ USERS = {
     "ann": (["approver"], []),
     "olga": (["observer"], []),
     "audit": (["consumer"], []),
-    "gate": (["bridge"], ["clerk"]),
+    "gate": (["bridge"], ["desk"]),
     "clerks": (["worker"], ["clerk"]),
     "desks": (["worker"], ["desk", "thinker"]),
     "sweeper": (["expiry"], ["clerk"]),
@@ -78,7 +83,7 @@ def matches(pattern, subject):
 
 
 async def test_each_role_can_do_its_job(guarded, until, caplog):
-    sam, ann, olga, audit, gate = [await guarded.client(user) for user in ("sam", "ann", "olga", "audit", "gate")]
+    sam, ann, olga, audit = [await guarded.client(user) for user in ("sam", "ann", "olga", "audit")]
     clerks = await guarded.worker("clerks", mixed.clerk())
     desks = await guarded.worker("desks", mixed.desk(), mixed.thinker())
     await mixed.submit_work(sam, ann)
@@ -92,8 +97,6 @@ async def test_each_role_can_do_its_job(guarded, until, caplog):
     assert await olga.queue_depth("clerk") == 0
     assert len(await olga.list_tasks()) > 10
     assert [each async for each in audit.consume("audit", follow=False)]
-    await gate.storage("a2a-push").put("push", b"1")
-    assert await gate.ask("clerk", mixed.echo("hi")) == "hi"
     assert "denied" not in caplog.text and "ERROR" not in caplog.text
 
     await clerks.stop()
@@ -106,6 +109,25 @@ async def test_each_role_can_do_its_job(guarded, until, caplog):
     await until(expired)
     with pytest.raises(NotFoundError):
         await olga.get_task("order-1")
+
+
+async def test_the_bridge_can_do_its_job(guarded, until, caplog):
+    pushed = []
+
+    async def webhook(request):
+        pushed.append(await request.text())
+        return web.Response()
+
+    await guarded.worker("desks", mixed.desk())
+    bridge = Bridge("desk", port=0, allowed_webhooks=["127.0.0.1"], **guarded.settings("gate"))
+    async with bridge, RawTestServer(webhook) as hook, aiohttp.ClientSession() as http:
+        call, push = Caller(http, bridge.address), {"taskPushNotificationConfig": {"url": str(hook.make_url("/"))}}
+        await call.send("blue", taskId=(await call.send("ask", configuration=push))["id"])
+        await until(lambda: "TASK_STATE_COMPLETED" in "".join(pushed))
+        canceled = await call("CancelTask", id=(await call.send("ask"))["id"])
+        assert canceled["status"]["state"] == "TASK_STATE_CANCELED"
+        assert len((await call("ListTasks"))["tasks"]) == 2
+    assert "denied" not in caplog.text and "ERROR" not in caplog.text
 
 
 async def waiting_for_approval(guarded):
@@ -133,9 +155,8 @@ async def test_only_an_approver_decides_and_a_denial_is_reported_as_one(guarded)
             await client.submit("clerk", mixed.echo("hi"))
         with pytest.raises(PermissionDeniedError):
             await client.cancel_task(request.task_id)
-    await guarded.worker("desks", mixed.desk())
     with pytest.raises(PermissionDeniedError):
-        await (await guarded.client("gate")).submit("desk", "ask")
+        await (await guarded.client("gate")).submit("clerk", mixed.echo("hi"))
     await assert_still_undecided(guarded, request)
 
 
