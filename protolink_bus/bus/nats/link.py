@@ -145,6 +145,8 @@ class Link:
     async def _empty_outbox(self) -> None:
         """Hand the client all messages as one command. Its `publish`, once for each, costs a seventh more."""
         mail, self._outbox = b"".join(self._outbox), []
+        if not mail:  # from Python 3.12 on, asyncio may try for ever to send an empty chunk
+            return
         if self.client.is_connected:  # otherwise a request is sent again, a lease runs out, or a reader looks
             with suppress(nats.errors.Error, OSError):
                 await self.client._send_command(mail)
