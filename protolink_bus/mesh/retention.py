@@ -16,14 +16,14 @@ class Retention:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._seq = 0
-        self._agents: Collection[str] = ()
+        self._agents: tuple[Collection[str] | None, Collection[str]] = (None, ())
         self._ended: set[str] = set()
         """Roots that ended long enough ago, but must wait for a descendant or a consumer."""
 
-    async def sweep(self, agents: Collection[str]) -> None:
-        """Expire what is due among the trees whose roots belong to these agents."""
-        if agents != self._agents:
-            self._agents, self._seq, self._ended = agents, 0, set()
+    async def sweep(self, others: Collection[str] | None, ours: Collection[str]) -> None:
+        """Expire what is due among the trees of our agents and, given all the `others`, of those that were removed."""
+        if (others, ours) != self._agents:
+            self._agents, self._seq, self._ended = (others, ours), 0, set()
         mesh, cutoff = self._mesh, time.time() - self._mesh.settings.retention
         unread = min((parse_cursor(each)[0] for each in (await mesh.cursors.all()).values()), default=math.inf)
         subject = f"{mesh.subjects.prefix}.journal.*.{ROOT}.*"
@@ -39,7 +39,9 @@ class Retention:
 
     async def _note(self, message: Stored) -> str | None:
         root, agent = locate(message.subject)
-        if agent in self._agents and (entry := await self._mesh.journals.decode(message)) and entry.state.ended:
+        others, ours = self._agents
+        tended = agent in ours or (others is not None and agent not in others)
+        if tended and (entry := await self._mesh.journals.decode(message)) and entry.state.ended:
             self._ended.add(root)
             return root
         return None

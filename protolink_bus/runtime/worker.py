@@ -224,7 +224,8 @@ class Worker:
                 if ours:
                     await self.mesh.registry.forget_replicas(time.time() - 3600)
                 if ours and seconds:
-                    await retention.sweep(ours)
+                    first = min((each for card in cards.values() for each in card.replicas), default=self.id)
+                    await retention.sweep(set(cards) if first == self.id else None, ours)
             except PermissionDeniedError as error:
                 log().warning("this worker may not expire tasks", cause=str(error))
                 return

@@ -208,3 +208,18 @@ async def test_ended_trees_expire_and_waiting_ones_do_not(client, serve, until):
         return not any([await bus.read(stream, ">", limit=1) for stream in streams])
 
     await until(empty)
+
+
+async def test_the_trees_of_a_removed_agent_expire_too(client, serve, until):
+    worker = await serve(echo_agent())
+    await client.ask("echo", say("a"))
+    await worker.stop()
+    await client.remove_agent("echo")
+    await serve(Agent("other"), retention=0.2)
+
+    async def gone():
+        return not await client.list_tasks()
+
+    await until(gone)
+    with pytest.raises(NotFoundError):
+        await client.submit("echo", say("b"))
