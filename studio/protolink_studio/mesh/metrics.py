@@ -61,7 +61,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.cursor: str | None = None
-        self._oldest = math.inf
+        self._oldest, self._ended_tasks = math.inf, 0
         self._open: dict[str, _OpenTask] = {}
         self._buckets: dict[str, dict[int, dict[tuple[str, str], Tally]]] = {window: {} for window in WINDOWS}
 
@@ -72,8 +72,9 @@ class Metrics:
             self._oldest = min(self._oldest, at)
         if event.final:
             del self._open[event.task_id]
+            self._ended_tasks += 1
             self._ended("agent", event.agent_name, task.started, at, event.payload["state"] in ("failed", "rejected"))
-        elif event.type == "llm.call.started":
+        elif event.type == "llm.call.started" and event.payload.get("metrics", True):
             task.calls[event.step] = (f"{event.payload['provider']}:{event.payload['model']}", at)
         elif event.type in ("llm.call.completed", "llm.call.failed") and (call := task.calls.pop(event.step, None)):
             self._ended("model", *call, at, event.type == "llm.call.failed")
@@ -127,6 +128,7 @@ class Metrics:
             "end": now,
             "bucket_seconds": width,
             "oldest": None if self._oldest == math.inf else self._oldest,
+            "tasks_read": self._ended_tasks,
             "rows": [{"name": name, **totals[name].figures()} for name in ranked],
             "total": Tally.sum(totals[name] for name in shown).figures(),
             "buckets": over_time(shown),

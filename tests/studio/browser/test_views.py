@@ -176,6 +176,20 @@ async def test_cancel_a_run_with_its_child(studio, bus):
     assert [task.state for task in await bus.client.get_tree(task_id)] == ["canceled", "canceled"]
 
 
+async def test_a_retry_shows_what_it_reused(studio, bus):
+    agent, attempts = Agent("loader"), iter([0, 1])
+
+    @agent.handler
+    async def load(task, run):
+        await run.step("fetch", lambda: "rows", idempotent=True)
+        return await run.step("divide", lambda: 1 / next(attempts), idempotent=True)
+
+    await bus.serve(agent)
+    again = await bus.client.retry((await bus.client.send_task("loader", "Go")).id)
+    await studio.visit(f"runs/task/{again}", bus=bus.settings)
+    await expect(studio.page.locator(".span b")).to_have_text(["loader", "Reused fetch", "divide"])
+
+
 async def test_a_chat_streams_and_a_reload_attaches_again(studio, bus):
     page, llm, answer = studio.page, Dictating(), studio.page.locator(".answer")
     await bus.serve(Agent("poet", llm=llm), echo("private", expose_chat=False), Agent("tools_only"))
@@ -223,7 +237,8 @@ async def test_a_chat_shows_delegations_and_takes_an_approval(studio, bus, tmp_p
 
 async def test_charts_state_their_window_and_survive_a_reload(studio, bus):
     page = studio.page
-    await bus.serve(echo(), Agent("poet", llm=MockLLM(["Roses."], model="tiny")))
+    unmeasured = Agent("hermit", llm=MockLLM(metrics_enabled=False))
+    await bus.serve(echo(), unmeasured, Agent("poet", llm=MockLLM(["Roses."], model="tiny")))
     poem = await bus.client.send_task("poet", "Go")
     await studio.visit("telemetry", bus=bus.settings)
     await expect(page.locator(".figures tbody tr")).to_have_count(1)
@@ -233,6 +248,7 @@ async def test_charts_state_their_window_and_survive_a_reload(studio, bus):
         await expect(page.locator(".figures td:nth-child(-n+3)")).to_have_text(["echo", "3", "1", "poet", "1", "0"])
         await expect(page.locator(".page-header")).to_contain_text(re.compile(r"From .*\d to .*\d, in steps of 1 min"))
         await page.reload()
+    await bus.client.ask("hermit", "Go")
     await page.get_by_role("link", name="By model").click()
     await expect(page.locator(".figures td:is(:first-child, :nth-child(n+6))")).to_have_text(
         ["mock:tiny", str(poem.usage.input_tokens), str(poem.usage.output_tokens)]

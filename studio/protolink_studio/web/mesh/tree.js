@@ -1,5 +1,7 @@
 // A task tree as spans: a fold over its events.
 
+import { gist } from "../ui/format.js";
+
 /** @import { Artifact, Budget, Failure, Request, RunEvent, Task } from "./types.js" */
 
 /** @type {Record<string, string>} */
@@ -180,6 +182,8 @@ export class Tree {
     } else if (span?.request && payload.answer) {
       span.output = payload.answer;
       span.close(["deny", "expire"].includes(payload.answer.verdict) ? "denied" : "completed", at);
+    } else if (payload.reused && type in ENDINGS) {
+      return this.#note(task, event, at, "restore", `Reused ${payload.name}`, gist(payload.result));
     } else if (span && type in ENDINGS) this.#finish(span, event, at);
     return span;
   }

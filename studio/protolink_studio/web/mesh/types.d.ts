@@ -99,6 +99,7 @@ export interface Report {
   bucket_seconds: number;
   oldest: number | null;
   complete: boolean;
+  tasks_read: number;
   rows: (Figures & { name: string })[];
   total: Figures;
   buckets: Figures[];

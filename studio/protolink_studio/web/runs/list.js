@@ -41,6 +41,7 @@ export function runList(firstAgent, source, signal) {
   const newer = button("Newer", () => turnTo(place.pages.slice(0, -1)));
   const older = button("Older", () => turnTo([...place.pages, next]));
   const pager = h("div", { class: "row" }, number, newer, older);
+  const looking = h("p", { class: "looking muted busy", role: "status" }, "Reading back through the stored tasks");
   card.hidden = pager.hidden = true;
 
   /** @param {Registered[]} agents */
@@ -66,11 +67,12 @@ export function runList(firstAgent, source, signal) {
     const until = AbortSignal.any([signal, current.signal]);
     card.ariaBusy = "true";
     newer.disabled = older.disabled = true;
-    if (card.hidden) fill(empty, h("p", { class: "empty muted" }, "Looking…"));
+    fill(empty);
+    looking.hidden = false;
     const query = { ...place.filters, ...source, before: pages.at(-1) ?? "" };
     const failed = (/** @type {Error} */ error) => {
       if (card.ariaBusy !== "true") return;
-      card.hidden = true;
+      card.hidden = looking.hidden = true;
       showUnavailable(empty, "The runs", error);
     };
     poll(until, 1500, async () => draw(await read("runs", query, until)), failed);
@@ -88,6 +90,7 @@ export function runList(firstAgent, source, signal) {
     );
     [next, card.hidden, card.ariaBusy] = [page.next ?? "", !page.runs.length, "false"];
     [newer.disabled, older.disabled, pager.hidden] = [!length, !next, !length && !next];
+    looking.hidden = true;
     fill(number, `Page ${length + 1}`);
     const how = ["Send a task from Chat, or with ", h("code", {}, "protolink-bus task submit"), "."];
     const none = () =>
@@ -99,7 +102,7 @@ export function runList(firstAgent, source, signal) {
 
   turnTo(place.pages);
   const delegated = live && !source.archive && h("label", { class: "row" }, children, "Delegated tasks");
-  return [h("div", { class: "row filters" }, search.element, agent, state, delegated), card, empty, pager];
+  return [h("div", { class: "row filters" }, search.element, agent, state, delegated), looking, card, empty, pager];
 }
 
 /** @param {Summary} run @param {string} section */

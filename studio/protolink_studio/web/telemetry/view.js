@@ -3,7 +3,7 @@ import { pageHeader, showUnavailable, stat } from "../mesh/page.js";
 import { href } from "../shell/router.js";
 import { emptyState, table } from "../ui/components.js";
 import { fill, h, styled, sync } from "../ui/dom.js";
-import { count, duration, moment } from "../ui/format.js";
+import { count, duration, moment, plural } from "../ui/format.js";
 import { Chart } from "./chart.js";
 
 /** @import { Figures, Report } from "../mesh/types.js" */
@@ -70,7 +70,14 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     // Half-read figures would pass for the whole.
     body.hidden = !complete || !report.rows.length;
     if (!complete)
-      return fill(empty, emptyState("clock", "Reading the stored events", "A long history takes a moment, once."));
+      return fill(
+        empty,
+        emptyState(
+          "clock",
+          "Reading the stored events",
+          `${plural(report.tasks_read, "task")} so far. This is done once.`,
+        ),
+      );
     const none = "Charts appear once a task or a model call has ended. A longer window may hold some.";
     fill(empty, body.hidden && emptyState("telemetry", "Nothing in this window", none));
     const share = total.count ? `${Number(((100 * total.failures) / total.count).toPrecision(2))}%` : "";
