@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from protolink_bus import Agent, MockLLM
@@ -166,3 +168,20 @@ async def test_a_bridge_for_given_agents_opens_no_other(serve, bridge, http):
     assert state(await Caller(http, address).send("Hello")) == "completed"
     with pytest.raises(Refused, match="AGENT_NOT_FOUND"):
         await Caller(http, f"{address}/agents/other").send("Hello")
+
+
+async def test_a_body_saved_with_a_byte_order_mark_is_read(expose, http):
+    call, body = await expose(crew.helper()), json.dumps({"message": message("Hello")}).encode("utf-8-sig")
+    headers = call.headers | {"Content-Type": "application/a2a+json"}
+    response = await http.post(f"{call.url}/message:send", data=body, headers=headers)
+    assert response.content_type == "application/a2a+json"
+    assert state((await response.json())["task"]) == "completed"
+
+
+async def test_a_delegates_denial_is_told_but_not_its_crash(expose, client):
+    call = await expose(*crew.office()[:2])
+    id = (await call.send("70"))["id"]
+    await client.deny(id, reason="Too much.")
+    await client.wait(id)
+    assert "Too much." in text((await call("GetTask", id=id))["status"]["message"])
+    assert text((await call.send("no number"))["status"]["message"]) == "The agent failed (ValueError)."

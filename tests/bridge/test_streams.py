@@ -4,6 +4,7 @@ import contextlib
 import aiohttp
 import pytest
 
+from protolink_bridges import Bridge
 from protolink_bus import Agent
 from tests.bridge import crew
 from tests.bridge.calling import Caller, Refused, Screen, message, state
@@ -162,3 +163,19 @@ async def test_one_socket_carries_many_requests_at_once(expose, http):
         assert await socket.receive_json() == {"jsonrpc": "2.0", "id": "slow", "streamEnd": True}
         await ask("slow", "GetTask", id=waiting["id"])
         assert state((await socket.receive_json())["result"]) == "working"
+
+
+async def test_a_stopping_bridge_cuts_its_streams_and_finishes_its_sends(serve, settings, http):
+    await serve(Agent("teller", llm=(llm := GatedLLM())), crew.helper())
+    bridge = await Bridge(port=0, **settings).__aenter__()
+    teller, helper = (Caller(http, f"{bridge.address}/agents/{name}") for name in ("teller", "helper"))
+    sending = asyncio.create_task(teller.send("Go."))
+    await llm.halfway.wait()
+    async with helper.stream("SendStreamingMessage", message=message("wait")) as updates:
+        stopping = asyncio.create_task(bridge.__aexit__())
+        with contextlib.suppress(aiohttp.ClientError):
+            await Screen().follow(updates)
+    assert not stopping.done()
+    llm.gate.set()
+    assert state(await sending) == "completed"
+    await stopping

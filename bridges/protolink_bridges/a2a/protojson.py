@@ -1,5 +1,6 @@
 """Reading JSON as ProtoJSON allows it to be written."""
 
+import codecs
 import re
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ encode = msgspec.json.Encoder().encode
 
 def decode(data: bytes) -> Any:
     try:
-        value = msgspec.json.decode(data)
+        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise A2AError(Reason.PARSE_ERROR, f"The body is not JSON: {error}.") from None
     except RecursionError:

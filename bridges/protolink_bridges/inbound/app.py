@@ -94,7 +94,12 @@ def build(
             lines += [f"protolink_bridge_{family.split()[0]}{labels} {value}\n" for labels, value in samples.items()]
         return web.Response(text="".join(lines))
 
+    async def cut_streams(_: web.Application) -> None:
+        """A stream goes on through another replica, so a stop waits only for the other requests."""
+        service.limits.cut_streams()
+
     app = web.Application(middlewares=[guard], client_max_size=service.max_body)
+    app.on_shutdown.append(cut_streams)
     if origins:
         app.on_response_prepare.append(allow_origin)
     app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *(web.get(at, probe) for at in _PROBES)])

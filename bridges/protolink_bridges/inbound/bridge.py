@@ -101,15 +101,16 @@ class Bridge:
             await stack.enter_async_context(push.running())
             operations = Operations(client, directory, push)
             service = Service(operations, directory, self._auth, self._limits, self._legacy, self._max_body)
+            grace = client.settings.drain_timeout or 0.01  # to aiohttp, 0 means for ever
             if self.grpc_port is not None:
                 grpc = await asyncio.to_thread(_import_grpc)
                 self.grpc_port = await stack.enter_async_context(
-                    grpc.serve(service, self.host, self.grpc_port, self._tls)
+                    grpc.serve(service, self.host, self.grpc_port, self._tls, grace)
                 )
                 directory.grpc_address = with_port(self._name, self.grpc_port or 0)
             application = app.build(service, push, lambda: client.connected, self._hosts, self._origins)
-            # Tasks live on the bus, so a request that is cut, by its client or by a stop, loses nothing.
-            runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.25)
+            # Tasks live on the bus, so a handler can be cancelled as soon as its client has left.
+            runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=grace)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             await web.SockSite(runner, listener, ssl_context=tls, backlog=2048).start()

@@ -1,9 +1,11 @@
 """What one caller may take of a bridge."""
 
+import asyncio
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from protolink_bridges.a2a.errors import A2AError, Reason
 
@@ -16,6 +18,7 @@ class Limits:
         self._burst = max(1, rate * _BURST_SECONDS)
         self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()
         self.streams: Counter[str] = Counter()
+        self._streaming: set[asyncio.Task[Any] | None] = set()
 
     def count_request(self, who: str) -> None:
         if not self._rate:
@@ -34,9 +37,15 @@ class Limits:
         if self.streams[who] >= self._max_streams:
             raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._max_streams} open streams for each caller.")
         self.streams[who] += 1
+        self._streaming.add(task := asyncio.current_task())
         try:
             yield
         finally:
+            self._streaming.discard(task)
             self.streams[who] -= 1
             if not self.streams[who]:
                 del self.streams[who]
+
+    def cut_streams(self) -> None:
+        for task in filter(None, self._streaming):
+            task.cancel()

@@ -9,7 +9,6 @@ Delivery begins, and begins again after a takeover, with the task as it stands. 
 
 import asyncio
 import hashlib
-import logging
 import random
 import time
 import uuid
@@ -29,12 +28,11 @@ from protolink_bridges.inbound import updates, views
 from protolink_bus import AgentClient
 from protolink_bus.errors import ConflictError, NotFoundError, ProtolinkError
 from protolink_bus.outbound import PrivateAddressError, check_host, guarded_session
+from protolink_bus.telemetry import get_logger
 
 MAX_PER_TASK = 10
 FIRST_PAUSE, LONGEST_PAUSE, GIVE_UP_AFTER = 0.5, 300, 86400
 KEPT_AFTER_END = 86400
-
-log = logging.getLogger("protolink_bus.bridge")
 
 
 class _Webhook(msgspec.Struct):
@@ -140,7 +138,7 @@ class Push:
                     await self._storage.put(key, entry.value, expected=entry.revision, ttl=KEPT_AFTER_END)
             await self._storage.delete(f"owed/{self._id}/{name}")
         except ProtolinkError as error:  # it is still owed, so the next round starts it again
-            log.warning("push for task %s is interrupted: %s", task_id, error.code)
+            get_logger().warning("a push is interrupted", task=task_id, cause=error.code)
 
     async def _post_until_taken(self, key: str, update: a2a.Update) -> bool:
         pause, began = FIRST_PAUSE, time.monotonic()
@@ -150,8 +148,7 @@ class Push:
                 return True
             self.failed += 1
             giving_up = time.monotonic() - began > GIVE_UP_AFTER
-            then = "giving up" if giving_up else "it will be tried again"
-            log.warning("a webhook of task %s failed (%s); %s", webhook.config.task_id, problem, then)
+            get_logger().warning("a webhook failed", task=webhook.config.task_id, cause=problem, retry=not giving_up)
             if giving_up:
                 break
             await asyncio.sleep(pause * random.uniform(0.75, 1.25))
@@ -195,7 +192,7 @@ class Push:
                 for bridge, names in owed.items():
                     await self._take_over(bridge, names)
             except ProtolinkError as error:
-                log.warning("push notifications cannot be looked after: %s", error.code)
+                get_logger().warning("pushes cannot be looked after", cause=error.code)
             await asyncio.sleep(self._lease / 3)
 
     async def _take_over(self, bridge: str, names: list[str]) -> None:

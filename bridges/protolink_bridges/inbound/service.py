@@ -1,7 +1,5 @@
 """What every request passes through, whatever its binding: identity, limits, validation and counting."""
 
-import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -17,8 +15,7 @@ from protolink_bridges.inbound.limits import Limits
 from protolink_bridges.inbound.operations import METHODS, Call, Operations, Stream
 from protolink_bus.errors import BusError, NotFoundError, TooLargeError, UsageError, suggest
 from protolink_bus.storage import StorageError
-
-log = logging.getLogger("protolink_bus.bridge")
+from protolink_bus.telemetry import get_logger
 
 
 @dataclass
@@ -79,11 +76,11 @@ class Service:
             refusal = A2AError(
                 Reason.TOO_LARGE if isinstance(error, TooLargeError) else Reason.INVALID_PARAMS, str(error)
             )
-        elif isinstance(error, BusError | StorageError | asyncio.TimeoutError):
-            log.warning("the bus failed a request: %s", error)
+        elif isinstance(error, BusError | StorageError | TimeoutError):
+            get_logger().warning("the bus failed a request", cause=str(error))
             refusal = A2AError(Reason.UNAVAILABLE, "The bus behind this bridge is not available.")
         else:
-            log.error("a request failed", exc_info=error)
+            get_logger().error("a request failed", exc_info=error)
             refusal = A2AError(Reason.INTERNAL_ERROR, "The bridge failed. Its log has the cause.")
         self.errors[refusal.reason.name] += 1
         return refusal

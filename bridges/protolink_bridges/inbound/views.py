@@ -73,7 +73,8 @@ def status(task: Task) -> a2a.Status:
         text = "\n".join(map(_wording, task.requests))
         said = note(task, f"{task.requests[-1].id}+{len(task.requests)}", text, {"requests": _requests(task)})
     elif failure := task.failure:
-        text = failure.message if failure.code in _FOR_CALLERS else f"The agent failed ({failure.code})."
+        code = (failure.code == "task_failed" and failure.attributes.get("cause")) or failure.code  # a delegate's
+        text = failure.message if code in _FOR_CALLERS else f"The agent failed ({code})."
         said = note(task, f"{task.id}:end", text)
     elif task.state.ended and (last := task.messages[-1]).role == "agent" and last.parts:
         said = message(task, last)

@@ -1,7 +1,6 @@
 """An A2A agent from elsewhere, as an agent of the mesh."""
 
 import asyncio
-import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -15,10 +14,9 @@ from protolink_bridges.outbound.peer import SILENCE, NoAnswerError, Peer, Remote
 from protolink_bridges.outbound.relay import SEND, Relay, Sends, task_id_of
 from protolink_bus import Agent, AgentSkill, Run, Task
 from protolink_bus.errors import UsageError
+from protolink_bus.telemetry import get_logger
 
 _CANCEL_WITHIN = 20
-
-log = logging.getLogger("protolink_bus.bridge")
 
 
 class RemoteAgent(Agent):
@@ -94,4 +92,4 @@ class RemoteAgent(Agent):
                     except RemoteError:  # it has ended
                         return
         except TimeoutError:
-            log.warning("the remote agent %s was not told that task %s has ended", self.name, task_id)
+            get_logger().warning("a remote agent cannot be told to cancel", agent=self.name, task=task_id)

@@ -17,7 +17,7 @@ from protolink_bus.errors import ProtolinkError
 from protolink_bus.outbound import check_host
 
 CARD_PATH = ".well-known/agent-card.json"
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 256 * 2**20
 SILENCE = 120
 """Seconds without a byte after which a stream counts as cut."""
 
@@ -191,8 +191,9 @@ class Peer:
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         """The data of each server-sent event. aiohttp's own line reader fails on a long line."""
-        line, data = bytearray(), bytearray()
+        line, data, size = bytearray(), bytearray(), 0
         async for chunk in response.content.iter_any():
+            self._check_size(size := size + len(chunk))
             *ends, rest = chunk.split(b"\n")
             for end in ends:
                 line += end
@@ -203,11 +204,10 @@ class Peer:
                     data.clear()
                 line.clear()
             line += rest
-            self._check_size(len(line) + len(data))
 
     def _check_size(self, size: int) -> None:
         if size > MAX_BYTES:
-            raise RemoteError(f"{self._who} sent more than {MAX_BYTES >> 20} MiB in one piece.")
+            raise RemoteError(f"{self._who} sent more than {MAX_BYTES >> 20} MiB in one answer or stream.")
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import Any
 from protolink_bridges import JWT, Bridge, RemoteAgent
 from protolink_bus import Settings, Worker
 from protolink_bus.errors import UsageError
+from protolink_bus.telemetry import Log
 from protolink_cli.options import (
     add_bus_options,
     add_json_option,
@@ -69,6 +70,7 @@ async def run(args: Namespace) -> None:
     bridge = Bridge(*args.only or (), jwt=_jwt(args), api_keys=_api_keys(), **options, **settings)
     _allow_many_sockets()
     async with AsyncExitStack() as stack:
+        stack.enter_context(Log())
         await stack.enter_async_context(bridge)
         if args.remote:
             await stack.enter_async_context(Worker(*args.remote, **settings))

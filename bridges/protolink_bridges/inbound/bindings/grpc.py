@@ -20,7 +20,9 @@ from protolink_bus.errors import UsageError
 
 
 @asynccontextmanager
-async def serve(service: Service, host: str, port: int, tls: tuple[str, str] | None) -> AsyncIterator[int]:
+async def serve(
+    service: Service, host: str, port: int, tls: tuple[str, str] | None, grace: float
+) -> AsyncIterator[int]:
     """Gives the port that it listens on."""
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", service.max_body), ("grpc.so_reuseport", 0)])
     methods = {name: _handler(service, name) for name in SIGNATURES}
@@ -37,7 +39,7 @@ async def serve(service: Service, host: str, port: int, tls: tuple[str, str] | N
     try:
         yield port
     finally:
-        await server.stop(0.5)
+        await server.stop(grace)
 
 
 def _handler(service: Service, method: str) -> Any:
