@@ -1,0 +1,121 @@
+"""Faults for a worker process, made by wrapping its bus. Pass one as `prepare`."""
+
+import asyncio
+import json
+import os
+import signal
+
+from protolink_bus.bus.nats import NatsBus
+from tests import processes
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def label(subject, data):
+    """What an append commits: its subject family, with a queue message's kind or a journal entry's event types."""
+    if subject.startswith("$"):
+        return "storage" if "_STORAGE" in subject else None  # the rest is heartbeats and chunks
+    family, *rest = subject.split(".")[4:]
+    if family == "journal":
+        entry = json.loads(data)
+        released = [] if entry.get("holder") else ["released"]
+        return " ".join(["journal", *(each["type"] for each in entry["events"]), *released])
+    return f"queue {rest[1]}" if family == "tasks" else family
+
+
+class Crash:
+    """`kill -9` just before or just after the process's nth commit: an append, a delete, an ack or a nak.
+
+    Every commit is noted in the file `commits`. With no `number`, that is all.
+    """
+
+    def __init__(self, number=None, side="before"):
+        self.number, self.side, self.count, self.doomed = number, side, 0, False
+
+    def _due(self, what):
+        """Whether to die once this commit is through. Until then, no other gets out."""
+        self.count += 1
+        with open(processes._folder / "commits", "a") as file:
+            file.write(f"{what}\n")
+        self.doomed = self.count == self.number
+        if self.doomed and self.side == "before":
+            die()
+        return self.doomed
+
+    def __call__(self):
+        append, delete, consume = NatsBus.append, NatsBus.delete, NatsBus.consume
+
+        def crashing_append(bus, stream, subject, data, expected=None):
+            if self.doomed:
+                return asyncio.Future()
+            due = (what := label(subject, data)) and self._due(what)
+            stored = append(bus, stream, subject, data, expected)
+            if due:
+                stored.add_done_callback(lambda _: die())
+            return stored
+
+        async def crashing_delete(bus, stream, seq):
+            if self.doomed:
+                await asyncio.Future()
+            due = self._due("delete")
+            await delete(bus, stream, seq)
+            if due:
+                die()
+
+        def crashing_consume(bus, stream, name, subject, lease, deliver):
+            def wrap(delivery):
+                respond = delivery.respond
+
+                def crashing_respond(body):
+                    if self.doomed:
+                        return
+                    due = body != b"+WPI" and self._due("nak" if body else "ack")
+                    respond(body)
+                    if due:  # an ack has no reply, so a round trip shows that it has arrived
+                        self.barrier = asyncio.create_task(bus.bounds(stream))
+                        self.barrier.add_done_callback(lambda _: die())
+
+                delivery.respond = crashing_respond
+                deliver(delivery)
+
+            return consume(bus, stream, name, subject, lease, wrap)
+
+        NatsBus.append, NatsBus.delete, NatsBus.consume = crashing_append, crashing_delete, crashing_consume
+
+
+def note_responses():
+    """Record each ack, nak and heartbeat as an effect."""
+    consume = NatsBus.consume
+
+    def noting_consume(bus, stream, name, subject, lease, deliver):
+        def wrap(delivery):
+            respond = delivery.respond
+
+            def noting_respond(body):
+                processes.record("response", body=body[:4].decode() or "+ACK", subject=delivery.subject)
+                respond(body)
+
+            delivery.respond = noting_respond
+            deliver(delivery)
+
+        return consume(bus, stream, name, subject, lease, wrap)
+
+    NatsBus.consume = noting_consume
+
+
+def lose_replies():
+    """Each append is stored, and its writer hears nothing the first time."""
+    from protolink_bus.bus.nats.link import Link
+
+    ask, seen = Link.ask, set()
+
+    def deaf_ask(link, subject, data, on_reply, *args, **kwargs):
+        if subject.startswith("protolink.") and ".replicas." not in subject and (subject, data) not in seen:
+            seen.add((subject, data))
+            processes.record("lost reply")
+            return ask(link, subject, data, lambda _: on_reply(None), *args, **kwargs)
+        return ask(link, subject, data, on_reply, *args, **kwargs)
+
+    Link.ask = deaf_ask

@@ -1,0 +1,271 @@
+"""Who runs a task: takeover, frozen workers, hand-over, and tasks that kill their worker."""
+
+import asyncio
+import time
+
+import pytest
+
+from protolink_bus import Agent, Task
+from tests.crash.checks import assert_whole, drained, parked, requests, stored, types
+from tests.crash.faults import die, lose_replies, note_responses
+from tests.processes import blocking_gate, gate, record
+
+
+async def gated(name):
+    mark = record(name)
+    await gate(name)
+    return mark
+
+
+def two_steps():
+    """The prompt says whether the first step is idempotent."""
+    agent = Agent("two")
+
+    @agent.handler
+    async def handle(task, run):
+        first = await run.step("first", gated, "first", idempotent=task.prompt == "idempotent")
+        return [first, await run.step("second", record, "second")]
+
+    return agent
+
+
+async def test_takeover_comes_within_15_seconds_on_default_settings(client, workers, until):
+    owner = await workers.start(two_steps, lease=None)
+    task_id = await client.submit("two", "idempotent")
+    await until(workers.effects)
+    await workers.start(two_steps, lease=None)
+    owner.kill()
+    killed = time.time()
+    workers.open("first")
+    assert (await client.wait(task_id)).state == "completed"
+    (claim,) = [each for each in await stored(client, task_id) if each.type == "task.resumed"]
+    assert claim.payload["reason"] == "crash"
+    assert claim.timestamp.timestamp() - killed < 15
+
+
+async def test_a_frozen_and_thawed_worker_adds_nothing(client, workers, until):
+    zombie = await workers.start(two_steps, note_responses)
+    task_id = await client.submit("two", "idempotent")
+    await until(lambda: workers.effects("first"))
+    zombie.freeze()
+    workers.open("first")
+    successor = await workers.start(two_steps)
+    await client.wait(task_id)
+    before = await stored(client, task_id)
+    zombie.thaw()
+    zombie.terminate()
+    assert await zombie.exited() == 0
+    assert await stored(client, task_id) == before
+    assert [each["pid"] for each in workers.effects("second")] == [successor.pid]
+    assert not [each for each in workers.effects("response") if each["body"] == "+ACK"]
+
+
+async def test_a_replaced_worker_does_not_ack_what_its_successor_runs(client, workers, until):
+    def runs():
+        return len(workers.effects("first"))
+
+    zombie = await workers.start(two_steps)
+    task_id = await client.submit("two", "idempotent")
+    await until(runs)
+    zombie.freeze()
+    successor = await workers.start(two_steps)
+    await until(lambda: runs() == 2)
+    zombie.thaw()
+    zombie.terminate()
+    await zombie.exited()
+    successor.kill()
+    workers.open("first")
+    await workers.start(two_steps)
+    assert (await client.wait(task_id)).state == "completed"  # so its queue message was still there
+    assert len(workers.effects("second")) == 1
+
+
+async def test_a_replaced_worker_offers_the_result_that_it_holds(client, workers, until):
+    zombie = await workers.start(two_steps)
+    task_id = await client.submit("two", "once")
+    (first,) = await until(workers.effects)
+    zombie.freeze()
+    successor = await workers.start(two_steps)
+    (request,) = await requests(client, task_id)
+    assert (request.kind, request.action.name) == ("outcome", "first")
+    workers.open("first")
+    zombie.thaw()
+    assert (await client.wait(task_id, until_end=True)).result[0] == first["mark"]
+    assert workers.names() == ["first", "second"] and successor.exit_code is None
+    (settled,) = [each for each in await stored(client, task_id) if each.type == "outcome.settled"]
+    assert settled.payload["answer"]["decided_by"].startswith("replica ")
+
+
+def parent():
+    agent = Agent("parent")
+
+    @agent.handler
+    async def handle(task, run):
+        busy = asyncio.create_task(run.step("busy", gated, "busy", idempotent=True))
+        child = await run.call("two", "idempotent")
+        record("heard")
+        return [child.result, await busy]
+
+    return agent
+
+
+async def test_a_thawed_worker_does_not_swallow_a_childs_wake_up(client, workers, until):
+    zombie = await workers.start(parent)
+    await workers.start(two_steps)
+    task_id = await client.submit("parent", "go")
+    await until(lambda: {"first", "busy"} <= set(workers.names()))
+    zombie.freeze()
+    successor = await workers.start(parent)
+    await until(lambda: len(workers.effects("busy")) == 2)
+    zombie.thaw()  # it has nothing to write, so it does not learn that it was replaced
+    workers.open("first")
+    await until(lambda: successor.pid in [each["pid"] for each in workers.effects("heard")])
+    workers.open("busy")
+    assert (await client.wait(task_id)).state == "completed"
+
+
+async def test_a_task_shown_as_canceled_stays_so_when_its_worker_thaws(client, workers, until):
+    async def nobody_is_up():
+        return not await client.discover()
+
+    zombie = await workers.start(slow_tools)
+    task_id = await client.submit("slow", Task.create_tool_call("wait"))
+    await until(workers.effects)
+    zombie.freeze()
+    await until(nobody_is_up)
+    assert (await client.cancel_task(task_id)).state == "canceled"
+    workers.open("tool")
+    zombie.thaw()
+    await drained(client)
+    assert (await client.get_task(task_id)).state == "canceled"
+
+
+def slow_tools():
+    agent = Agent("slow")
+
+    @agent.tool
+    async def wait() -> str:
+        return await gated("tool")
+
+    @agent.tool
+    def block() -> str:
+        mark = record("tool")
+        blocking_gate("tool")
+        return mark
+
+    return agent
+
+
+@pytest.mark.parametrize("tool", ["wait", "block"])
+async def test_a_slow_tool_keeps_its_lease(client, workers, until, tool):
+    for _ in range(2):
+        await workers.start(slow_tools)
+    task_id = await client.submit("slow", Task.create_tool_call(tool))
+    (effect,) = await until(workers.effects)
+    await asyncio.sleep(3 * workers.settings["lease"])
+    workers.open("tool")
+    assert (await client.wait(task_id)).result == effect["mark"]
+    assert "task.resumed" not in await types(client, task_id)
+
+
+async def test_a_redelivery_does_not_replace_a_live_owner(client, workers, until):
+    """A consumer that is made anew delivers everything again, as one may after an election."""
+    await workers.start(two_steps, note_responses, lease=30)
+    task_id = await client.submit("two", "once")
+    await until(lambda: workers.effects("first"))
+    await client.mesh.queues.remove("two")
+    await workers.start(two_steps, lease=0.2)
+
+    async def delivered():
+        return (await client.mesh.queues.backlog("two")).delivered
+
+    await until(delivered)
+    await asyncio.sleep(1)  # it comes again and again, to both
+    workers.open("first")
+    assert (await client.wait(task_id)).state == "completed"
+    assert "task.resumed" not in await types(client, task_id)
+
+
+async def test_a_write_whose_reply_is_lost_is_stored_once(client, workers):
+    workers.open("first")
+    await workers.start(two_steps, lose_replies, lease=30)
+    task = await client.send_task("two", "once")
+    assert task.result == [workers.effects(name)[0]["mark"] for name in ("first", "second")]
+    assert len(workers.effects("lost reply")) >= 3
+    assert_whole(await stored(client, task.id))
+    assert "task.resumed" not in await types(client, task.id)
+
+
+async def test_sigterm_finishes_the_effect_and_hands_over_at_once(client, workers, until):
+    async def one_is_up():
+        return len((await client.get_agent_card("two")).replicas) == 1
+
+    leaving = await workers.start(two_steps, lease=600)
+    task_id = await client.submit("two", "once")
+    await until(workers.effects)
+    successor = await workers.start(two_steps, lease=600)
+    leaving.terminate()
+    await until(one_is_up)
+    workers.open("first")
+    assert await leaving.exited() == 0
+    assert (await client.wait(task_id, timeout=60)).state == "completed"  # long before the lease is out
+    assert [(each["name"], each["pid"]) for each in workers.effects()] == [
+        ("first", leaving.pid),
+        ("second", successor.pid),
+    ]
+
+
+async def test_sigterm_does_not_wait_for_work_that_can_be_done_again(client, workers, until):
+    leaving = await workers.start(two_steps, lease=600, drain_timeout=600)
+    task_id = await client.submit("two", "idempotent")
+    await until(workers.effects)
+    leaving.terminate()
+    assert await leaving.exited() == 0
+    await parked(client, task_id)
+    workers.open("first")
+    await workers.start(two_steps, lease=600)
+    assert (await client.wait(task_id, timeout=60)).state == "completed"
+
+
+async def test_an_effect_that_outlasts_the_drain_has_an_unknown_outcome(client, workers, until):
+    leaving = await workers.start(two_steps, drain_timeout=0.1)
+    task_id = await client.submit("two", "once")
+    await until(workers.effects)
+    leaving.terminate()
+    await leaving.exited()
+    await workers.start(two_steps)
+    assert [each.kind for each in (await client.wait(task_id)).requests] == ["outcome"]
+    assert workers.names() == ["first"]
+
+
+def poisoned():
+    agent = Agent("kitchen")
+
+    @agent.tool(idempotent=True)
+    async def cook(dish: str) -> str:
+        record(dish)
+        await gate("stove")
+        if dish == "poison":
+            die()
+        await asyncio.sleep(0.2)  # so that a neighbour beside the poison never finishes
+        return dish
+
+    return agent
+
+
+async def test_a_poison_task_fails_and_its_neighbours_survive(client, workers, until):
+    async def restart(worker):
+        while True:
+            await worker.exited()
+            worker = await workers.start(poisoned, lease=0.5)
+
+    restarter = asyncio.create_task(restart(await workers.start(poisoned, lease=0.5)))
+    dishes = ["soup", "rice", "poison", "fish", "cake"]
+    ids = [await client.submit("kitchen", Task.create_tool_call("cook", {"dish": dish})) for dish in dishes]
+    await until(lambda: len(workers.effects()) == len(dishes))
+    workers.open("stove")
+    tasks = [await client.wait(each) for each in ids]
+    restarter.cancel()
+    assert [task.result for task in tasks] == ["soup", "rice", None, "fish", "cake"]
+    assert tasks[2].state == "failed" and "died 5 times" in tasks[2].error
+    assert len(workers.effects("poison")) <= 5
