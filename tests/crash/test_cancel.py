@@ -11,7 +11,7 @@ from protolink_bus import Agent, MockLLM, Run, Task
 from protolink_bus.data.wire import Cancel
 from protolink_bus.errors import ConflictError
 from tests.crash.checks import assert_whole, drained, parked, requests, stored
-from tests.processes import gate, record
+from tests.processes import blocking_gate, gate, record
 
 
 def boss():
@@ -50,6 +50,12 @@ def crew():
         record("started")
         if run.cancellation.wait(100):
             record("stopped", reason=run.cancellation.reason)
+
+    @agent.tool
+    def stubborn() -> str:
+        record("started")
+        blocking_gate("stubborn")
+        return record("finished")
 
     @agent.tool
     async def brief(seconds: float) -> None:
@@ -142,6 +148,18 @@ async def test_a_parent_goes_on_when_its_child_is_cancelled_on_an_agent_that_is_
     await parked(client, task_id)
     await client.cancel_task((await client.get_tree(task_id))[1].id)
     assert (await client.wait(task_id)).result == "canceled"
+
+
+async def test_a_sync_tool_that_ignores_its_token_runs_on_and_changes_nothing(client, workers, until):
+    await workers.start(crew)
+    task_id = await client.submit("crew", Task.create_tool_call("stubborn"))
+    await until(workers.effects)
+    assert (await client.cancel_task(task_id)).state == "canceled"
+    events = await stored(client, task_id)
+    workers.open("stubborn")
+    await until(lambda: workers.effects("finished"))
+    await client.ask("crew", Task.create_tool_call("brief", {"seconds": 0}))
+    assert await stored(client, task_id) == events
 
 
 async def test_exactly_one_final_state_wins(client, workers):

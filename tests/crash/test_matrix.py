@@ -30,10 +30,18 @@ def agents():
     clerk = Agent("clerk", llm=MockLLM([think]), delegates=[])
     bank = Agent("bank", policy=CapabilityPolicy({"money": "require_approval"}))
 
+    def converse(messages):
+        if messages[-1].content == "refund":
+            return {"type": "tool_call", "tool": "refund", "args": {}}
+        return f"{sum('hello' in each.content for each in messages[1:])} greetings"
+
+    chat = Agent("chat", llm=MockLLM([converse]), policy=bank.policy, delegates=[])
+
     @clerk.tool
     async def pay(note: str) -> str:
         return record("pay")
 
+    @chat.tool(capabilities=["money"])
     @bank.tool(capabilities=["money"])
     async def refund() -> str:
         return record("pay back")
@@ -56,13 +64,16 @@ def agents():
             case ["spend"]:
                 for n in range(3):
                     await run.step("spend", effect, f"load {n}", idempotent=True)
+            case ["count"]:
+                scopes = run.state.tools, run.state.flow
+                return [await scope.update("visits", lambda n: n + 1, default=0) for scope in scopes]
             case ["turn", name]:
                 if name == "a":
                     await run.ask("Well?")
                 return await run.step("turn", effect, f"load {name}", idempotent=True)
         return None
 
-    return [boss, clerk, bank]
+    return [boss, clerk, bank, chat]
 
 
 async def finish(client, workers, task_id):
@@ -134,6 +145,24 @@ async def cancel(client, workers):
     assert workers.effects() == []
 
 
+async def conversation(client, workers):
+    ids = [
+        await client.submit("chat", Task.create_infer(each, session_id="s")) for each in ("hello", "refund", "hello")
+    ]
+    await requests(client, ids[1])
+    await client.cancel_task(ids[1])
+    assert (await client.wait(ids[2])).result == "2 greetings"
+    await drained(client)
+    turns = await client.export_conversation("chat", "s")
+    assert [turn.task_id for turn in turns] == ids
+    _, call, result, _ = turns[1].messages
+    assert result.call_id == call.tool_calls[0].id
+
+
+async def state(client, workers):
+    assert [await client.ask("boss", "count") for _ in range(2)] == [[1, 1], [2, 1]]
+
+
 @asynccontextmanager
 async def restarting(client, workers, victim):
     """Start a successor when the victim dies. Gives the results that were stored by then, and the count of effects."""
@@ -186,6 +215,8 @@ async def play(scenario, crash, url, folder, linger):
         (budget, 30, ["ledger", "budget.exceeded"]),
         (turns, 0, ["turns", "delete", "queue wake"]),
         (cancel, 0, ["queue cancel", "task.status"]),
+        (conversation, 0, ["storage", "turns", "llm.call.completed"]),
+        (state, 30, ["storage", "step.recorded", "step.completed"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
