@@ -33,7 +33,7 @@ def agents():
     def converse(messages):
         if messages[-1].content == "refund":
             return {"type": "tool_call", "tool": "refund", "args": {}}
-        return f"{sum('hello' in each.content for each in messages[1:])} greetings"
+        return " ".join(each.content for each in messages if each.content in ("refund", "hello"))
 
     chat = Agent("chat", llm=MockLLM([converse]), policy=bank.policy, delegates=[])
 
@@ -146,16 +146,14 @@ async def cancel(client, workers):
 
 
 async def conversation(client, workers):
-    ids = [
-        await client.submit("chat", Task.create_infer(each, session_id="s")) for each in ("hello", "refund", "hello")
-    ]
-    await requests(client, ids[1])
-    await client.cancel_task(ids[1])
-    assert (await client.wait(ids[2])).result == "2 greetings"
+    ids = [await client.submit("chat", Task.create_infer(each, session_id="s")) for each in ("refund", "hello")]
+    await requests(client, ids[0])
+    await client.cancel_task(ids[0])
+    assert (await client.wait(ids[1])).result == "refund hello"
     await drained(client)
     turns = await client.export_conversation("chat", "s")
     assert [turn.task_id for turn in turns] == ids
-    _, call, result, _ = turns[1].messages
+    _, call, result, _ = turns[0].messages
     assert result.call_id == call.tool_calls[0].id
 
 
@@ -220,15 +218,15 @@ async def play(scenario, crash, url, folder, linger):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-async def test_a_crash_at_any_commit_changes_nothing(shared_server, tmp_path, scenario, linger, points):
+async def test_a_crash_at_any_commit_changes_nothing(server, tmp_path, scenario, linger, points):
     room, hit = asyncio.Semaphore(AT_ONCE), {"before": [], "after": []}
 
     async def crash_at(number, side):
         async with room:
-            commits, died = await play(scenario, Crash(number, side), shared_server.url, tmp_path, linger)
+            commits, died = await play(scenario, Crash(number, side), server.url, tmp_path, linger)
         hit[side] += commits[-1:] if died else []
 
-    commits, _ = await play(scenario, Crash(), shared_server.url, tmp_path, linger)
+    commits, _ = await play(scenario, Crash(), server.url, tmp_path, linger)
     async with asyncio.TaskGroup() as group:
         for number in range(1, len(commits) + 1):
             for side in hit:

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from protolink_bus import RETRY, Agent, AgentClient, CapabilityPolicy, Run, Task
+from protolink_bus import RETRY, Agent, AgentClient, CapabilityPolicy, MockLLM, Run, Task
 from protolink_bus.errors import ConflictError
 from tests.crash.checks import drained, parked, requests, stored, types
 from tests.processes import gate, is_open, record
@@ -170,6 +170,23 @@ async def test_questions_and_timers_hold_no_worker_and_outlive_it(client, worker
     assert (await client.wait(task.id)).result == ["Ann", "yes"]
     assert (await client.get_task(sleeping)).state == "working"
     assert "task.resumed" not in await types(client, sleeping)
+
+
+def inquisitive():
+    def ask(messages):
+        return {"type": "tool_call", "tool": "ask_user", "args": {"question": record("model")}}
+
+    return Agent("inquisitive", llm=MockLLM([ask, lambda messages: f"Told: {messages[-1].content}"]), can_ask=True)
+
+
+async def test_a_model_asks_the_caller_and_hears_the_reply_in_another_process(client, workers):
+    worker = await workers.start(inquisitive)
+    task = await client.send_task("inquisitive", "go")
+    worker.kill()
+    await client.reply(task.id, "blue")
+    await workers.start(inquisitive)
+    assert "blue" in (await client.wait(task.id)).result
+    assert [each["mark"] for each in workers.effects()] == [task.requests[0].prompt]
 
 
 def bank(reconcile=None):

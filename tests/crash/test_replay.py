@@ -95,6 +95,33 @@ async def test_random_programs_resume_to_the_same_values_in_the_same_order(clien
     assert workers.effects("work") == work
 
 
+def nested():
+    agent = Agent("nested")
+
+    async def wrapped(work, depth):
+        return (await asyncio.gather(wrapped(work, depth - 1)))[0] if depth else await work
+
+    @agent.handler
+    async def handle(task, run):
+        async def branch(seconds, depth):
+            await wrapped(run.step("pause", asyncio.sleep, seconds), depth)
+            return str(run.uuid())
+
+        record("ids", value=await asyncio.gather(branch(0, 5), branch(0.3, 0)))
+        await run.ask("Again?")
+
+    return agent
+
+
+async def test_branches_keep_their_own_ids_however_deeply_they_are_nested(client, workers):
+    await workers.start(nested, linger=0)
+    await parked(client, task_id := await client.submit("nested", "go"))
+    await client.reply(task_id, "yes")
+    await client.wait(task_id)
+    first, again = [each["value"] for each in workers.effects()]
+    assert again == first
+
+
 def observer():
     agent = Agent("observer")
 
