@@ -10,6 +10,9 @@ from msgspec import Struct
 Listener = Callable[[str, bytes, str], None]
 """Called with a live message's subject, body and reply subject."""
 
+EVERYTHING = ">"
+"""Selects a whole stream. Under any other filter, each page costs the server a count of all that follows it."""
+
 
 class Stream(NamedTuple):
     name: str

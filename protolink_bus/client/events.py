@@ -8,6 +8,7 @@ from typing import cast
 
 import msgspec
 
+from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.bus.watch import POLL, Bell
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import check_name, child_id
@@ -166,7 +167,7 @@ async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator
     position, bell = parse_cursor(after), Bell()
     async with bell.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
         while True:
-            async for reached, event in _stored(mesh, f"{mesh.subjects.prefix}.journal.>", max(position[0] - 1, 0)):
+            async for reached, event in _stored(mesh, EVERYTHING, max(position[0] - 1, 0)):
                 if reached > position:
                     position = reached
                     yield event

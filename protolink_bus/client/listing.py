@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from protolink_bus.bus import Stored
+from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.wire import Submission
@@ -41,11 +42,11 @@ async def summaries(
                     if wanted(row) and not await mesh.journals.head(row.id, row.agent):
                         queued.add(row.id)
                         yield await _with_state(mesh, row)
-    subject = f"{subjects.prefix}.journal.*.{child}.{who}"
+    subject = EVERYTHING if agent is None else f"{subjects.prefix}.journal.*.{child}.{who}"
     async for page in _backwards(mesh, subjects.journal_stream, subject, int(cursor[2]) * (cursor[1] == "j"), since):
         rows = []
         for message in page:
-            entry = await mesh.journals.decode(message)
+            entry = await mesh.journals.decode(message) if child in ("*", message.subject.split(".")[-2]) else None
             if entry and entry.events and entry.events[0].sequence == 1:
                 task = msgspec.convert(entry.events[0].payload["submission"], Submission).task
                 rows.append(_row(task, locate(message.subject)[1], message, "j"))
