@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import sys
 import time
+from functools import partial
 from statistics import median
 
 import uvloop
@@ -74,7 +75,7 @@ def cli_jobs(url, oldest):
         "approvals list": (),
         "agents": (),
     }
-    return {f"`{name}`": lambda words=(*name.split(), *rest): run(*words) for name, rest in commands.items()}
+    return {f"`{name}`": partial(run, *name.split(), *rest) for name, rest in commands.items()}
 
 
 async def milliseconds(job):

@@ -1,6 +1,8 @@
 """A durable runtime for AI agents on NATS."""
 
-from protolink_bus.agent import Agent
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from protolink_bus.client import AgentClient, BlockingClient
 from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.content import Artifact, Message, Part
@@ -13,11 +15,29 @@ from protolink_bus.llm import MockLLM, create_llm
 from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.runtime.cancellation import CancellationToken
 from protolink_bus.runtime.policy import CapabilityPolicy, Policy
-from protolink_bus.runtime.run import Run
 from protolink_bus.runtime.sinks import EventSink, InMemoryEventSink
-from protolink_bus.runtime.worker import Worker
 from protolink_bus.settings import Settings
-from protolink_bus.tools.tool import RETRY, Tool
+
+if TYPE_CHECKING:
+    from protolink_bus.agent import Agent
+    from protolink_bus.runtime.run import Run
+    from protolink_bus.runtime.worker import Worker
+    from protolink_bus.tools.tool import RETRY, Tool
+else:
+    # A program that is only a client starts sooner without the runtime and pydantic.
+    _LATER = {
+        "Agent": "agent",
+        "Run": "runtime.run",
+        "Worker": "runtime.worker",
+        "Tool": "tools.tool",
+        "RETRY": "tools.tool",
+    }
+
+    def __getattr__(name):
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LATER[name]}"), name)
+
 
 __all__ = [
     "RETRY",

@@ -140,7 +140,8 @@ class AgentClient:
             await self.mesh.cancels.send(task.agent or "", Cancel(task_id, reason and reason[:10_000]))
             with suppress(WaitTimeoutError):  # its worker is stuck, and the cancel is stored all the same
                 task = await self.wait(task_id, timeout=CANCEL_WAIT, until_end=True)
-            if task.state is TaskState.CANCELED:  # there may be no worker to tell its parent
+            if task.state is TaskState.CANCELED:  # there may be no worker to tell its caller or its parent
+                self._results.resolve(task_id, None)
                 await status.wake_parent(self.mesh, task_id)
         if task.state.ended and task.state is not TaskState.CANCELED:
             raise ConflictError(f"Task {task_id} is {task.state} already, so it cannot be canceled.")

@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from protolink_bus.background import Background
+from protolink_bus.bus.watch import POLL
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.ids import check_name, new_id, short_hash
 from protolink_bus.data.task import Task, TaskState
@@ -83,8 +84,6 @@ def _binding(agent: str, task: Task) -> bytes:
 class Results:
     """Where workers send a root's outcome. It is a short cut: whoever hears nothing reads the journal."""
 
-    PATIENCE = 1.5
-
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._loop = asyncio.get_running_loop()
@@ -93,11 +92,12 @@ class Results:
 
     async def open(self, owner: Background) -> None:
         await self._mesh.bus.subscribe(self._mesh.subjects.results(self.caller), self._hear)
+        self._mesh.bus.on_reconnect.add(self._send_all_to_look)
         owner.start(self._give_up())
 
     def expect(self, task_id: str) -> asyncio.Future[Outcome | None]:
         future: asyncio.Future[Outcome | None] = self._loop.create_future()
-        self._resolve(task_id, None)
+        self.resolve(task_id, None)
         self._waiting[task_id] = (future, time.monotonic())
         return future
 
@@ -106,9 +106,9 @@ class Results:
             notice = _notice(data)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return
-        self._resolve(notice.task_id, notice.outcome)
+        self.resolve(notice.task_id, notice.outcome)
 
-    def _resolve(self, task_id: str, outcome: Outcome | None) -> None:
+    def resolve(self, task_id: str, outcome: Outcome | None) -> None:
         if (waiting := self._waiting.pop(task_id, None)) and not waiting[0].done():
             waiting[0].set_result(outcome)
 
@@ -116,9 +116,12 @@ class Results:
         try:
             while True:
                 await asyncio.sleep(0.25)
-                late = time.monotonic() - self.PATIENCE
+                late = time.monotonic() - POLL
                 for task_id in [task_id for task_id, (_, since) in self._waiting.items() if since < late]:
-                    self._resolve(task_id, None)
+                    self.resolve(task_id, None)
         finally:
-            for task_id in list(self._waiting):
-                self._resolve(task_id, None)
+            self._send_all_to_look()
+
+    def _send_all_to_look(self) -> None:
+        for task_id in list(self._waiting):
+            self.resolve(task_id, None)

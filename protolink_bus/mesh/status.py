@@ -101,7 +101,7 @@ async def changes(mesh: Mesh, task_id: str) -> AsyncGenerator[Task, None]:
         while True:
             yield await get_task(mesh, task_id)
             if not await bell.wait(pause):
-                pause = min(pause * 2, POLL)
+                pause = min(pause * 4, POLL)
             await asyncio.sleep(0)
 
 

@@ -4,7 +4,6 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from protolink_bus.runtime import departure
-from protolink_bus.runtime.replay import ticks
 from protolink_bus.runtime.steps import scope
 
 if TYPE_CHECKING:
@@ -19,18 +18,14 @@ class Gate:
 
     open = True
     """Whether a new step can begin at once. If not, `admit` knows why."""
-    draining = ending = quarantined = False
+    draining = ending = quarantined = resting = False
     _has_slot = True
     _slot_wanted = False
     _changed: asyncio.Event | None = None
-    _resting: asyncio.Task[None] | None = None
+    _next_move: asyncio.Handle | None = None
 
     def __init__(self, execution: "Execution") -> None:
         self._execution, self._host = execution, execution.host
-
-    @property
-    def resting(self) -> bool:
-        return self._resting is not None and not self._resting.done() and not self._has_slot
 
     async def admit(self, resuming: bool = False) -> None:
         """Hold a step back until it may begin, or go on after a wait. For some that is never."""
@@ -82,9 +77,12 @@ class Gate:
             self._host.quarantine.release()
 
     def on_activity(self) -> None:
-        if resting := self._resting:
-            self._resting = None
-            resting.cancel()
+        if next_move := self._next_move:
+            self._next_move = None
+            next_move.cancel()
+        if self.resting:
+            self.resting = False
+            self._host.lingering -= 1
 
     def on_quiet(self) -> None:
         """Called when the last working step may have stopped."""
@@ -96,22 +94,25 @@ class Gate:
         elif self.ending:
             self.update()
         elif not execution.replay and not execution.steps.working and (execution.steps.waits or self.draining):
-            self._resting = self._host.background.start(self._rest())
+            self._next_move = self._host.loop.call_soon(self._rest)
 
-    async def _rest(self) -> None:
-        host, steps = self._host, self._execution.steps
+    def _rest(self) -> None:
+        host, steps, linger = self._host, self._execution.steps, 0.0
         if steps.working or self._slot_wanted:
             return
         if steps.waits and not self.draining:
-            self.give_back()
+            self.resting = True
             host.lingering += 1
-            try:
-                await asyncio.sleep(host.mesh.settings.linger if host.lingering <= MAX_LINGERING else 0)
-            finally:
-                host.lingering -= 1
-        await ticks(20)  # a branch may be on its way to its next step
-        if not (steps.working or steps.pinned or self.ending):
-            self._resting = None
+            linger = host.mesh.settings.linger if host.lingering <= MAX_LINGERING else 0
+        self._next_move = host.loop.call_later(linger, self._depart, 20)
+        if self.resting:
+            self.give_back()
+
+    def _depart(self, ticks: int) -> None:
+        steps = self._execution.steps
+        if ticks:  # a branch may be on its way to its next step
+            self._next_move = self._host.loop.call_soon(self._depart, ticks - 1)
+        elif not (steps.working or steps.pinned or self.ending):
             if self.draining:
                 departure.hand_over(self._execution)
             elif steps.waits:

@@ -4,11 +4,10 @@ import asyncio
 import random
 from hashlib import sha256
 
-from tests.processes import gate, record
-
 from protolink_bus import Agent, CapabilityPolicy, Run
 from protolink_bus.errors import StepError
 from protolink_bus.flows import END, Graph, Parallel, Pipeline, Router, Step
+from tests.processes import gate, record
 
 
 def digest(*values):

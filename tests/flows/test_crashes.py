@@ -6,12 +6,12 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from tests.crash.faults import Crash
-from tests.processes import Workers
 
 from protolink_bus import AgentClient, Task
+from tests.crash.faults import Crash
 from tests.flows import crashing
 from tests.flows.making import events
+from tests.processes import Workers
 
 ROUNDS, AT_ONCE = int(os.environ.get("FLOW_ROUNDS", "4")), 4
 
