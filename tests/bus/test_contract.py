@@ -59,10 +59,11 @@ def bodies(messages):
 
 async def test_a_stored_message_is_there_for_every_connection(bus, open_bus, at):
     seq = await bus.append(at.log, at("log.a"), body := bytes(range(256)))
-    found = await (await open_bus()).get(at.log, seq)
-    assert (found.subject, found.seq, found.data, found.relayed) == (at("log.a"), 1, body, False)
-    assert abs(found.time - time.time()) < 60
-    assert await bus.read(at.log, at("log.>")) == [found] == [await bus.last(at.log, at("log.a"))]
+    other = await open_bus()
+    (read,) = await other.read(at.log, at("log.>"))
+    for found in read, await other.get(at.log, seq), await other.last(at.log, at("log.a")):
+        assert (found.subject, found.seq, found.data, found.relayed) == (at("log.a"), 1, body, False)
+        assert abs(found.time - time.time()) < 60
 
 
 async def test_what_is_not_there(bus, at):
