@@ -39,6 +39,18 @@ contract: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/python -m subjects.generate
 	$(BIN)/python -m tests.contract.mixed
 
+# We and the peers run on one Python, in an environment of their own.
+.PHONY: bench
+BENCH_PYTHON ?= python3.12
+BENCH ?= core
+bench: .tools/bench/.ready $(NATS_SERVER_BIN)
+	.tools/bench/bin/python -m benchmarks.$(BENCH) $(ARGS)
+
+.tools/bench/.ready: pyproject.toml benchmarks/requirements.txt
+	$(BENCH_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[dev]' --requirement benchmarks/requirements.txt
+	touch $@
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
