@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 import msgspec
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from protolink_bridges.a2a.errors import DOMAIN, A2AError, Reason
@@ -48,13 +49,16 @@ def _handler(service: Service, method: str) -> Any:
     def write(value: Any) -> Any:
         return json_format.ParseDict(msgspec.to_builtins(value), response_class(), ignore_unknown_fields=True)
 
-    async def read(request: Any, context: Any) -> tuple[Any, ...]:
+    async def read(data: bytes, context: Any) -> tuple[Any, ...]:
         sent = dict(context.invocation_metadata())
         peer = context.peer().rpartition(":")[0]
         caller = await service.identify(sent.get("authorization"), sent.get(KEY_HEADER.lower()), peer)
         service.is_legacy(sent.get("a2a-version") or "1.0")  # the service's name says as much
         try:
+            request = request_class.FromString(data)
             return method, json_format.MessageToDict(request), request.tenant, caller
+        except DecodeError:
+            raise A2AError(Reason.PARSE_ERROR, f"The request is not a {request_class.__name__}.") from None
         except (json_format.Error, ValueError) as error:
             raise A2AError(Reason.INVALID_PARAMS, f"The request has no JSON form: {error}") from None
 
@@ -73,7 +77,7 @@ def _handler(service: Service, method: str) -> Any:
             if not context.done():
                 await _abort(context, service.refusal(error))
 
-    codecs = request_class.FromString, response_class.SerializeToString
+    codecs = None, response_class.SerializeToString  # gRPC would report a request that it cannot read as our failure
     if method in STREAMING:
         return grpc.unary_stream_rpc_method_handler(streaming, *codecs)
     return grpc.unary_unary_rpc_method_handler(unary, *codecs)
