@@ -24,7 +24,7 @@ _RELATIVE_IMPORT = re.compile(r"""(\bfrom |\bimport\(|^import )"(\.\.?/[^"]+)\""
 def served_page(features: Sequence[str], document: Any = None) -> str:
     head = [
         '<link rel="icon" href="/static/icon.svg">',
-        *(f'<link rel="stylesheet" href="/static/{name}">' for name in _stylesheets()),
+        '<link rel="stylesheet" href="/style.css">',
         '<script type="module" src="/static/main.js"></script>',
     ]
     return _page(head, features=features, document=document, snapshot=None, served=True)
@@ -32,7 +32,7 @@ def served_page(features: Sequence[str], document: Any = None) -> str:
 
 def static_page(snapshot: Any = None, document: Any = None) -> str:
     """The whole app as one HTML text. Views read `snapshot`, a JSON value, and the editor opens on `document`."""
-    css = "\n".join((WEB / name).read_text("utf-8") for name in _stylesheets())
+    css = stylesheet()
     # Each module stays a module, as a data URL. Those have no folder, so an import map stands in for relative paths.
     modules = {f"web/{name}": _data_url("text/javascript", _with_mapped_imports(name)) for name in _files("*.js")}
     imports, start = json.dumps({"imports": modules}), 'import "web/main.js";'
@@ -47,6 +47,12 @@ def static_page(snapshot: Any = None, document: Any = None) -> str:
     return _page(head, features=[], document=document, snapshot=snapshot, served=False)
 
 
+def stylesheet() -> str:
+    """Every sheet in one: the design system first, so that a view's own can build on it."""
+    names = sorted(_files("*.css"), key=lambda name: not name.startswith("ui/"))
+    return "\n".join((WEB / name).read_text("utf-8") for name in names)
+
+
 def _page(head: list[str], document: Any, **boot: Any) -> str:
     boot |= {"catalog": catalog(), "document": None if document is None else screen_document(document)}
     data = json.dumps(boot, allow_nan=False).replace("<", "\\u003c")  # so that no text can close the element
@@ -55,11 +61,6 @@ def _page(head: list[str], document: Any, **boot: Any) -> str:
 
 def _files(pattern: str) -> list[str]:
     return sorted(path.relative_to(WEB).as_posix() for path in WEB.rglob(pattern))
-
-
-def _stylesheets() -> list[str]:
-    """The design system first, so that a view's own sheet can build on it."""
-    return sorted(_files("*.css"), key=lambda name: not name.startswith("ui/"))
 
 
 def _with_mapped_imports(name: str) -> str:

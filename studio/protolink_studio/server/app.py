@@ -24,7 +24,7 @@ from protolink_bus.telemetry import RunStore
 from ..blueprint import BlueprintError
 from ..blueprint.limits import MAX_BYTES
 from ..mesh import MeshApi
-from ..page import WEB, served_page
+from ..page import WEB, served_page, stylesheet
 from .guard import ForbiddenError, Guard, UnauthenticatedError, add_headers
 from .studio_api import Generator, StudioApi
 
@@ -75,6 +75,7 @@ def create_app(
         MeshApi(bus, archive).add_to(app)
     app.router.add_get("/", page)
     app.router.add_get(f"/{{view:(?:{'|'.join(VIEWS)})(?:/.*)?}}", page)
+    app.router.add_get("/style.css", _style)
     app.router.add_static("/static", WEB)
     return app
 
@@ -97,6 +98,10 @@ async def listen(app: web.Application, port: int = 8765, view: str = "") -> Asyn
         yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path=f"/{view}", query=query))
     finally:
         await runner.cleanup()
+
+
+async def _style(_: web.Request) -> web.Response:
+    return web.Response(text=await asyncio.to_thread(stylesheet), content_type="text/css")
 
 
 @web.middleware

@@ -42,6 +42,7 @@ export function runList(firstAgent, source, signal) {
   const older = button("Older", () => turnTo([...place.pages, next]));
   const pager = h("div", { class: "row" }, number, newer, older);
   const looking = h("p", { class: "looking muted busy", role: "status" }, "Reading back through the stored tasks");
+  const exact = h("div");
   card.hidden = pager.hidden = true;
 
   /** @param {Registered[]} agents */
@@ -70,6 +71,11 @@ export function runList(firstAgent, source, signal) {
     fill(empty);
     looking.hidden = false;
     const query = { ...place.filters, ...source, before: pages.at(-1) ?? "" };
+    // A whole id needs no search, which may have far to read.
+    const id = place.filters.search;
+    const offer = () => fill(exact, h("a", { href: href("runs", "task", id) }, `Open task ${id}`));
+    fill(exact);
+    if (id && live && !source.archive) read("task", { id }, until).then(offer, () => {});
     const failed = (/** @type {Error} */ error) => {
       if (card.ariaBusy !== "true") return;
       card.hidden = looking.hidden = true;
@@ -102,7 +108,14 @@ export function runList(firstAgent, source, signal) {
 
   turnTo(place.pages);
   const delegated = live && !source.archive && h("label", { class: "row" }, children, "Delegated tasks");
-  return [h("div", { class: "row filters" }, search.element, agent, state, delegated), looking, card, empty, pager];
+  return [
+    h("div", { class: "row filters" }, search.element, agent, state, delegated),
+    exact,
+    looking,
+    card,
+    empty,
+    pager,
+  ];
 }
 
 /** @param {Summary} run @param {string} section */

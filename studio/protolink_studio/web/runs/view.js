@@ -7,16 +7,15 @@ import { emptyState } from "../ui/components.js";
 import { fill, h } from "../ui/dom.js";
 import { count } from "../ui/format.js";
 import { runList } from "./list.js";
-import { runPage } from "./run.js";
 
 /**
  * The addresses: runs, runs/agent/NAME, runs/inbox, runs/archive, runs/task/ID and runs/archive/ID.
  * @type {import("../shell/router.js").Mount}
  */
-export function mount(root, { path: [section = "", name], signal }) {
+export async function mount(root, { path: [section = "", name], signal }) {
   /** @type {Record<string, string>} */
   const source = section === "archive" ? { archive: "1" } : {};
-  if (name && section !== "agent") return void root.append(runPage(name, source, signal));
+  if (name && section !== "agent") return void root.append((await import("./run.js")).runPage(name, source, signal));
 
   const waiting = h("span", { class: "counter" });
   /** @param {string[]} path @param {import("../ui/dom.js").Child[]} label */

@@ -1,5 +1,5 @@
 import { fill, h, styled, svg } from "../ui/dom.js";
-import { day, duration, moment } from "../ui/format.js";
+import { day, duration, moment, period } from "../ui/format.js";
 
 /** @import { Report } from "../mesh/types.js" */
 /** @typedef {{name: string, colour: string, values: (number | null)[]}} Series */
@@ -89,7 +89,7 @@ export class Chart {
     const box = h(
       "div",
       {},
-      h("small", { class: "muted" }, `${moment(from)} to ${moment(from + this.#step)}`),
+      h("small", { class: "muted" }, period(from, from + this.#step)),
       rows.length ? rows : "None",
     );
     styled(fill(this.#tip, box), { place, length: this.#length }).classList.toggle("late", place > this.#length / 2);

@@ -3,7 +3,7 @@ import { pageHeader, showUnavailable, stat } from "../mesh/page.js";
 import { href } from "../shell/router.js";
 import { emptyState, table } from "../ui/components.js";
 import { fill, h, styled, sync } from "../ui/dom.js";
-import { count, duration, moment, plural } from "../ui/format.js";
+import { count, duration, moment, period, plural } from "../ui/format.js";
 import { Chart } from "./chart.js";
 
 /** @import { Figures, Report } from "../mesh/types.js" */
@@ -134,7 +134,7 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
 /** @param {Report} report */
 function coverage({ start, end, bucket_seconds, oldest }) {
   const begins = oldest !== null && oldest > start ? ` The stored history begins at ${moment(oldest * 1000)}.` : "";
-  return `From ${moment(start * 1000)} to ${moment(end * 1000)}, in steps of ${duration(bucket_seconds * 1000)}.${begins}`;
+  return `From ${period(start * 1000, end * 1000)}, in steps of ${duration(bucket_seconds * 1000)}.${begins}`;
 }
 
 /** @param {Figures & {name: string, colour: string}} row @param {string} address */

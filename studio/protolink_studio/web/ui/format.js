@@ -1,4 +1,7 @@
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const toSecond = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
+const toMinute = new Intl.DateTimeFormat([], { timeStyle: "short", hourCycle: "h23" });
+const toDay = new Intl.DateTimeFormat([], { month: "short", day: "numeric" });
 
 /** In full up to 99,999. @param {number} value */
 export const count = (value) => (value < 1e5 ? value.toLocaleString("en") : compact.format(value));
@@ -23,12 +26,16 @@ export function duration(ms) {
 /** The time of day, with the date unless that is today. @param {string | number} when @param {boolean} [seconds] */
 export function moment(when, seconds = true) {
   const date = new Date(when);
-  const time = date.toLocaleTimeString([], { timeStyle: seconds ? "medium" : "short", hourCycle: "h23" });
+  const time = (seconds ? toSecond : toMinute).format(date);
   return date.toDateString() === new Date().toDateString() ? time : `${day(when)}, ${time}`;
 }
 
+/** Its end has a date if it is on another day than its start. @param {number} from @param {number} to */
+export const period = (from, to) =>
+  `${moment(from)} to ${day(from) === day(to) ? "" : `${day(to)}, `}${toSecond.format(to)}`;
+
 /** @param {string | number} when */
-export const day = (when) => new Date(when).toLocaleDateString([], { month: "short", day: "numeric" });
+export const day = (when) => toDay.format(new Date(when));
 
 /** Text as it is, and anything else as JSON. @param {unknown} value @param {number} [indent] */
 export const asText = (value, indent) =>
