@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from protolink_bus import AgentClient, Settings
@@ -36,9 +36,8 @@ class Connection:
         try:
             yield
         finally:
-            keeper.cancel()
-            with suppress(asyncio.CancelledError):
-                await keeper
+            while keeper.cancel():  # nats-py swallows a cancel that comes while it connects or closes
+                await asyncio.wait([keeper], timeout=1)
 
     async def status(self) -> dict[str, Any]:
         await self._tried.wait()

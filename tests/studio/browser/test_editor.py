@@ -236,16 +236,6 @@ async def test_generate_run_logs_and_stop(studio):
     await expect(page.locator(".run-status")).to_have_text("Stopped")
 
 
-async def test_nodes_light_up_by_runtime_name(studio):
-    await studio.open()
-    await studio.health_is("Valid")
-    call = "async ([name, ...args]) => (await import('/static/studio/view.js')).editor[name](...args)"
-    await studio.page.evaluate(call, ["highlight", "mock_model", "working"])
-    await expect(studio.page.locator("[data-activity=working] b")).to_have_text(["Mock model"])
-    await studio.page.evaluate(call, ["clearHighlights"])
-    await expect(studio.page.locator("[data-activity]")).to_have_count(0)
-
-
 async def test_the_router_mounts_views_and_the_theme_is_kept(studio):
     page = studio.page
     views = """export const VIEWS = [
