@@ -30,6 +30,10 @@ examples/node/node_modules: examples/node/package-lock.json
 	npm --prefix examples/node ci --no-audit --no-fund --loglevel=error
 	touch $@
 
+.PHONY: chaos
+chaos: .venv/.dev $(NATS_SERVER_BIN)
+	$(BIN)/python -m tests.chaos.run $(ARGS)
+
 .PHONY: contract saved-store
 saved-store: .venv/.dev
 	scripts/nats-server .tools/nats-oldest bookworm

@@ -1,0 +1,151 @@
+"""Three servers, some workers and bridges, each behind a proxy of its own; and what can be done to them."""
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from protolink_bus import AgentClient
+from tests.chaos import agents
+from tests.chaos.proxy import Proxy
+from tests.nats_server import free_port
+from tests.operations.cluster import Cluster
+from tests.processes import Workers
+
+LEASE = 2
+WORKERS, BRIDGES, CLIENTS = 3, 2, 2
+FAULTS = ("kill_worker", "freeze_worker", "stop_worker", "kill_bridge", "kill_server", "cut", "silence")
+
+
+@dataclass
+class Party:
+    name: str
+    proxy: Proxy | None = None
+    process: Any = None
+    port: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held by a fault, until it is mended."""
+    thawed: asyncio.Event | None = None
+
+
+class Stage(AsyncExitStack):
+    def __init__(self, folder, prepare):
+        super().__init__()
+        self.folder, self.prepare = folder, prepare
+        self.problems = []
+
+    async def open(self):
+        self.cluster, self.servers = Cluster(self.folder), Party("servers")
+        for server in self.cluster.servers.values():
+            config = server.folder / "nats.conf"  # or clients would learn the way round their proxies
+            config.write_text(config.read_text().replace("cluster {", "cluster { no_advertise: true,"))
+            self.enter_context(server)
+        await asyncio.to_thread(self.cluster.wait_until_whole)
+        self.pool = self.enter_context(Workers(self.folder / "workers", lease=LEASE, linger=0.5))
+        self.workers = [await self._party(f"worker {n}") for n in range(WORKERS)]
+        self.bridges = [await self._party(f"bridge {n}") for n in range(BRIDGES)]
+        self.callers = [await self._party(f"client {n}") for n in range(CLIENTS)]
+        self.clients = [await self.enter_async_context(AgentClient(each.proxy.url)) for each in self.callers]
+        for party in self.workers:
+            await self._start_worker(party)
+        for party in self.bridges:
+            party.port = free_port()
+            self.push_async_callback(self._end_bridge, party)
+        await asyncio.gather(*map(self._start_bridge, self.bridges))
+
+    async def _party(self, name):
+        return Party(name, await self.enter_async_context(Proxy([each.port for each in self.cluster.servers.values()])))
+
+    async def _start_worker(self, party):
+        party.process = await self.pool.start(agents.build, self.prepare, url=party.proxy.url)
+
+    async def _start_bridge(self, party):
+        command = ["-m", "protolink_cli", "bridge", "--port", str(party.port), "--url", party.proxy.url]
+        with open(self.folder / "bridges.log", "a") as log:
+            party.process = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=-1, stderr=log)
+        assert await party.process.stdout.readline(), "the bridge did not start"
+
+    async def _end_bridge(self, party):
+        if party.process:
+            with suppress(ProcessLookupError):
+                party.process.kill()
+            await party.process.wait()
+
+    def notice_deaths(self, *parties):
+        for party in parties:
+            if (code := party.process.exit_code if party in self.workers else party.process.returncode) is not None:
+                self.problems.append(f"{party.name} ended by itself, with status {code}")
+
+    async def thaws(self):
+        """Until the workers that are frozen now have thawed, and have made the calls that they had begun."""
+        await asyncio.gather(*(each.thawed.wait() for each in self.workers if each.thawed))
+
+    def target(self, fault, random):
+        if fault == "kill_server":
+            return self.servers
+        everybody = [*self.workers, *self.workers, *self.bridges, *self.callers]
+        return random.choice({"worker": self.workers, "bridge": self.bridges}.get(fault.split("_")[-1], everybody))
+
+    # Each fault returns once it is mended.
+
+    async def kill_worker(self, party, random):
+        self.notice_deaths(party)
+        party.process.kill()
+        await asyncio.sleep(random.uniform(0, LEASE))
+        await self._start_worker(party)
+
+    async def freeze_worker(self, party, random):
+        party.thawed = asyncio.Event()
+        party.process.freeze()
+        await asyncio.sleep(random.uniform(LEASE, 4 * LEASE))
+        party.process.thaw()
+        await asyncio.sleep(1)
+        party.thawed.set()
+
+    async def stop_worker(self, party, random):
+        self.notice_deaths(party)
+        party.process.terminate()
+        try:
+            if code := await asyncio.wait_for(party.process.exited(), 60):
+                self.problems.append(f"{party.name} took SIGTERM with status {code}")
+        except TimeoutError:
+            self.problems.append(f"{party.name} did not stop on SIGTERM")
+            party.process.kill()
+        await self._start_worker(party)
+
+    async def kill_bridge(self, party, random):
+        self.notice_deaths(party)
+        await self._end_bridge(party)
+        await self._start_bridge(party)
+
+    async def kill_server(self, party, random):
+        name = await _patiently(self.cluster.leader, random.choice(["journal", "queue", "cluster"]))
+        server = self.cluster.servers[name]
+        server.kill()
+        await asyncio.sleep(random.uniform(0, 6))
+        await asyncio.to_thread(server.start)
+        await _patiently(self._caught_up, name)
+
+    async def cut(self, party, random):
+        party.proxy.cut()
+
+    async def silence(self, party, random):
+        """Losing only what comes down leaves a writer unsure of what was stored."""
+        party.proxy.losing = random.choice([("down",), ("up",), ("up", "down")])
+        await asyncio.sleep(random.uniform(0.2, 3 * LEASE))
+        party.proxy.cut()
+
+    def _caught_up(self, name):
+        """The promises cover the loss of one server, so the last must be back before the next goes."""
+        self.cluster.report(name, "healthz")  # answers 503 until each of its streams and consumers is current
+        return self.cluster.wait_until_whole()
+
+
+async def _patiently(ask, *arguments):
+    """Ask the servers' monitors until they have an answer, which they lack during an election."""
+    async with asyncio.timeout(120):
+        while True:
+            with suppress(OSError, KeyError):
+                return await asyncio.to_thread(ask, *arguments)
+            await asyncio.sleep(0.2)
