@@ -33,7 +33,7 @@ class Transcript:
         self._heard = 0
         """How many of the turn's messages a model has taken or written."""
         self._past: Past | None = None
-        self._added = self._tried = False
+        self._added = False
 
     async def recall(self, briefing: Briefing) -> None:
         """Read the conversation, with this task's own earlier turns, and note in the briefing how far it goes."""
@@ -94,9 +94,7 @@ class Transcript:
         # What the conversation keeps must be in the journal first, and a worker that was replaced must add nothing.
         await execution.writer.stored()
         async with lock(execution.host, "turns", self._session):
-            perhaps_added, self._tried = bool(execution.history.events) or self._tried, True
-            conversations = Conversations(home_of(execution.host))
-            await conversations.add(self._session or "", turn, self.bookmark, perhaps_added=perhaps_added)
+            await Conversations(home_of(execution.host)).add(self._session or "", turn, self.bookmark)
         self._added = True
 
     def _closed(self) -> Turn | None:

@@ -85,8 +85,8 @@ class Conversations:
         turns = await self._turns(session, bookmark, start)
         return Past(summary, {number: turn.shown() for number, turn in turns.items()})
 
-    async def add(self, session: str, turn: Turn, seen: Bookmark, *, perhaps_added: bool) -> None:
-        """Put a turn at the end, once. `seen` is what its task read, so an earlier attempt put it after that."""
+    async def add(self, session: str, turn: Turn, seen: Bookmark) -> None:
+        """Put a turn at the end, once. `seen` is what its task read, so any other attempt put it after that."""
         while True:
             head, revision = await self._head(_head_key(session))
             with suppress(ConflictError):
@@ -97,11 +97,11 @@ class Conversations:
                 same = seen.edition == mark.edition
                 if seen.edition and not same:  # it was deleted, and must not live on in a summary
                     turn = structs.replace(turn, summary=None, start=0, skipped=0)
-                if perhaps_added:
-                    since = await self._turns(session, mark, seen.turns if same else 0)
-                    if any(each.id == turn.id for each in since.values()):
-                        return
-                perhaps_added, key, last = True, _turn_key(session, mark, mark.turns), turn
+                # Even a first attempt looks: its worker may have been frozen here, and replaced.
+                since = await self._turns(session, mark, seen.turns if same else 0)
+                if any(each.id == turn.id for each in since.values()):
+                    return
+                key, last = _turn_key(session, mark, mark.turns), turn
                 try:
                     await self._storage.put(key, encode(turn), expected=0)
                 except ConflictError:  # its writer has not moved the head yet, and may be dead

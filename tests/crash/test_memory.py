@@ -1,8 +1,11 @@
 """Conversations and `run.state`, shared by processes that come and go. `test_matrix.py` crashes them at each commit."""
 
 import asyncio
+import os
+import signal
 
 from protolink_bus import Agent, MockLLM, Task
+from protolink_bus.memory.conversations import Conversations
 from tests.processes import gate, record
 
 
@@ -45,6 +48,29 @@ async def test_a_replaced_worker_adds_no_turn(client, workers, until):
     zombie.terminate()
     await zombie.exited()
     assert await client.ask("parrot", turn("last")) == "slow next last"
+
+
+def freeze_before_adding_a_turn():
+    add = Conversations.add
+
+    async def frozen_add(*args, **kwargs):
+        record("freezing")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        await add(*args, **kwargs)
+        record("added")
+
+    Conversations.add = frozen_add
+
+
+async def test_a_worker_replaced_as_it_adds_its_turn_does_not_double_it(client, workers, until):
+    zombie = await workers.start(parrot, freeze_before_adding_a_turn)
+    task_id = await client.submit("parrot", turn("first"))
+    await until(workers.effects)
+    await workers.start(parrot)
+    await client.wait(task_id)
+    zombie.thaw()
+    await until(lambda: workers.effects("added"))
+    assert len(await client.export_conversation("parrot", "s")) == 1
 
 
 async def test_storage_grows_with_new_content_only(client, workers):
