@@ -125,7 +125,7 @@ async def test_errors_mark_their_node_and_field(studio):
     await expect(studio.field("URL")).to_have_accessible_description(re.compile("http://"))
     await studio.field("URL").fill("http://127.0.0.1:9000")
     await studio.press("Remove colour")
-    await studio.health_is("1 warning")
+    await studio.health_is("2 warnings")
     await expect(studio.node("Clerk")).not_to_have_class(re.compile("has-error"))
 
 
