@@ -228,7 +228,7 @@ class NatsBus(Bus):
                 if error and error.err_code in WRONG_FENCE and expected is not None:
                     following = await self._get(stream, {"seq": expected + 1, "next_by_subj": subject})
                     if following and unsure and following.data == data:
-                        return stored.set_result(following.seq)
+                        return None if stored.done() else stored.set_result(following.seq)
                     # A cluster may refuse a right fence while another write is under way.
                     if following or (expected and not await self.get(stream, expected)):
                         raise ConflictError(f"Somebody else wrote to {subject} first.")
@@ -243,9 +243,11 @@ class NatsBus(Bus):
                 await anext(attempts)
                 reply = await self._link.request(subject, data, expected)
                 response = _decode(reply.data) if reply else None
-            stored.set_result(response.seq)
+            if not stored.done():  # whoever waited may have been cancelled just as the answer came
+                stored.set_result(response.seq)
         except (BusError, ConflictError) as problem:
-            stored.set_exception(problem)
+            if not stored.done():
+                stored.set_exception(problem)
 
     async def _get(self, stream: str, selector: dict[str, Any]) -> Stored | None:
         """Ask the leader, whose answer is never stale."""
