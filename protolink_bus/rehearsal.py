@@ -1,10 +1,13 @@
 """Running code against a journal, with no write, no model call and no effect."""
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, NamedTuple
+
+import msgspec
 
 from protolink_bus.background import Background
 from protolink_bus.bus import memory
@@ -13,14 +16,19 @@ from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Entry, Wake
+from protolink_bus.errors import UsageError
 from protolink_bus.mesh import Mesh
-from protolink_bus.mesh.history import History
+from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.host import Host, Slots
 from protolink_bus.runtime.replay import Replay
 from protolink_bus.runtime.worker import Servable
 from protolink_bus.settings import Settings
+
+__all__ = ["Rehearsal", "check_waiting_tasks", "dump_tree", "load_tree", "replay"]
+
+FORMAT, VERSION = "protolink-bus tree", 1
 
 
 class Rehearsal(NamedTuple):
@@ -52,16 +60,49 @@ async def check_waiting_tasks(*agents: Servable, **settings: Any) -> list[Rehear
         return [each for each in found if each.mismatch]
 
 
+def dump_tree(events: Iterable[RunEvent]) -> str:
+    """A tree's stored events as one JSON document, with an event on each line."""
+    if not (lines := [msgspec.json.encode(event).decode() for event in events if event.sequence]):
+        raise UsageError("The task has not begun, so it has no events.")
+    return f'{{"format":"{FORMAT}","version":{VERSION},"events":[\n' + ",\n".join(lines) + "\n]}\n"
+
+
+def load_tree(text: str | bytes) -> list[RunEvent]:
+    """The events of a document that `dump_tree` wrote."""
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'its "format" is not "{FORMAT}"')
+        if (version := document.get("version")) == VERSION:
+            events = msgspec.convert(document.get("events"), list[RunEvent])
+            if not events:
+                raise ValueError("it has no events")
+            for task_id, own in _by_task(events).items():
+                if not own or [each.sequence for each in own] != list(range(1, len(own) + 1)):
+                    raise ValueError(f"some events of task {task_id} are missing")
+                check(Entry(TaskState.WORKING, own, ""), task_id)
+            return events
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UsageError(f"This is no exported tree, or it is damaged: {error}.") from None
+    raise UsageError(
+        f"The tree has format version {version!r}, and this release reads {VERSION}. Upgrade protolink-bus."
+    )
+
+
+def _by_task(events: Iterable[RunEvent]) -> dict[str, list[RunEvent]]:
+    found: dict[str, list[RunEvent]] = defaultdict(list)
+    for event in events:
+        found[event.task_id] += [event] if event.sequence else []
+    return found
+
+
 async def replay(events: Iterable[RunEvent], *agents: Servable) -> list[Rehearsal]:
     """Run these agents' code on their tasks in a tree's events, one task after another, the root first."""
-    by_task: dict[str, list[RunEvent]] = defaultdict(list)
-    for event in events:
-        by_task[event.task_id] += [event] if event.sequence else []
     mesh = await Mesh.connect(Settings(url=f"memory://{new_id()}"))
     try:
         async with _hosts(mesh, agents) as hosts:
             found = []
-            for task_id, own in by_task.items():
+            for task_id, own in _by_task(events).items():
                 if own and own[0].sequence == 1 and (host := hosts.get(own[0].agent_name)):
                     (history := History(task_id, host.agent.name)).add(0, Entry(TaskState.WORKING, own, ""))
                     found.append(await _rehearse(host, history))

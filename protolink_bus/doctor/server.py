@@ -1,0 +1,164 @@
+"""Checks of the server: its version, its settings, its limits, and what it lets this user do."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from protolink_bus.bus.nats.jetstream import NO_STREAM, NOT_ENABLED
+from protolink_bus.doctor.finding import Finding
+from protolink_bus.errors import BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError, UsageError
+from protolink_bus.mesh import Mesh
+
+Info = dict[str, Any]
+
+NEARLY_FULL = 0.8
+_NO_SUCH_SEQUENCE = 2**62
+
+
+async def _ask(mesh: Mesh, operation: str) -> Info:
+    reply = await mesh.bus.request(f"$JS.API.{operation}", b"", 5)
+    info: Info = {} if reply is None else msgspec.json.decode(reply)
+    if reply is None or info.get("error", {}).get("err_code") in NOT_ENABLED:
+        raise BusUnavailableError("The server is up, but JetStream does not answer. Is it started with -js?")
+    if (error := info.get("error")) and error.get("err_code") != NO_STREAM:
+        raise BusUnavailableError(f"JetStream is not in order: {error.get('description')}.")
+    return {} if error else info
+
+
+async def read_streams(mesh: Mesh) -> dict[str, Info]:
+    """The mesh's streams that this user may look at. One that does not exist is empty."""
+    found = {}
+    for stream in mesh.subjects.streams:
+        with suppress(PermissionDeniedError):
+            found[stream.name] = await _ask(mesh, f"STREAM.INFO.{stream.name}")
+    return found
+
+
+async def read_vitals(monitor_url: str) -> Info:
+    """JetStream's part of the server's `/varz`."""
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), raise_for_status=True) as http,
+            http.get(f"{monitor_url.rstrip('/').removesuffix('/varz')}/varz") as response,
+        ):
+            vitals = (await response.json())["jetstream"]
+            return {**vitals["config"], **vitals["stats"]}
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"The monitor URL gives no /varz of a server with JetStream ({type(error).__name__}). "
+            "It is like http://HOST:8222, where the server has `http_port: 8222`."
+        ) from None
+
+
+def _release(mesh: Mesh) -> tuple[int, ...]:
+    return tuple(map(int, mesh.bus.version.split(".")))
+
+
+def version(mesh: Mesh, streams: dict[str, Info]) -> Finding:
+    replicated = any(each and each["config"]["num_replicas"] > 1 for each in streams.values())
+    oldest, what = ((2, 10, 27), "A cluster") if replicated else ((2, 9, 10), "A mesh")
+    said = f"nats-server {mesh.bus.version}."
+    if _release(mesh) < oldest:
+        return Finding("version", "problem", f"{said} {what} needs {'.'.join(map(str, oldest))} or later.")
+    return Finding("version", "ok", said + " The cluster's other servers were not asked." * replicated)
+
+
+def sync(mesh: Mesh, vitals: Info | None) -> Finding:
+    risk = "a power cut can lose writes that were acknowledged"
+    if _release(mesh) < (2, 10):
+        return Finding("sync", "warning", f"This version cannot sync every write, so {risk}. 2.10 can.")
+    if vitals is None:
+        return Finding("sync", "unknown", "A client cannot see `sync_interval`. Give the server's monitor URL.")
+    if vitals.get("sync_always"):
+        return Finding("sync", "ok", "Every write is synced to disk.")
+    every = f"The disk is synced every {vitals.get('sync_interval', 120e9) / 1e9:g} s"
+    return Finding("sync", "warning", f"{every}, so {risk}. Set `sync_interval: always`.")
+
+
+def streams(mesh: Mesh, infos: dict[str, Info]) -> list[Finding]:
+    if infos and not any(infos.values()):
+        return [Finding("streams", "warning", "There is no mesh here yet. Are the URL and the namespace right?")]
+    found = [
+        Finding("streams", "problem", f"{each.name} {fault}.")
+        for each in mesh.subjects.streams
+        if each.name in infos
+        for fault in _faults(infos[each.name], each.last_only)
+    ]
+    if infos and not found:
+        copies = min(each["config"]["num_replicas"] for each in infos.values())
+        found.append(Finding("streams", "ok", f"{len(infos)} are on disk and drop nothing. Copies of each: {copies}."))
+    if hidden := [each.name for each in mesh.subjects.streams if each.name not in infos]:
+        found.append(Finding("streams", "unknown", f"This user may not look at {', '.join(hidden)}."))
+    return found
+
+
+def _faults(info: Info, last_only: bool) -> list[str]:
+    if not info:
+        return ["is missing"]
+    config, state, cluster = info["config"], info["state"], info.get("cluster") or {}
+    limits = {name: config[f"max_{name}"] for name in ("bytes", "msgs") if config[f"max_{name}"] > 0}
+    used = {"bytes": state["bytes"], "msgs": state["messages"]}
+    behind = [each["name"] for each in cluster.get("replicas") or () if each.get("offline")]
+    faults = {
+        "has a max_age, which drops unfinished tasks": config["max_age"],
+        "is kept in memory, and lost at a restart": config["storage"] != "file",
+        "drops old messages at its limit: set `discard: new`": limits and config["discard"] != "new",
+        "has a max_msgs_per_subject, which drops records": not last_only and config["max_msgs_per_subject"] > 0,
+        "is near its limit": any(used[name] >= NEARLY_FULL * limit for name, limit in limits.items()),
+        f"has lost its copy on {', '.join(behind)}": behind,
+    }
+    return [fault for fault, present in faults.items() if present]
+
+
+async def limits(mesh: Mesh, vitals: Info | None) -> list[Finding]:
+    account = await _ask(mesh, "INFO")
+    stores = [
+        ("The account", tier["storage"], tier["limits"]["max_storage"])
+        for tier in (account.get("tiers") or {"": account}).values()
+    ]
+    stores += [("The server", vitals["storage"], vitals["max_storage"])] if vitals else []
+    found = []
+    for whose, used, limit in stores:
+        if limit > 0:
+            said = f"{whose} uses {used / 2**20:,.1f} of {limit / 2**20:,.1f} MiB."
+            full = used >= NEARLY_FULL * limit
+            found.append(Finding("limits", "warning" if full else "ok", said + " When full, it refuses work." * full))
+    if not vitals:
+        said = f"{account['storage'] / 2**20:,.1f} MiB are in use. A client cannot see the server's `max_file_store`."
+        found.append(Finding("limits", "unknown", f"{said} Give its monitor URL."))
+    small = mesh.bus.max_payload < 60_000
+    said = f"A message holds {mesh.bus.max_payload:,} bytes." + " A card with many tools may not fit." * small
+    return [*found, Finding("limits", "warning" if small else "ok", said)]
+
+
+async def permissions(mesh: Mesh) -> list[Finding]:
+    """Tries each right with a write whose fence cannot hold, so the server refuses it either way."""
+    subjects, agents = mesh.subjects, list(await mesh.registry.cards()) or ["doctor"]
+
+    async def may(stream: str, subject: str) -> bool:
+        try:
+            with suppress(ConflictError, StoreFullError):
+                await mesh.bus.append(stream, subject, b"", _NO_SUCH_SEQUENCE)
+        except PermissionDeniedError as error:
+            return subject not in str(error)  # else it was the read that follows a refused fence
+        return True
+
+    rights = {
+        "submit to": [may(subjects.tasks_stream, subjects.queue(each, "submit", None, "doctor")) for each in agents],
+        "approve for": [may(subjects.tasks_stream, subjects.queue(each, "decisions", "", "doctor")) for each in agents],
+        "write the journals of": [may(subjects.journal_stream, subjects.journal("doctor", each)) for each in agents],
+    }
+    said = []
+    for right, tries in rights.items():
+        allowed = [name for name, fine in zip(agents, await asyncio.gather(*tries), strict=True) if fine]
+        said.append(f"{right} {'every agent' if allowed == agents else ', '.join(allowed) or 'no agent'}")
+    found = [Finding("permissions", "ok", f"This user may {'; '.join(said)}.")]
+    if not all(each.endswith("every agent") for each in said):
+        with suppress(PermissionDeniedError):
+            await mesh.bus.request(f"$JS.API.DIRECT.GET.{subjects.journal_stream}", b'{"seq":1}', 2)
+            danger = "It may also use $JS.API.DIRECT.GET, by which it can get round its other limits. Take that away."
+            found.append(Finding("permissions", "problem", danger))
+    return found
