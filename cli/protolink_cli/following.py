@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import signal
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from typing import Any
 
@@ -32,8 +32,25 @@ def add_follow_options(parser: ArgumentParser) -> None:
     add_json_option(parser)
 
 
+def add_detach_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--detach", action="store_true", help="print the id once the task is stored, and leave")
+
+
+async def follow_or_detach(client: AgentClient, task_id: str, args: Namespace) -> Exit:
+    """All that `task submit` does once the task is stored."""
+    if not args.detach:
+        if not args.quiet:
+            note((f"Task {task_id}", "dim"))
+        return await follow_and_report(client, task_id, args)
+    if args.json:
+        print_json({"id": task_id})
+    else:
+        print_text(task_id)
+    return Exit.COMPLETED
+
+
 async def follow_and_report(client: AgentClient, task_id: str, args: Namespace, *, cancel: bool = True) -> Exit:
-    """All that `task submit` does once the task is stored, by the flags of `add_follow_options`."""
+    """By the flags of `add_follow_options`."""
     answer = ask_person if at_terminal() and not args.no_input else None
     try:
         async with asyncio.timeout(args.timeout) as limit:
@@ -55,16 +72,19 @@ async def follow(
     quiet: bool = False,
     cancel: bool = True,
     console: Console = stderr,
+    view: TreeView | None = None,
+    events: AsyncIterator[RunEvent] | None = None,
 ) -> Task:
     """Show the tree, and give the task once it has ended or a request is left open.
 
-    With `cancel`, Ctrl-C cancels the task. `on_event` gets each event after it is shown.
+    With `cancel`, Ctrl-C cancels the task. `on_event` gets each event after it is shown. `events` are those of a
+    `client.watch` that began before the task did, and so has its first tokens too.
     """
-    view, interrupted = TreeView(console), asyncio.Event()
+    view, interrupted = view or TreeView(console), asyncio.Event()
 
     async def watch() -> Task:
-        async with aclosing(client.events(task_id)) as events:
-            async for event in events:
+        async with nullcontext(events) if events else aclosing(client.events(task_id)) as stream:
+            async for event in stream:
                 if not quiet:
                     view.show(event)
                 if on_event:

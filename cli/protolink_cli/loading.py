@@ -7,13 +7,14 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import protolink_bus
-from protolink_bus.errors import UsageError
+from protolink_bus.errors import ProtolinkError, UsageError
 
 
 def load_agents(targets: Iterable[str]) -> list[Any]:
@@ -32,13 +33,19 @@ def load_listed(targets: Iterable[str], name: str) -> list[Any]:
     return list({id(each): each for found in lists if isinstance(found, list | tuple) for each in found}.values())
 
 
-def load_module(target: str) -> ModuleType:
-    """Import a file, with its folder on the path as for a script, or a module from the current folder."""
+def check_target(target: str) -> bool:
+    """Whether it names a file, and not a module. Raises if it can be neither."""
     is_file = target.endswith(".py") or os.sep in target or os.path.isfile(target)
     if is_file and not os.path.isfile(target):
         raise UsageError(f"{target} is a folder. Name a file in it." if os.path.isdir(target) else f"No file {target}.")
     if not is_file and not all(name.isidentifier() for name in target.split(".")):
         raise UsageError(f"There is no file or module {target!r}.")
+    return is_file
+
+
+def load_module(target: str) -> ModuleType:
+    """Import a file, with its folder on the path as for a script, or a module from the current folder."""
+    is_file = check_target(target)
     if (folder := str(Path(target).resolve().parent if is_file else Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     try:
@@ -50,6 +57,17 @@ def load_module(target: str) -> ModuleType:
         if not is_file and isinstance(error, ModuleNotFoundError) and f"{target}.".startswith(f"{error.name}."):
             raise UsageError(f"There is no file or module {target!r}.") from None
         raise UsageError(f"Cannot load {target}. {explain(error)}") from None
+
+
+@contextmanager
+def starting_agents() -> Iterator[None]:
+    """Tells in a line what went wrong in a lifespan."""
+    try:
+        yield
+    except ProtolinkError:
+        raise
+    except Exception as error:
+        raise ProtolinkError(f"An agent did not start. {explain(error)}") from None
 
 
 def explain(error: BaseException) -> str:

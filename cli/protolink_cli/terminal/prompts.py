@@ -54,6 +54,7 @@ def show_request(request: Request, console: Console = stderr, *, whole: bool = F
         title, lines = f"{request.agent} asks", preview_lines(request.prompt)
     elif isinstance(request, ApprovalRequest):
         title, lines = f"{request.agent} wants to run {request.action.name}", _action(request, whole)
+        lines += [styled((request.reason, "yellow"))] if request.reason else []
     else:
         title = f"{request.agent} was cut short in {request.action.name}. Did it happen?"
         lines = [*_action(request, whole), styled(("idempotency key: ", "dim"), request.idempotency_key)]

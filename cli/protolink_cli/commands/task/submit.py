@@ -6,10 +6,9 @@ from typing import Any
 
 from protolink_bus import Budget, RunContext, Task
 from protolink_bus.errors import UsageError
-from protolink_cli.following import add_follow_options, follow_and_report
+from protolink_cli.following import add_detach_option, add_follow_options, follow_or_detach
 from protolink_cli.options import add_bus_options, connect, count, json_value, seconds, text_or_stdin
 from protolink_cli.running import Exit
-from protolink_cli.terminal.output import note, print_json, print_text
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--id", default="", help="the same id submitted again is the same task")
     parser.add_argument("--session", metavar="S", help="the conversation that this is a turn of")
     parser.add_argument("--workspace", metavar="DIR_OR_URI", help="the context's workspace_uri")
-    parser.add_argument("--detach", action="store_true", help="print the id once the task is stored, and leave")
+    add_detach_option(parser)
     add_follow_options(parser)
     budget = parser.add_argument_group("the budget of the whole tree")
     for name in Budget.__struct_fields__:
@@ -32,16 +31,7 @@ def configure(parser: ArgumentParser) -> None:
 async def run(args: Namespace) -> Exit:
     task = _task(args)
     async with connect(args) as client:
-        task_id = await client.submit(args.agent, task)
-        if not args.detach:
-            if not args.quiet:
-                note((f"Task {task_id}", "dim"))
-            return await follow_and_report(client, task_id, args)
-        if args.json:
-            print_json({"id": task_id})
-        else:
-            print_text(task_id)
-        return Exit.COMPLETED
+        return await follow_or_detach(client, await client.submit(args.agent, task), args)
 
 
 def _task(args: Namespace) -> Task:

@@ -1,0 +1,1 @@
+from tests.cli.conftest import empty, shell  # noqa: F401
