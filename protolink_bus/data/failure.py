@@ -27,34 +27,55 @@ class Failure(Struct, omit_defaults=True):
         return self.message if self.code.islower() else f"{self.code}: {self.message}".removesuffix(": ")
 
     @classmethod
-    def of(cls, error: BaseException) -> Self:
+    def of(cls, raised: BaseException) -> Self:
+        error = raised
+        while isinstance(error, BaseExceptionGroup):  # a task group's says nothing; the traceback has all its members
+            error = error.exceptions[0]
         ours = isinstance(error, ProtolinkError)
-        failure = cls(error.code if isinstance(error, ProtolinkError) else type(error).__name__, _clean(str(error)))
+        failure = cls(error.code if isinstance(error, ProtolinkError) else type(error).__name__, "")
+        with suppress(Exception):
+            failure.message = _clean(str(error))
         failure.classes = [f"{each.__module__}:{each.__qualname__}" for each in type(error).__mro__[:-3]]
-        if not ours or error.__cause__:
-            failure.traceback = _clean("".join(traceback.format_exception(error))[-_MAX_TEXT:])
-        with suppress(ProtolinkError):
-            args = plain(error.args, "An error")
+        if not ours or error.__cause__ or error is not raised:
+            failure.traceback = _clean("".join(traceback.format_exception(raised))[-_MAX_TEXT:])
+
+        def harmless(value: Any) -> bool:  # what others' errors do not show may be a request, with its key
+            return ours or isinstance(value, int | float) or any(f(value) in failure.message for f in (str, repr))
+
+        with suppress(Exception):
+            args = plain(error.args, "An error") if all(map(harmless, error.args)) else None
             failure.args = args if len(str(args)) < _MAX_TEXT else None
-        if ours:  # others' attributes may hold requests, with their keys
-            with suppress(ProtolinkError):
-                failure.attributes = plain(vars(error), "An error")
+        slots = ("errno", "strerror", "filename") if isinstance(error, OSError) else ()
+        for name, value in ({name: getattr(error, name) for name in slots} | vars(error)).items():
+            if ours or (isinstance(value, str | int | float) and harmless(value)):
+                with suppress(ProtolinkError):
+                    failure.attributes[name] = plain(value, "An error")
         return failure
 
     def exception(self) -> Exception:
-        """An exception of the original class, or of its nearest base that can be made to say the same."""
+        """An exception that says the same, and that `except` takes for the original class or its nearest base."""
         for name in self.classes:
             module, _, path = name.partition(":")
-            for args in (self.args, [self.message]):
+            for build in self._rebuilt, self._stand_in:
                 with suppress(Exception):
                     kind: Any = reduce(getattr, path.split("."), sys.modules[module])
-                    if args is not None and issubclass(kind, Exception):
-                        error: Exception = kind.__new__(kind)
-                        error.args = tuple(args)
-                        vars(error).update(self.attributes)
-                        if str(error) == self.message:
-                            return error
+                    if issubclass(kind, Exception) and str(error := build(kind)) == self.message:
+                        getattr(error, "__notes__", None)  # printing it must work too
+                        return error
         return StepError(str(self))
+
+    def _rebuilt(self, kind: type[Exception]) -> Exception:
+        error = kind.__new__(kind)
+        error.args = (self.message,) if self.args is None else tuple(self.args)
+        for name, value in self.attributes.items():
+            setattr(error, name, value)
+        return error
+
+    def _stand_in(self, kind: type[Exception]) -> Exception:
+        """For a class that makes its message from what was not kept."""
+        members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__repr__": Exception.__repr__}
+        members |= {"__str__": lambda _: self.message, "__getattr__": object.__getattribute__}
+        return self._rebuilt(type(kind.__name__, (kind,), members))
 
 
 def _clean(text: str) -> str:

@@ -1,5 +1,6 @@
 """Users' values as JSON, and back as their annotated types."""
 
+import json
 import re
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ MAX_DEPTH = 200
 """Of nested lists and objects. Much deeper, and a value could be written that its readers cannot decode."""
 
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _BRACKETS, _OTHERS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b"{}[]"))
 
 
@@ -45,18 +47,34 @@ def _simplify(value: Any) -> Any:
 
 def _simplify_or_name(value: Any) -> Any:
     try:
-        return _simplify(value)
+        return _in_order(_simplify(value), value)
     except TypeError:
         return f"<{type(value).__qualname__}>"
 
 
+def _in_order(dumped: Any, source: Any) -> Any:
+    """A model dumps a set in the order of its hashes, which differs from process to process."""
+    if _is_model(type(source)):
+        source = source.model_dump(by_alias=True, round_trip=True)
+    if isinstance(source, set | frozenset) and type(dumped) is list:
+        return sorted(dumped, key=canonical)
+    if isinstance(source, list | tuple) and type(dumped) is list and len(source) == len(dumped):
+        return list(map(_in_order, dumped, source))
+    if isinstance(source, dict) and type(dumped) is dict and len(source) == len(dumped):
+        return dict(zip(dumped, map(_in_order, dumped.values(), source.values()), strict=True))
+    return dumped
+
+
 encode = msgspec.json.Encoder(enc_hook=_simplify).encode
+_packed = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
 _sorted = msgspec.json.Encoder(enc_hook=_simplify_or_name, order="deterministic").encode
 
 
 def encode_checked(value: Any, what: str) -> bytes:
     try:
         data = encode(value)
+        if b"null" in data:
+            data = _with_nan_as_text(value) or data
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{what} cannot be stored as JSON: {error}.") from None
     if len(data) > MAX_BYTES:
@@ -64,6 +82,14 @@ def encode_checked(value: Any, what: str) -> bytes:
     if too_deep(data):
         raise TooLargeError(f"{what} is nested more than {MAX_DEPTH} deep.")
     return data
+
+
+def _with_nan_as_text(value: Any) -> bytes | None:
+    """JSON has no NaN or infinity, and the encoder writes null. As text, they come back wherever a float is wanted."""
+    with suppress(OverflowError):  # a quick look first: in MessagePack, they all start alike
+        if not _NOT_FINITE.search(_packed(value)):
+            return None
+    return encode(json.loads(json.dumps(outline(value)), parse_constant=str))
 
 
 def plain(value: Any, what: str) -> Any:
@@ -98,7 +124,9 @@ def restore(value: Any, kind: Any) -> Any:
 @lru_cache(1024)
 def _reader(kind: Any) -> Callable[[Any], Any]:
     def build(wanted: Any, value: Any) -> Any:
-        return wanted.model_validate(value) if _is_model(wanted) else wanted(value) if _is_path(wanted) else value
+        if _is_model(wanted):
+            return wanted.model_validate_json(encode(value), strict=False)
+        return wanted(value) if _is_path(wanted) else value
 
     try:
         msgspec.json.Decoder(kind, dec_hook=build)
@@ -106,7 +134,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         from pydantic import TypeAdapter
 
         return TypeAdapter(kind).validate_python
-    return partial(msgspec.convert, type=kind, dec_hook=build, str_keys=True)
+    return partial(msgspec.convert, type=kind, dec_hook=build, str_keys=True, strict=False)
 
 
 def _is_path(kind: object) -> bool:

@@ -89,13 +89,15 @@ class Execution:
     async def main(self) -> None:
         try:
             ending = await self.perform(await (self._resume() if self.history.events else self._start()))
-        except (Exception, SystemExit) as error:
-            state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
-            ending = {"state": state, "failure": Failure.of(error)}
         except asyncio.CancelledError as error:
             if self.closed or (self.main_task and self.main_task.cancelling()):
                 return
             ending = {"state": TaskState.FAILED, "failure": Failure.of(error)}  # it awaited something cancelled
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
+            ending = {"state": state, "failure": Failure.of(error)}
         if self.closed:
             return
         self.gate.ending, self.gate.open = True, False

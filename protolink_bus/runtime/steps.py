@@ -110,13 +110,15 @@ class Steps:
                     record = execution.record(step, *reused)
                 else:
                     record = execution.record(step, completed, {"name": name, "result": await work(step)})
-            except (Exception, SystemExit) as error:
-                kind = "action.denied" if isinstance(error, DeniedError) and not step.begun else failed
-                record, cause = execution.record(step, kind, {"name": name, "failure": Failure.of(error)}), error
             except asyncio.CancelledError:
                 if not execution.closed:
                     execution.writer.emit("action.canceled", {"name": name}, key)
                 raise
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                kind = "action.denied" if isinstance(error, DeniedError) and not step.begun else failed
+                record, cause = execution.record(step, kind, {"name": name, "failure": Failure.of(error)}), error
             finally:
                 scope.reset(token)
                 del self.in_flight[key]
