@@ -93,8 +93,7 @@ class Link:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await asyncio.shield(connecting)
         finally:
-            while connecting.cancel():  # nats-py swallows a cancel that finds it closing a failed attempt
-                await asyncio.wait([connecting], timeout=0.02)
+            await _stop(connecting)
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
@@ -207,3 +206,10 @@ class Link:
         self._give_up(lambda *_: True, None)
         with suppress(Exception):
             await self.client.close()
+        await _stop(self.client._reconnection_task)
+
+
+async def _stop(task: asyncio.Task[Any] | None) -> None:
+    """nats-py swallows a cancel that finds it closing a failed attempt to connect."""
+    while task and task.cancel():
+        await asyncio.wait([task], timeout=0.02)
