@@ -118,10 +118,13 @@ class Jobs:
         """A cancel that may come too late."""
         id = await self._submit(random, "clerk", "delegate", order := Order("race"))
         await asyncio.sleep(random.uniform(0, 0.6))
-        with suppress(ConflictError):
-            await random.choice(self.stage.clients).cancel_task(id)
+        try:
+            shown = (await random.choice(self.stage.clients).cancel_task(id)).state
+        except ConflictError:
+            shown = "completed"
         await self._await(random, id)
-        if order.told[0] == "canceled":
+        # If its worker was stuck, the cancel came back before the task had ended either way.
+        if (shown if shown in ("canceled", "completed") else order.told[0]) == "canceled":
             order.state = "canceled"
         else:
             order.pays = ["bank", "late", "own"]

@@ -52,16 +52,20 @@ async def run(folder, seed, tasks, faults, mix=MIX, prepare=agents.keep_log, pat
     """Gives the evidence. A job that takes more than `patience` seconds has hung."""
     random, room, followed, done = Random(seed), asyncio.Semaphore(AT_ONCE), [], Counter()
 
-    async def work(kind, random):
+    async def noting_errors(name, work):
+        """An error is evidence, and must not end the run with the rest of it lost."""
         try:
-            await asyncio.wait_for(getattr(jobs, kind)(random), patience)
+            await work
         except Exception as error:
-            stage.problems.append(f"a job ({kind}) got {error!r} at {time.strftime('%X')}")
+            stage.problems.append(f"{name} got {error!r} at {time.strftime('%X')}")
+
+    async def work(kind, random):
+        await noting_errors(f"a job ({kind})", asyncio.wait_for(getattr(jobs, kind)(random), patience))
         room.release()
 
     async def inflict(fault, party, random):
         print(time.strftime("%X"), f"after {len(jobs.orders)} tasks: {fault}, {party.name}", flush=True)
-        await getattr(stage, fault)(party, random)
+        await noting_errors(f"{fault}, {party.name}", getattr(stage, fault)(party, random))
         done[fault] += 1
         party.lock.release()
 
@@ -73,7 +77,10 @@ async def run(folder, seed, tasks, faults, mix=MIX, prepare=agents.keep_log, pat
     async with http, Stage(Path(folder), prepare) as stage, asyncio.TaskGroup() as bystanders:
         await stage.open()
         jobs = Jobs(stage, http)
-        standing = [bystanders.create_task(each) for each in (follow(), Person(stage).work())]
+        standing = [
+            bystanders.create_task(noting_errors("the reader of the mesh", follow())),
+            bystanders.create_task(noting_errors("the person", Person(stage).work())),
+        ]
         async with asyncio.TaskGroup() as group:
             for step in plan(random, tasks, faults, mix):
                 own = Random(random.random())
