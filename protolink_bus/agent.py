@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -22,6 +23,7 @@ from protolink_bus.loop.output import Output
 from protolink_bus.loop.toolbox import RESERVED, asking_tool
 from protolink_bus.memory.access import OWN_STORAGE, answering
 from protolink_bus.mesh import Mesh
+from protolink_bus.options import check_count, check_seconds
 from protolink_bus.runtime.calls import call_tool
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.runtime.policy import Policy
@@ -39,6 +41,15 @@ _CARD_FIELDS = frozenset(AgentCard.__struct_fields__) - {
     "skills",
     "replicas",
     "outdated_replicas",
+}
+_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "llm": (lambda value: isinstance(value, LLM), "a model, such as create_llm('ollama:gemma3') or MockLLM(replies)"),
+    "system_prompt": (lambda value: isinstance(value, str), "text"),
+    "storage": (lambda value: isinstance(value, Storage), "a Storage, such as SQLiteStorage(path)"),
+    "policy": (lambda value: hasattr(value, "evaluate"), "a policy, such as CapabilityPolicy(rules)"),
+    "budget": (lambda value: isinstance(value, Budget), "a Budget, such as Budget(max_steps=20)"),
+    "approval_handler": (callable, "a function from a request to a decision"),
+    "lifespan": (callable, "a function that gives an async context manager"),
 }
 
 
@@ -71,7 +82,7 @@ class Agent:
         max_result_chars: int | None = None,
         policy: Policy | None = None,
         approval_handler: Callable[..., Any] | None = None,
-        approval_timeout: float | None = None,
+        approval_timeout: float | timedelta | None = None,
         budget: Budget | None = None,
         max_iterations: int = 25,
         max_depth: int = 10,
@@ -102,14 +113,16 @@ class Agent:
         self.storage = storage
         self.remember = remember
         self.can_ask = can_ask
-        self.max_result_chars = max_result_chars
+        self.max_result_chars = None if max_result_chars is None else check_count("max_result_chars", max_result_chars)
         self.policy = policy
         self.approval_handler = approval_handler
-        self.approval_timeout = approval_timeout
+        self.approval_timeout = (
+            None if approval_timeout is None else check_seconds("approval_timeout", approval_timeout)
+        )
         self.budget = budget
-        self.max_iterations = max_iterations
-        self.max_depth = max_depth
-        self.max_concurrency = max_concurrency
+        self.max_iterations = check_count("max_iterations", max_iterations)
+        self.max_depth = check_count("max_depth", max_depth, 0)
+        self.max_concurrency = None if max_concurrency is None else check_count("max_concurrency", max_concurrency)
         self.lifespan = lifespan
         self.tools: dict[str, Tool] = {}
         self._sources: list[ToolSource] = []
@@ -118,13 +131,13 @@ class Agent:
         self._on_abort: Callable[..., Any] | None = None
         self._companions: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
         """What a worker keeps open beside the agent, once that takes tasks."""
-        self._check_model_options()
+        self._check_options()
         if storage is not None:
             self._companions.append(partial(answering, name, storage))
-        for each in (*tools, *self.knowledge):
+        for each in (*(tools if isinstance(tools, Iterable) else [tools]), *self.knowledge):
             self.add_tool(each)
 
-    def _check_model_options(self) -> None:
+    def _check_options(self) -> None:
         problem = None
         if not all(isinstance(each, ToolSource) and hasattr(each, "tool") for each in self.knowledge):
             problem = "knowledge is a Knowledge, such as Knowledge('docs/'), or a list of them"
@@ -132,10 +145,9 @@ class Agent:
             problem = f"retrieval is one of {', '.join(RETRIEVAL)}, not {self.retrieval!r}"
         elif self.retrieval == "required" and not self.knowledge:
             problem = "retrieval is required, so it needs knowledge="
-        elif not isinstance(self.storage, Storage | None):
-            problem = f"storage is a Storage, such as SQLiteStorage(path), not a {type(self.storage).__name__}"
-        elif (chars := self.max_result_chars) is not None and (type(chars) is not int or chars < 1):
-            problem = f"max_result_chars is a whole number from 1 up, not {chars!r}"
+        for option, (fits, wanted) in _KINDS.items():
+            if (value := getattr(self, option)) is not None and not fits(value):
+                problem = f"{option} is {wanted}, not a {type(value).__name__}"
         if problem:
             raise UsageError(f"For {self.name!r}, {problem}.")
         if self.output is not None:

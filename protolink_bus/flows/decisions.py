@@ -7,7 +7,7 @@ from typing import Any
 from protolink_bus.data.content import Part
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import as_text
-from protolink_bus.flows.members import as_data
+from protolink_bus.flows.parameters import as_data
 from protolink_bus.flows.visit import GIVEN
 
 _TAG = re.compile(r"\[\s*+ROUTE\s*+:([^\[\]\n]{1,250}+)\]", re.IGNORECASE)

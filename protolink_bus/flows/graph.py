@@ -12,8 +12,9 @@ from protolink_bus.errors import UsageError, suggest
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, for_reader, listing, look_ahead
 from protolink_bus.flows.mermaid import JUNCTION, Drawing, Figure
-from protolink_bus.flows.step import Member, Step, check_count
+from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.options import check_count
 
 END = "__END__"
 

@@ -4,8 +4,6 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -15,12 +13,12 @@ from protolink_bus.agent import Agent
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import as_text, plain, restore
-from protolink_bus.errors import FlowError, UsageError
+from protolink_bus.data.values import as_text, plain
+from protolink_bus.errors import FlowError
 from protolink_bus.flows import mermaid
 from protolink_bus.flows.guidance import Cards, listing, profile
+from protolink_bus.flows.parameters import Parameters, as_data
 from protolink_bus.flows.visit import DECISIONS, Output, Visit
-from protolink_bus.runtime.run import Run
 from protolink_bus.tools.tool import call_function
 
 ROUTING = "routing"
@@ -114,12 +112,11 @@ class FunctionNode(Node):
         inner = function.func if isinstance(function, partial) else function
         self._label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self._description = (inspect.getdoc(inner) or "").partition("\n\n")[0]
-        self._wants = _parameters(function, self._label)
+        self._parameters = Parameters(function, self._label)
 
     async def _run(self, visit: Visit) -> Output:
-        async def call(value: Any) -> Any:
-            arguments = (self._argument(kind, value, visit) for kind in self._wants)
-            return _recordable(await call_function(self._function, *arguments))
+        async def call(_: Any) -> Any:  # the input is part of the step's identity
+            return _recordable(await call_function(self._function, *self._parameters.fill(visit)))
 
         name, options = visit.path[-1], {"idempotent": self._idempotent, "capabilities": self._capabilities}
         result = await visit.run.step(name, call, visit.value, **options)
@@ -127,21 +124,11 @@ class FunctionNode(Node):
         visit.trail.add(name, [made])
         return Output(name, made.parts, visit.input)
 
-    @staticmethod
-    def _argument(kind: Any, value: Any, visit: Visit) -> Any:
-        if kind is Task:
-            return visit.snapshot()
-        if kind is Run:
-            return visit.run
-        if hasattr(kind, "model_validate"):
-            return kind.model_validate(as_data(deepcopy(value)))
-        return restore(deepcopy(value if kind in (Any, str, bytes) else as_data(value)), kind)
-
     def _profile(self, cards: Cards) -> str:
         return profile("function", self._label, self._description)
 
     def _as_reader(self, cards: Cards) -> str:
-        schemas = [as_text(kind.model_json_schema()) for kind in self._wants if hasattr(kind, "model_json_schema")]
+        schemas = [as_text(schema)] if (schema := self._parameters.schema) else []
         return "\nAnswer with only JSON that fits this schema: ".join([self._profile(cards), *schemas])
 
     def _draw(self, drawing: mermaid.Drawing, label: str) -> mermaid.Figure:
@@ -167,43 +154,3 @@ def _recordable(result: Any) -> Any:
 
 def _is_wrapped(value: Any) -> bool:
     return isinstance(value, dict) and _ARTIFACT in value
-
-
-def _parameters(function: Callable[..., Any], name: str) -> list[Any]:
-    """What to pass, in order: `Task`, `Run`, or the type that the previous output should have."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # some built-ins have none
-        return [Any]
-    with suppress(NameError):  # a type that is local, or imported only for checkers
-        signature = inspect.signature(function, eval_str=True)
-    wants: list[Any] = []
-    for each in signature.parameters.values():
-        positional = each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
-        kind = each.annotation
-        if kind is each.empty or isinstance(kind, str):
-            kind = {"task": Task, "run": Run}.get(each.name, Any)
-        if not positional or (
-            wants and kind not in (Task, Run) and (each.default is not each.empty or each.kind is each.VAR_POSITIONAL)
-        ):
-            break
-        wants.append(kind)
-    try:
-        signature.bind(*wants)
-        fits = sum(kind not in (Task, Run) for kind in wants) <= 1
-    except TypeError:
-        fits = False
-    if not fits:
-        raise UsageError(f"The step {name}{signature} can take the previous output, `task` and `run`, and no more.")
-    return wants
-
-
-def as_data(value: Any) -> Any:
-    """A value, or the JSON in it if it is a model's text, with or without a code fence."""
-    if isinstance(value, str):
-        text = value.strip()
-        if text.startswith("```"):
-            text = text.strip("`").removeprefix("json")
-        with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(text)
-    return value

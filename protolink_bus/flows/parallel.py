@@ -15,10 +15,11 @@ from protolink_bus.data.values import as_text, plain
 from protolink_bus.errors import FlowError, UsageError
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, listing, look_ahead
-from protolink_bus.flows.members import as_data
 from protolink_bus.flows.mermaid import JUNCTION, Drawing, Figure
-from protolink_bus.flows.step import Member, Step, check_count
+from protolink_bus.flows.parameters import as_data
+from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Trail, Visit
+from protolink_bus.options import check_count
 
 MAX_BRANCHES = 100_000
 _FILES = ("file", "uri")

@@ -8,8 +8,9 @@ from protolink_bus.errors import UsageError
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, for_reader, look_ahead
 from protolink_bus.flows.mermaid import Drawing, Figure
-from protolink_bus.flows.step import Member, Step, check_count
+from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.options import check_count
 
 
 class Pipeline(Flow):

@@ -1,7 +1,6 @@
 """A member in its place in a flow: its label, its retries, its timeout, and the events of each visit."""
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,6 +13,7 @@ from protolink_bus.flows import mermaid
 from protolink_bus.flows.guidance import Cards
 from protolink_bus.flows.members import AgentNode, FunctionNode, Node
 from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.options import check_count, check_seconds
 
 MAX_RETRY_DELAY = 60.0
 _FINAL = frozenset({"denied", "budget_exceeded", "canceled", "rejected"})
@@ -56,11 +56,9 @@ class Step:
             raise UsageError(f"The step {self.name!r} is no agent, so it has no tool {tool!r}.")
         if (idempotent or capabilities) and not isinstance(self.node, FunctionNode):
             raise UsageError(f"Only a function takes idempotent and capabilities, and {self.name!r} is none.")
-        self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        self.retries, self.retry_delay = check_count("retries", retries, 0), retry_delay
-        for option, seconds in ("retry_delay", retry_delay), ("timeout", self.timeout or 0):
-            if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
-                raise UsageError(f"The {option} of {self.name!r} must be seconds from 0 up, not {seconds!r}.")
+        self.timeout = None if timeout is None else check_seconds(f"The timeout of {self.name!r}", timeout)
+        self.retries = check_count("retries", retries, 0)
+        self.retry_delay = check_seconds(f"The retry_delay of {self.name!r}", retry_delay)
         self._repeatable = idempotent or not isinstance(self.node, FunctionNode)
 
     @classmethod
@@ -135,9 +133,3 @@ class Step:
 
 
 Member = Step | Node | Agent | str | Callable[..., Any]
-
-
-def check_count(option: str, value: int, least: int = 1) -> int:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")
-    return value

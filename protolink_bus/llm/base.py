@@ -16,6 +16,7 @@ from protolink_bus.llm.parser import check_native, parse_reply
 from protolink_bus.llm.per_loop import PerLoop
 from protolink_bus.llm.retry import RetryPolicy
 from protolink_bus.llm.tokens import TokenFilter
+from protolink_bus.options import check_count
 
 OnToken = Callable[[str], None]
 
@@ -54,8 +55,8 @@ class LLM(ABC):
         self.model = model or self.model
         check_names(self.provider, options, Options)
         for name, value in options.items():
-            if name in ("context_window", "max_concurrency") and not (value is None or _is_count(value)):
-                raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+            if name in ("context_window", "max_concurrency") and value is not None:
+                check_count(name, value)
             if name == "retry" and not isinstance(value, RetryPolicy):
                 raise UsageError(f"retry must be a RetryPolicy, not {value!r}.")
             setattr(self, name, value)
@@ -122,7 +123,3 @@ def check_names(provider: str, options: Mapping[str, object], known: type) -> No
 
 def estimate_tokens(messages: list[ChatMessage]) -> int:
     return sum([len(m.content) + (len(dump(m.tool_calls)) if m.tool_calls else 0) for m in messages]) // 4 + 1
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0

@@ -7,10 +7,15 @@ from functools import partial
 from typing import Annotated, Any
 
 import docstring_parser
+import msgspec
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
+from protolink_bus.data.values import encode
 from protolink_bus.errors import InvalidArgumentsError, UsageError
+
+BYTES_AS_BASE64 = pydantic.ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
+"""As they are on the wire."""
 
 
 class Injected:
@@ -31,19 +36,21 @@ class Signature:
         self.name = name
         try:
             signature = inspect.signature(function, eval_str=True)
-        except NameError as error:
+        except (NameError, ValueError) as error:
             raise UsageError(f"The annotations of tool {name!r} cannot be read: {error}.") from None
         doc = docstring_parser.parse(inspect.getdoc(function.func if isinstance(function, partial) else function) or "")
         self.summary = (doc.description or "").strip()
-        parameters = dict(signature.parameters)
+        # What a partial has bound is its author's, and often a secret: callers may neither see it nor replace it.
+        self._bound = frozenset(function.keywords if isinstance(function, partial) else ())
+        parameters = {key: each for key, each in signature.parameters.items() if key not in self._bound}
         self.run_parameter = next((key for key, each in parameters.items() if _is_injected(each.annotation)), None)
         parameters.pop(self.run_parameter or "", None)
         self.returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
         self.output_schema = _output_schema(self.returns)
-        self.validate: Callable[[Mapping[str, Any]], dict[str, Any]]
+        self._check: Callable[[bytes], dict[str, Any]]
         if declared is not None and _is_json_schema(declared):
             self.input_schema = dict(declared)
-            self.validate = self._check_schema
+            self._check = self._check_schema
             self._checker: Any = None
             return
         if declared is not None:
@@ -54,7 +61,13 @@ class Signature:
                 for key, kind in declared.items()
             }
         self._model(parameters, {each.arg_name: each.description for each in doc.params})
-        self.validate = self._check_model
+        self._check = self._check_model
+
+    def validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments are read as the JSON that they are, so what the function changes in them is its own copy."""
+        if self._bound and (taken := self._bound.intersection(args)):
+            raise InvalidArgumentsError(f"Wrong arguments for tool {self.name!r}: it takes no {min(taken)!r}.")
+        return self._check(encode(args))
 
     def _model(self, parameters: dict[str, inspect.Parameter], notes: dict[str, str | None]) -> None:
         # Fields go by alias, since a parameter may have a name that pydantic keeps for itself, such as `json`.
@@ -72,16 +85,16 @@ class Signature:
                 default = ... if each.default is each.empty else each.default
                 self._names[field := f"field_{len(fields)}"] = key
                 fields[field] = (Annotated[kind, pydantic.Field(alias=key, **note)], default)
-        config = pydantic.ConfigDict(extra="allow" if takes_more else "forbid")
+        config = BYTES_AS_BASE64 | pydantic.ConfigDict(extra="allow" if takes_more else "forbid")
         try:
             model = pydantic.create_model("Arguments", __config__=config, **fields)
             self.input_schema = model.model_json_schema(schema_generator=_Untitled)
         except pydantic.PydanticUserError as error:
             raise UsageError(f"The parameters of tool {self.name!r} are not JSON types: {error.message}") from None
         del self.input_schema["title"]
-        self._parse = model.__pydantic_validator__.validate_python
+        self._parse = model.__pydantic_validator__.validate_json
 
-    def _check_model(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def _check_model(self, args: bytes) -> dict[str, Any]:
         try:
             checked = self._parse(args)
         except pydantic.ValidationError as error:
@@ -89,16 +102,18 @@ class Signature:
         names = self._names
         return {names[field]: value for field, value in checked.__dict__.items()} | (checked.__pydantic_extra__ or {})
 
-    def _check_schema(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def _check_schema(self, args: bytes) -> dict[str, Any]:
         self._checker = self._checker or schema_checker(self.input_schema)
-        if problems := self._checker(dict(args)):
+        checked: dict[str, Any] = msgspec.json.decode(args)
+        if problems := self._checker(checked):
             raise InvalidArgumentsError(f"Wrong arguments for tool {self.name!r}: {problems}")
-        return dict(args)
+        return checked
 
 
-def describe(error: pydantic.ValidationError) -> str:
-    """One line that names each wrong field, and repeats no value."""
-    return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['msg']}" for each in error.errors()[:10])
+def describe(error: pydantic.ValidationError, depth: int = 0) -> str:
+    """One line that names each wrong field, from this depth down, and repeats no value."""
+    found = error.errors()[:10]
+    return "; ".join(f"{'.'.join(map(str, each['loc'][depth:])) or 'value'}: {each['msg']}" for each in found)
 
 
 def schema_checker(schema: Mapping[str, Any]) -> Callable[[Any], str]:

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from protolink_bus.errors import ToolError, UsageError
+from protolink_bus.options import check_seconds
 from protolink_bus.tools.signature import Signature
 
 # The worker's slots bound the threads. A smaller pool would queue a call behind slow ones.
@@ -25,9 +27,16 @@ async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """Await an async function, or run a sync one off the event loop."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    call = partial(contextvars.copy_context().run, _on_thread, function, *args, **kwargs)
     result = await asyncio.get_running_loop().run_in_executor(_threads, call)
     return await result if inspect.isawaitable(result) else result
+
+
+def _on_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:  # no future can carry it, so its caller would wait for ever
+        raise RuntimeError("The function raised StopIteration.") from error
 
 
 class Tool:
@@ -51,15 +60,22 @@ class Tool:
         examples: Sequence[Any] = (),
         capabilities: Sequence[str] = (),
         idempotent: bool = False,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         preview: Callable[..., Any] | None = None,
         reconcile: Callable[..., Any] | None = None,
     ) -> None:
-        self.name: str = name or str(getattr(function, "__name__", ""))
+        if not callable(function):
+            raise UsageError(
+                f"A tool is a function, not {repr(function)[:80]}. Give a name as name=, and agents as delegates=."
+            )
+        inner = function.func if isinstance(function, partial) else function
+        self.name: str = name or str(getattr(inner, "__name__", ""))
         if not re.fullmatch(r"[^\x00-\x1f]{1,128}", self.name) or self.name == "<lambda>":
             raise UsageError(f"A tool needs a name of 1 to 128 printable characters, not {self.name!r}: pass name=.")
         if isinstance(capabilities, str) or isinstance(tags, str):
             raise UsageError(f"The capabilities and tags of tool {self.name!r} are lists, not one string.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(f"Tool {self.name!r} must return its result, not yield it. For live text, use run.stream.")
         self.function = function
         self.signature = Signature(function, self.name, input_schema)
         self.description = self.signature.summary if description is None else description
@@ -69,7 +85,7 @@ class Tool:
         self.examples = tuple(examples)
         self.capabilities = tuple(capabilities)
         self.idempotent = idempotent
-        self.timeout = timeout
+        self.timeout = None if timeout is None else check_seconds(f"The timeout of {self.name!r}", timeout)
         self.preview = preview
         self.reconcile = reconcile
 
