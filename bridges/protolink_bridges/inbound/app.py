@@ -15,6 +15,7 @@ from protolink_bridges.addresses import as_address
 from protolink_bridges.inbound.bindings import http, websocket
 from protolink_bridges.inbound.push import Push
 from protolink_bridges.inbound.service import Service
+from protolink_bus.health import Sample, metrics_response, probe_routes
 
 _PROBES = ("/healthz", "/readyz")
 _PREFLIGHT = {
@@ -76,23 +77,16 @@ def build(
         service.limits.count_request((await http.identify(service, request)).id)
         return web.Response(body=encode({"agents": await service.directory.listing()}), content_type=http.JSON)
 
-    async def probe(request: web.Request) -> web.Response:
-        fine = request.path == "/healthz" or ready()
-        return web.Response(text="ok\n" if fine else "the bus is not connected\n", status=200 if fine else 503)
-
     async def metrics(request: web.Request) -> web.Response:
         await http.identify(service, request)
+        pushes = {"delivered": push.delivered, "failed": push.failed}
         families = {
-            "requests_total counter": {f'{{method="{name}"}}': count for name, count in service.requests.items()},
-            "errors_total counter": {f'{{reason="{name}"}}': count for name, count in service.errors.items()},
-            "pushes_total counter": {'{outcome="delivered"}': push.delivered, '{outcome="failed"}': push.failed},
-            "open_streams gauge": {"": service.limits.streams.total()},
+            "requests_total counter": [Sample({"method": name}, count) for name, count in service.requests.items()],
+            "errors_total counter": [Sample({"reason": name}, count) for name, count in service.errors.items()],
+            "pushes_total counter": [Sample({"outcome": name}, count) for name, count in pushes.items()],
+            "open_streams gauge": [Sample({}, service.limits.streams.total())],
         }
-        lines = []
-        for family, samples in families.items():
-            lines.append(f"# TYPE protolink_bridge_{family}\n")
-            lines += [f"protolink_bridge_{family.split()[0]}{labels} {value}\n" for labels, value in samples.items()]
-        return web.Response(text="".join(lines))
+        return metrics_response("protolink_bridge", families)
 
     async def cut_streams(_: web.Application) -> None:
         """A stream goes on through another replica, so a stop waits only for the other requests."""
@@ -102,7 +96,7 @@ def build(
     app.on_shutdown.append(cut_streams)
     if origins:
         app.on_response_prepare.append(allow_origin)
-    app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *(web.get(at, probe) for at in _PROBES)])
+    app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *probe_routes(ready)])
     for prefix in "/agents/{agent:[^/]+}", "":
         app.add_routes([*http.routes(service, prefix), *websocket.routes(service, prefix)])
         app.router.add_get(f"{prefix}/.well-known/agent-card.json", card)
