@@ -16,16 +16,24 @@ Info = dict[str, Any]
 
 NEARLY_FULL = 0.8
 _NO_SUCH_SEQUENCE = 2**62
+_SILENT_NANOSECONDS = 5e9
 
 
 async def _ask(mesh: Mesh, operation: str) -> Info:
-    reply = await mesh.bus.request(f"$JS.API.{operation}", b"", 5)
-    info: Info = {} if reply is None else msgspec.json.decode(reply)
-    if reply is None or info.get("error", {}).get("err_code") in NOT_ENABLED:
-        raise BusUnavailableError("The server is up, but JetStream does not answer. Is it started with -js?")
-    if (error := info.get("error")) and error.get("err_code") != NO_STREAM:
-        raise BusUnavailableError(f"JetStream is not in order: {error.get('description')}.")
-    return {} if error else info
+    """Empty if there is no such stream. It waits out a cluster's election."""
+    error: Info = {}
+    for pause in 0, 0.5, 1, 2, 2:
+        await asyncio.sleep(pause)
+        if reply := await mesh.bus.request(f"$JS.API.{operation}", b"", 3):
+            info: Info = msgspec.json.decode(reply)
+            if not (error := info.get("error", {})) or error.get("err_code") == NO_STREAM:
+                return {} if error else info
+            if error.get("err_code") in NOT_ENABLED:
+                break
+    raise BusUnavailableError(
+        f"The server is up, but JetStream is not ({error.get('description', 'no answer')}). "
+        "It must be started with -js, and most of a cluster's servers must be up."
+    )
 
 
 async def read_streams(mesh: Mesh) -> dict[str, Info]:
@@ -101,14 +109,15 @@ def _faults(info: Info, last_only: bool) -> list[str]:
     config, state, cluster = info["config"], info["state"], info.get("cluster") or {}
     limits = {name: config[f"max_{name}"] for name in ("bytes", "msgs") if config[f"max_{name}"] > 0}
     used = {"bytes": state["bytes"], "msgs": state["messages"]}
-    behind = [each["name"] for each in cluster.get("replicas") or () if each.get("offline")]
+    copies = cluster.get("replicas") or ()  # the server takes minutes to call a silent one offline
+    silent = [each["name"] for each in copies if each.get("offline") or each["active"] > _SILENT_NANOSECONDS]
     faults = {
         "has a max_age, which drops unfinished tasks": config["max_age"],
         "is kept in memory, and lost at a restart": config["storage"] != "file",
         "drops old messages at its limit: set `discard: new`": limits and config["discard"] != "new",
         "has a max_msgs_per_subject, which drops records": not last_only and config["max_msgs_per_subject"] > 0,
         "is near its limit": any(used[name] >= NEARLY_FULL * limit for name, limit in limits.items()),
-        f"has lost its copy on {', '.join(behind)}": behind,
+        f"does not hear from its copy on {', '.join(silent)}": silent,
     }
     return [fault for fault, present in faults.items() if present]
 

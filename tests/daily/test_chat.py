@@ -44,7 +44,8 @@ def chatty(empty):
 def test_piped_lines_are_the_turns_of_one_conversation(chatty):
     assert chatty("chat", "counter", "--session", "s", stdin="\ufeffä\r\n\r\nb".encode()).stdout == "ä\nä + b\n"
     assert json.loads(chatty("chat", "counter", "--session", "s", "--json", stdin=b"c").stdout)["result"] == "ä + b + c"
-    assert chatty("chat", "counter", stdin=b"d").stdout == "d\n"
+    assert chatty("chat", "counter", stdin="d".encode("utf-16")).stdout == "d\n"
+    assert "not UTF-8" in chatty("chat", "counter", stdin=b"caf\xe9", status=2).stderr
     assert "no model or handler" in chatty("chat", "till", status=2).stderr
     assert "Did you mean 'counter'" in chatty("chat", "countr", status=2).stderr
 

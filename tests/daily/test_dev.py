@@ -114,5 +114,7 @@ async def test_tasks_outlast_a_session_only_if_asked(shell, store):
 
 def test_a_wrong_file_or_a_taken_port_is_told(shell):
     assert "No file nope.py" in shell("dev", "nope.py", "--port", 0, status=2).stderr
+    ports = "--port", 0, "--dashboard-port", 0, "--bridge-port", 0
+    assert "no file or module 'ecko'" in shell("dev", "ecko", *ports, status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "is taken" in shell("dev", "echo.py", "--port", taken.getsockname()[1], status=2).stderr

@@ -11,6 +11,7 @@ from protolink_bus import Agent, AgentClient, Task, Worker
 from protolink_bus.doctor import diagnose
 from protolink_bus.errors import BusUnavailableError, OutcomeUnknownError, UsageError
 from tests.nats_server import NatsServer, free_port
+from tests.operations import cluster
 
 
 def told(findings, check, status):
@@ -112,6 +113,18 @@ async def test_a_stream_that_drops_messages_and_a_server_with_no_jetstream(serve
     assert "PROTOLINK_JOURNAL has a max_age" in said and "PROTOLINK_RECORDS is missing" in said
     with NatsServer(tmp_path / "plain", jetstream=False) as plain, pytest.raises(BusUnavailableError, match="-js"):
         await diagnose(url=plain.url)
+
+
+@pytest.mark.skipif(cluster.VERSION < (2, 10, 27), reason="This server is too old for a cluster.")
+async def test_a_dead_server_of_a_cluster_is_named(tmp_path, until):
+    async def faults():
+        return told(await diagnose(url=three.url), "streams", "problem")
+
+    with cluster.running(tmp_path) as three:
+        async with AgentClient(three.url):
+            assert "Copies of each: 3" in told(await diagnose(url=three.url), "streams", "ok")
+        three.servers["c"].kill()
+        assert "its copy on" in await until(faults, timeout=90)
 
 
 async def test_a_user_is_told_its_rights(tmp_path):

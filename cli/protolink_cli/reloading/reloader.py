@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from protolink_bus.errors import UsageError
 from protolink_cli.processes import child, ended
 from protolink_cli.reloading.worker import stamp
 from protolink_cli.running import first
@@ -26,6 +27,12 @@ class Reloader:
 
     async def run(self) -> None:
         """Until it is cancelled. The next process is always started ahead, so a save waits only for the user's code."""
+        try:
+            await self._replace_versions()
+        except* UsageError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _replace_versions(self) -> None:
         async with asyncio.TaskGroup() as versions:
             newest: asyncio.Task[None] | None = None
             while True:
@@ -59,6 +66,8 @@ class Reloader:
                 if self._serving is version:
                     self._serving = None
                 why = why if isinstance(why, str) else f"The worker's process ended with status {why}."
+                if not self._stamps:  # there is no file whose save could help
+                    raise UsageError(why)
                 self._listener("failed" if self._serving else "down", why)
 
     async def _listen(self, connection: socket.socket, version: "asyncio.Task[Any] | None") -> str:
