@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import msgspec
 import nats.errors
-from nats.aio.msg import Msg
 
 from protolink_bus.background import log
 from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Stored, Stream
+from protolink_bus.bus.nats.client import RELAYED, Message
 from protolink_bus.bus.nats.link import Link, Reply
 from protolink_bus.bus.nats.pull import Puller
 from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError
@@ -116,13 +116,13 @@ class NatsBus(Bus):
 
     async def ensure(self, streams: Sequence[Stream]) -> None:
         probe = f"STREAM.INFO.{streams[-1].name}"
-        if not self._link.clustered:  # a lone server that does not answer will not do so later
+        if not self._link.client.clustered:  # a lone server that does not answer will not do so later
             reply = await self._link.request(f"$JS.API.{probe}", b"", timeout=2)
             if reply is None or ((error := _decode(reply.data).error) and error.err_code in NOT_ENABLED):
                 raise BusUnavailableError(f"The server at {self._link.shown_url} has no JetStream. Start it with -js.")
         config = (await self._api(probe, expect=(NO_STREAM,))).config
         if not config:
-            self._check_fence(self._link.clustered and self._settings.stream_replicas != 1)
+            self._check_fence(self._link.client.clustered and self._settings.stream_replicas != 1)
             for stream in streams:
                 config = await self._create(stream)
         stored = re.search(r"format (\d+)", config.get("description", ""))
@@ -166,19 +166,14 @@ class NatsBus(Bus):
         self._link.send(subject, data)
 
     async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
-        async def hear(message: Msg) -> None:
-            listener(message.subject, message.data, message.reply)
-
-        async def stop() -> None:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+        client = self._link.client
 
         def unsubscribe() -> None:
-            if not self._link.client.is_closed:
-                self._link.background.start(stop())
+            if not client.is_closed:
+                self._link.background.start(client.stop_listening(sid))
 
         try:
-            subscription = await self._link.client.subscribe(subject, group, hear)
+            sid = await client.listen(subject, lambda each: listener(each.subject, each.data, each.reply), group)
         except nats.errors.ConnectionClosedError:
             raise BusUnavailableError(f"The connection to {self._link.shown_url} is closed.") from None
         return unsubscribe
@@ -254,7 +249,7 @@ class NatsBus(Bus):
         found = (await self._api(f"STREAM.MSG.GET.{stream}", selector, expect=NO_MESSAGE)).message
         if found is None:
             return None
-        return Stored(found.subject, found.seq, found.data, found.time.timestamp(), b"\nNats-Stream:" in found.hdrs)
+        return Stored(found.subject, found.seq, found.data, found.time.timestamp(), RELAYED in found.hdrs)
 
     async def get(self, stream: str, seq: int) -> Stored | None:
         return await self._get(stream, {"seq": seq})
@@ -281,17 +276,19 @@ class NatsBus(Bus):
         batch: list[Stored] = []
 
         def on_reply(reply: Reply) -> bool:
-            headers = (reply.headers if isinstance(reply, Msg) else None) or {}
-            if isinstance(reply, Msg) and "Nats-Sequence" in headers and "Status" not in headers:
-                stamp = datetime.fromisoformat(headers["Nats-Time-Stamp"]).timestamp()
-                batch.append(Stored(headers["Nats-Subject"], int(headers["Nats-Sequence"]), reply.data, stamp))
+            headers = reply.parsed_headers() if isinstance(reply, Message) else {}
+            if isinstance(reply, Message) and not reply.status and b"Nats-Sequence" in headers:
+                subject, seq = headers[b"Nats-Subject"].decode(errors="replace"), int(headers[b"Nats-Sequence"])
+                stamp = datetime.fromisoformat(headers[b"Nats-Time-Stamp"].decode()).timestamp()
+                batch.append(Stored(subject, seq, reply.data, stamp, reply.headers.count(RELAYED) > 1))
                 return True
             if isinstance(reply, PermissionDeniedError):  # a careful operator grants no direct gets
                 self._batched.discard(stream)
             elif reply is None and self._replicated:  # a silent replica gets its share until the others drop it
                 self._no_batches_until = time.monotonic() + 120
             if not complete.done():
-                complete.set_result(headers.get("Status") == "404" or headers.get("Nats-Num-Pending") == "0")
+                nothing = isinstance(reply, Message) and reply.status == b"404"
+                complete.set_result(nothing or headers.get(b"Nats-Num-Pending") == b"0")
             return False
 
         body = {"seq": after + 1, "next_by_subj": subject, "batch": limit - len(found), "max_bytes": 4 << 20}

@@ -10,10 +10,9 @@ from itertools import count
 from typing import Any
 
 import nats.errors
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from protolink_bus.background import Background, log
+from protolink_bus.bus.nats.client import Client, Message
 from protolink_bus.errors import BusUnavailableError, PermissionDeniedError, TooLargeError, UsageError
 from protolink_bus.settings import Settings
 
@@ -21,7 +20,7 @@ CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 3.0
 _VERBS = {"publish": "publishing", "subscription": "subscribing"}
 
-Reply = Msg | PermissionDeniedError | None
+Reply = Message | PermissionDeniedError | None
 """None if nobody listens, or no reply came in time: then the request may or may not have had its effect."""
 OnReply = Callable[[Reply], bool | None]
 """Returns True to be given further replies to the same request."""
@@ -72,28 +71,19 @@ class Link:
         except OSError as error:
             raise UsageError(f"The credentials or TLS files cannot be read: {error}") from None
         try:
-            await self._connect(options)
+            await self.client.open(CONNECT_TIMEOUT, **options)
         except (OSError, ValueError, nats.errors.Error) as error:
             await self.close()
             cause = str(self._last_error or error).removeprefix("nats: ") or "no answer"
             hint = " Start one with `protolink-bus server`." if isinstance(self._last_error, ConnectionError) else ""
             raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
         self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
-        self.clustered = bool(self.client._server_info.get("cluster"))
-        if not self.clustered:  # there is no other to go to
+        if not self.client.clustered:  # there is no other to go to
             self.client.options["max_outstanding_pings"] = 12
         self._inbox = self.client.new_inbox()
-        await self.client.subscribe(f"{self._inbox}.>", cb=self._on_reply)
+        await self.client.listen(f"{self._inbox}.>", self._on_reply)
         self.background.start(self._send_mail())
         self.background.start(self._expire_requests())
-
-    async def _connect(self, options: dict[str, Any]) -> None:
-        connecting = asyncio.create_task(self.client.connect(**options))
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                await asyncio.shield(connecting)
-        finally:
-            await _stop(connecting)
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
@@ -122,7 +112,7 @@ class Link:
 
     async def request(
         self, subject: str, data: bytes, fence: int | None = None, timeout: float = REPLY_TIMEOUT, peer: bool = False
-    ) -> Msg | None:
+    ) -> Message | None:
         if self._unheard:
             self.check_subscription(f"{self._inbox}.>")
         answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
@@ -142,27 +132,19 @@ class Link:
             await self._empty_outbox()
 
     async def _empty_outbox(self) -> None:
-        """Hand the client all messages as one command. Its `publish`, once for each, costs a seventh more."""
+        """While we are disconnected it is dropped: a request is sent again, a lease runs out, or a reader looks."""
         mail, self._outbox = b"".join(self._outbox), []
-        if not mail:  # from Python 3.12 on, asyncio may try for ever to send an empty chunk
-            return
-        if self.client.is_connected:  # otherwise a request is sent again, a lease runs out, or a reader looks
-            with suppress(nats.errors.Error, OSError):
-                await self.client._send_command(mail)
-                await self.client._flush_pending()
+        await self.client.send(mail)
 
-    async def _on_reply(self, message: Msg) -> None:
+    def _on_reply(self, message: Message) -> None:
         if waiter := self._waiting.pop(message.subject, None):
-            nobody = message.headers and message.headers.get("Status") == "503"
+            nobody = message.headers and message.status == b"503"
             if waiter[0](None if nobody else message):
                 self._waiting[message.subject] = (*waiter[:2], time.monotonic() + REPLY_TIMEOUT)
 
     async def _expire_requests(self) -> None:
         while True:
-            heard = self.client.stats["in_msgs"]
             await asyncio.sleep(0.25)
-            if heard != self.client.stats["in_msgs"]:  # it lives, though a ping may be stuck behind large messages
-                self.client._pings_outstanding = 0
             moment = time.monotonic()
             self._give_up(lambda _, due: due < moment, None)  # noqa: B023
 
@@ -184,8 +166,6 @@ class Link:
             if not (asked or deaf or target.startswith("$js.api.")):  # nobody else will report it
                 log().warning("permission denied", operation=verb, subject=target)
             self._give_up(lambda subject, _: deaf or subject.lower() == target, problem)
-        elif isinstance(error, nats.errors.SlowConsumerError):
-            self._reconnected()
 
     async def _on_reconnect(self) -> None:
         log().info("reconnected", url=self.shown_url)
@@ -204,12 +184,4 @@ class Link:
                 await self.client.flush(1)
         await self.background.close()
         self._give_up(lambda *_: True, None)
-        with suppress(Exception):
-            await self.client.close()
-        await _stop(self.client._reconnection_task)
-
-
-async def _stop(task: asyncio.Task[Any] | None) -> None:
-    """nats-py swallows a cancel that finds it closing a failed attempt to connect."""
-    while task and task.cancel():
-        await asyncio.wait([task], timeout=0.02)
+        await self.client.shut()

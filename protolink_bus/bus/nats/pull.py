@@ -4,14 +4,11 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-import nats.errors
-from nats.aio.msg import Msg
-
 from protolink_bus.bus.base import Consumer, Delivery
+from protolink_bus.bus.nats.client import RELAYED, Message
 from protolink_bus.bus.nats.link import Link
 
 EXPIRY = 3.0
@@ -36,7 +33,7 @@ class Puller(Consumer):
         self._loop = asyncio.get_running_loop()
 
     async def open(self) -> None:
-        self._subscription = await self._link.client.subscribe(self._inbox, cb=self._on_message)
+        self._sid = await self._link.client.listen(self._inbox, self._on_message)
         self._tick()
 
     def want(self, room: int) -> None:
@@ -52,10 +49,10 @@ class Puller(Consumer):
             self._pulls.append(_Pull(batch, time.monotonic() + EXPIRY))
             self._link.send(self._subject, b'{"batch":%d,"expires":%d}' % (batch, EXPIRY * 1e9), self._inbox)
 
-    async def _on_message(self, message: Msg) -> None:
+    def _on_message(self, message: Message) -> None:
         if not message.reply:  # a status: the oldest pull is over. After a refusal, the next tick asks again.
             self._drop_oldest()
-            if message.headers and message.headers.get("Status") == "408":
+            if message.status == b"408":
                 self.want(self._room)
             return
         if self._pulls:
@@ -67,7 +64,7 @@ class Puller(Consumer):
         # $JS.ACK.<stream>.<consumer>.<attempt>.<seq>.<n>.<time>.<pending>, or with two more tokens in front
         tokens = message.reply.split(".")
         attempt, seq, _, stamp = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
-        relayed = message.headers is not None and "Nats-Stream" in message.headers
+        relayed = RELAYED in message.headers
         respond = partial(self._link.send, message.reply)
         self._deliver(
             Delivery(
@@ -99,6 +96,4 @@ class Puller(Consumer):
     async def close(self) -> None:
         self._closed = True
         self._timer.cancel()
-        with suppress(nats.errors.Error, TimeoutError):
-            async with asyncio.timeout(1):
-                await self._subscription.drain()  # type: ignore[no-untyped-call]
+        await self._link.client.stop_listening(self._sid, drain=True)

@@ -1,0 +1,96 @@
+"""nats-py's client with a short cut each way, which together save a quarter of a worker's time.
+
+All use of its private names is in this file, and is why its version is pinned.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import nats.aio.client
+import nats.errors
+from msgspec import Struct
+
+from protolink_bus.background import log
+
+RELAYED = b"\nNats-Stream:"
+"""The header that the server adds to a message which it copies out of a stream."""
+
+
+class Message(Struct, gc=False):
+    subject: str
+    reply: str
+    data: bytes
+    headers: bytes
+    """As they came, since few messages need them parsed."""
+
+    @property
+    def status(self) -> bytes:
+        """The code in "NATS/1.0 404 Message Not Found", if there is one."""
+        return self.headers[9:12] if self.headers[8:9] == b" " else b""
+
+    def parsed_headers(self) -> dict[bytes, bytes]:
+        return {name: value.strip() for name, _, value in (line.partition(b":") for line in self.headers.splitlines())}
+
+
+class Client(nats.aio.client.Client):
+    def __init__(self) -> None:
+        super().__init__()
+        self._listeners: dict[int, Callable[[Message], None]] = {}
+
+    @property
+    def clustered(self) -> bool:
+        return bool(self._server_info.get("cluster"))
+
+    async def open(self, timeout: float, **options: Any) -> None:
+        connecting = asyncio.create_task(self.connect(**options))
+        try:
+            async with asyncio.timeout(timeout):
+                await asyncio.shield(connecting)
+        finally:
+            await _stop(connecting)
+
+    async def listen(self, subject: str, listener: Callable[[Message], None], group: str = "") -> int:
+        """Subscribe with a plain function, which is called as each message is read: no queue, and no task."""
+        self._listeners[sid := self._sid + 1] = listener
+        await self.subscribe(subject, group)
+        return sid
+
+    async def stop_listening(self, sid: int, drain: bool = False) -> None:
+        """With `drain`, what the server has sent already is delivered first."""
+        try:
+            with suppress(nats.errors.Error, KeyError):
+                await self._subs[sid].unsubscribe()
+                for _ in range(2 * drain):  # the first ping may overtake what was buffered
+                    await self.flush(1)
+        finally:
+            self._listeners.pop(sid, None)
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        self._pings_outstanding = 0  # the server lives, though a ping may be stuck behind large messages
+        if listener := self._listeners.get(sid):
+            try:
+                listener(
+                    Message(subject.decode(errors="replace"), reply.decode(errors="replace"), data, headers or b"")
+                )
+            except Exception as error:  # it would end the reading of the connection
+                log().error("a message could not be handled", exc_info=error)
+
+    async def send(self, commands: bytes) -> None:
+        """Send any number of commands that are in the wire's form already."""
+        if commands and self.is_connected:  # asyncio may try for ever to send an empty chunk
+            with suppress(nats.errors.Error, OSError):
+                await self._send_command(commands)
+                await self._flush_pending()
+
+    async def shut(self) -> None:
+        with suppress(Exception):
+            await self.close()
+        await _stop(self._reconnection_task)
+
+
+async def _stop(task: asyncio.Task[Any] | None) -> None:
+    """nats-py swallows a cancel that finds it closing a failed attempt to connect."""
+    while task and task.cancel():
+        await asyncio.wait([task], timeout=0.02)
