@@ -57,7 +57,8 @@ class Agent:
     """A task that calls one of its tools runs that tool. Any other goes to the handler or, with none, to the model.
 
     `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
-    that it may call. `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    that it may call, and `never_calls` any that it may not.
+    `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
     The remaining keyword arguments are fields of its `AgentCard`, such as `role`, `version` and `tags`.
@@ -73,6 +74,7 @@ class Agent:
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
         delegates: Iterable["str | Agent"] | None = None,
+        never_calls: Iterable["str | Agent"] = (),
         output: Any = None,
         knowledge: "Knowledge | Sequence[Knowledge] | None" = None,
         retrieval: Retrieval = "auto",
@@ -106,7 +108,8 @@ class Agent:
         self.llm = create_llm(llm) if isinstance(llm, str) else llm
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
-        self.delegates = None if delegates is None else tuple(getattr(each, "name", str(each)) for each in delegates)
+        self.delegates = None if delegates is None else _names(delegates)
+        self.never_calls = _names([never_calls] if isinstance(never_calls, str | Agent) else never_calls)
         self.output = output
         self.knowledge = [*knowledge] if isinstance(knowledge, Sequence) else [knowledge] if knowledge else []
         self.retrieval = retrieval
@@ -266,6 +269,10 @@ class Agent:
         if self.llm is None:
             raise UsageError(f"Agent {self.name!r} has no model: give it llm=.")
         return await infer(execution, self.llm, task, output, instruction)
+
+
+def _names(agents: Iterable[str | Agent]) -> tuple[str, ...]:
+    return tuple(getattr(each, "name", str(each)) for each in agents)
 
 
 def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:

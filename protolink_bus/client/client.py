@@ -168,8 +168,12 @@ class AgentClient:
         children: bool = False,
         limit: int | None = 50,
         before: str | None = None,
+        stop: Callable[[TaskSummary], bool] = lambda row: False,
     ) -> list[TaskSummary]:
-        """Root tasks, or with `children` all, newest first. `search` reads ids and titles, `metadata` contexts."""
+        """Root tasks, or with `children` all, newest first. `search` reads ids and titles, `metadata` contexts.
+
+        `stop` bounds a search. It sees each task before the filters do, and the list ends before the first it picks.
+        """
         if state is not None and state not in list(TaskState):
             raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
 
@@ -183,7 +187,7 @@ class AgentClient:
             )
 
         found: list[TaskSummary] = []
-        async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted)) as rows:
+        async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted, stop)) as rows:
             while (limit is None or len(found) < limit) and (row := await anext(rows, None)):
                 found += [row] if state in (None, row.state) else []
         return found

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import UTC, datetime
+from itertools import takewhile
 
 import msgspec
 
@@ -26,6 +27,7 @@ async def summaries(
     before: str | None,
     since: datetime | None,
     wanted: Callable[[TaskSummary], bool],
+    stop: Callable[[TaskSummary], bool],
 ) -> AsyncGenerator[TaskSummary, None]:
     """Those still in a queue, then those with a journal. `wanted` is asked before a row's state is read."""
     if not (cursor := re.fullmatch(r"([qj])(\d{1,18})", before or "q0")):
@@ -39,6 +41,8 @@ async def summaries(
                 found = await mesh.queues.read(message)
                 if found and isinstance(found.body, Submission):
                     row = _row(found.body.task, found.agent, message, "q")
+                    if stop(row):
+                        return
                     if wanted(row) and not await mesh.journals.head(row.id, row.agent):
                         queued.add(row.id)
                         yield await _with_state(mesh, row)
@@ -50,10 +54,13 @@ async def summaries(
             if entry and entry.events and entry.events[0].sequence == 1:
                 task = msgspec.convert(entry.events[0].payload["submission"], Submission).task
                 rows.append(_row(task, locate(message.subject)[1], message, "j"))
-        rows = [row for row in rows if row.id not in queued and wanted(row)]
+        seen = list(takewhile(lambda row: not stop(row), rows))
+        stopped, rows = len(seen) < len(rows), [row for row in seen if row.id not in queued and wanted(row)]
         for start in range(0, len(rows), 50):
             for row in await asyncio.gather(*(_with_state(mesh, row) for row in rows[start : start + 50])):
                 yield row
+        if stopped:
+            return
 
 
 async def _backwards(

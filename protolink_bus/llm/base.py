@@ -31,6 +31,9 @@ class Options(TypedDict, total=False):
     max_concurrency: int | None
     retry: RetryPolicy
     metrics_enabled: bool
+    input_cost_per_million: float
+    output_cost_per_million: float
+    currency: str
 
 
 class LLM(ABC):
@@ -48,6 +51,10 @@ class LLM(ABC):
     max_concurrency: int | None = None
     retry: RetryPolicy = RetryPolicy()
     metrics_enabled: bool = True
+    input_cost_per_million: float = 0
+    output_cost_per_million: float = 0
+    currency: str = "USD"
+    """With a price for tokens, each call's events record it, and the dashboard adds up the costs."""
 
     _slots: PerLoop[asyncio.Semaphore] | None = None
 
@@ -57,6 +64,8 @@ class LLM(ABC):
         for name, value in options.items():
             if name in ("context_window", "max_concurrency") and value is not None:
                 check_count(name, value)
+            if name.endswith("_per_million") and not (isinstance(value, int | float) and 0 <= value < float("inf")):
+                raise UsageError(f"{name} must be a number, 0 or more, not {value!r}.")
             if name == "retry" and not isinstance(value, RetryPolicy):
                 raise UsageError(f"retry must be a RetryPolicy, not {value!r}.")
             setattr(self, name, value)

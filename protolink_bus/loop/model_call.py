@@ -55,6 +55,9 @@ async def _attempt(
     started: dict[str, Any] = {"provider": llm.provider, "model": llm.model}
     if not llm.metrics_enabled:
         started["metrics"] = False
+    elif llm.input_cost_per_million or llm.output_cost_per_million:
+        prices = {"input": llm.input_cost_per_million, "output": llm.output_cost_per_million}
+        started["price"] = prices | {"currency": llm.currency}
     await execution.steps.begin(step, "llm.call.started", started)
     if streamed is None:
         reply = await llm.respond(request)

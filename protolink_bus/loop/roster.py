@@ -80,6 +80,7 @@ async def roster_of(host: Host) -> Roster:
             for name, card in cards.items()
             if card.replicas
             and name != agent.name
+            and name not in agent.never_calls
             and (card.advertised if agent.delegates is None else name in agent.delegates)
         ]
         window = agent.llm and agent.llm.context_window  # as bytes, that is about a quarter of it

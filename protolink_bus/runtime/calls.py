@@ -145,6 +145,8 @@ def _check_delegation(execution: "Execution", agent: str) -> None:
         raise DeniedError(
             f"Agent {own.name!r} may not call {agent!r}. It may call: {', '.join(own.delegates) or 'nobody'}."
         )
+    if agent in own.never_calls:
+        raise DeniedError(f"Agent {own.name!r} may not call {agent!r}.")
     if len(chain := execution.context.agent_chain) > own.max_depth:
         raise BudgetExceededError(f"Delegation may go {own.max_depth} deep (max_depth): {' → '.join(chain)} → {agent}.")
 
