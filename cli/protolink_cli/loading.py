@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -27,8 +29,20 @@ def load_agents(targets: Iterable[str]) -> list[Any]:
     return list(found.values())
 
 
-def load_listed(targets: Iterable[str], name: str) -> list[Any]:
-    """The items of each module's list of this name, such as `sinks`."""
+def load_sinks(targets: Iterable[str]) -> list[Any]:
+    """The event sinks in each module's `sinks`. A list of that name may as well hold log handlers, or anything."""
+    listed = (each for each in _listed(targets, "sinks") if not isinstance(each, type))
+    return [each for each in listed if inspect.iscoroutinefunction(getattr(each, "emit", None))]
+
+
+def load_bridges(targets: Iterable[str]) -> list[Any]:
+    """Each `partial(Bridge, ...)` in a module's `bridges`, as a blueprint's has them."""
+    makers = [each for each in _listed(targets, "bridges") if isinstance(each, partial)]
+    package = sys.modules.get("protolink_bridges")  # slow to import, and a module that has a bridge has done so
+    return [each for each in makers if package and each.func is package.Bridge]
+
+
+def _listed(targets: Iterable[str], name: str) -> list[Any]:
     lists = (vars(load_module(target)).get(name) for target in targets)
     return list({id(each): each for found in lists if isinstance(found, list | tuple) for each in found}.values())
 

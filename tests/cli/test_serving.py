@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from protolink_bus.errors import UsageError
-from protolink_cli.loading import load_agents
+from protolink_cli.loading import load_agents, load_bridges, load_sinks
 
 ECHO = """
 from protolink_bus import Agent
@@ -21,6 +21,18 @@ async def answer(task, run):
 def start_server(shell, *args):
     process = shell.start("server", "--port", 0, "--json", *args)
     return process, json.loads(process.stdout.readline())
+
+
+def test_a_modules_own_sinks_and_bridges_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "plumber.py").write_text(
+        "import functools, logging, protolink_bridges, protolink_bus.telemetry\n"
+        "sinks = ['kitchen', logging.NullHandler(), protolink_bus.telemetry.Log()]\n"
+        "bridges = ['Rialto', functools.partial(print), functools.partial(protolink_bridges.Bridge, port=0)]\n"
+    )
+    targets = [str(tmp_path / "plumber.py")]
+    assert [type(each).__name__ for each in load_sinks(targets)] == ["Log"]
+    assert [each.keywords for each in load_bridges(targets)] == [{"port": 0}]
 
 
 def test_a_task_for_an_agent_that_is_down_outlives_the_server(shell, tmp_path):

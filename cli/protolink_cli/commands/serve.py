@@ -9,7 +9,7 @@ from typing import Any
 from protolink_bus import AgentClient, Worker
 from protolink_bus.rehearsal import check_waiting_tasks
 from protolink_bus.telemetry import Log
-from protolink_cli.loading import load_agents, load_listed, starting_agents
+from protolink_cli.loading import load_agents, load_bridges, load_sinks, starting_agents
 from protolink_cli.options import add_bus_options, add_json_option, bus_settings, describe_bus, port_number
 from protolink_cli.running import Exit, run_async
 from protolink_cli.sinks import add_sink_options, chosen_log, exporters
@@ -34,8 +34,8 @@ def run(args: Namespace) -> Exit:
     if args.check:
         with starting_agents():
             return run_async(_check(agents, settings, args.json))
-    sinks = [*load_listed(args.targets, "sinks"), *filter(None, [chosen_log(args)])]
-    bridges = [make(**settings) for make in load_listed(args.targets, "bridges")]
+    sinks = [*load_sinks(args.targets), *filter(None, [chosen_log(args)])]
+    bridges = [make(**settings) for make in load_bridges(args.targets)]
     with nullcontext() if any(isinstance(each, Log) for each in sinks) else Log():
         run_async(_serve(Worker(*agents, sinks=sinks + exporters(args, sinks), **settings), bridges, args))
     return Exit.COMPLETED

@@ -19,7 +19,7 @@ import protolink_bus
 import protolink_cli
 from protolink_bus import ProtolinkError, Worker
 from protolink_bus.telemetry import Log
-from protolink_cli.loading import load_agents, load_listed, starting_agents
+from protolink_cli.loading import load_agents, load_sinks, starting_agents
 from protolink_cli.running import run_async
 
 
@@ -67,7 +67,7 @@ def main(descriptor: str, *targets: str) -> None:
         return
     _report_imports(parent)
     try:
-        agents, sinks = load_agents(targets), load_listed(targets, "sinks")
+        agents, sinks = load_agents(targets), load_sinks(targets)
         if not any(isinstance(each, Log) for each in sinks):
             sinks.append(Log(level="info"))
         run_async(_serve(parent, Worker(*agents, sinks=sinks)))
