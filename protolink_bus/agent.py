@@ -212,7 +212,7 @@ class Agent:
                 opened = opener(self) if inspect.signature(opener).parameters else opener()
                 resources = await stack.enter_async_context(opened)
             if self.llm:
-                stack.push_async_callback(self.llm.aclose)
+                await stack.enter_async_context(self.llm._in_use())
             if self.storage:
                 stack.push_async_callback(self.storage.aclose)
                 await self.storage.get("")  # a wrong address stops the worker at its start, and fails no task

@@ -105,15 +105,15 @@ class Flow(Node):
     def _as_agent(self, name: str, **card: Any) -> Agent:
         agent = Agent(name, self.description, **self._options | card)
         agent.handler(self.handle)
-        agent._companions.append(self._closing_models)
+        agent._companions.append(self._using_models)
         return agent
 
     @asynccontextmanager
-    async def _closing_models(self, _: object) -> AsyncIterator[None]:
+    async def _using_models(self, _: object) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             for node in self._nodes():
                 if isinstance(node, Flow) and node.llm:
-                    stack.push_async_callback(node.llm.aclose)
+                    await stack.enter_async_context(node.llm._in_use())
             yield
 
     def served_agents(self) -> Iterable[Agent]:

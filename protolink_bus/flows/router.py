@@ -40,6 +40,8 @@ class Router(Flow):
             raise UsageError(f"A Router takes a dict of members by key, not {repr(routes)[:80]}.")
         if choose is not None and (llm is not None or not callable(choose)):
             raise UsageError("A Router asks either a function (choose=) or a model (llm=).")
+        if not isinstance(llm, LLM | str | None):
+            raise UsageError(f"A Router's llm is a model or 'provider:model', not a {type(llm).__name__}.")
         self._keys: dict[str, str] = {}
         for key in routes:
             check_name("A route's key", key)

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -57,6 +58,7 @@ class LLM(ABC):
     """With a price for tokens, each call's events record it, and the dashboard adds up the costs."""
 
     _slots: PerLoop[asyncio.Semaphore] | None = None
+    _users: PerLoop[set[object]] | None = None
 
     def __init__(self, model: str | None = None, **options: Unpack[Options]) -> None:
         self.model = model or self.model
@@ -88,6 +90,19 @@ class LLM(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Close this event loop's connections. The model can still be used afterwards."""
+
+    @asynccontextmanager
+    async def _in_use(self) -> AsyncIterator[None]:
+        """The last to leave closes it, so that a worker that stops cuts off no other's calls."""
+        self._users = self._users or PerLoop(set)
+        users = self._users.get()
+        users.add(user := object())
+        try:
+            yield
+        finally:
+            users.remove(user)
+            if not users:
+                await self.aclose()
 
     async def _attempt(self, request: Request, on_token: OnToken | None) -> Reply:
         if self.supports_tool_calling is not False:

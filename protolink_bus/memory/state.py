@@ -110,8 +110,9 @@ class Scope:
 
     def set(self, key: str, value: Any, *, ttl: float | None = None) -> Any:
         """`ttl` is the value's lifetime in seconds."""
-        value = plain(value, f"The value of {key!r}")
-        return self._either_way(self._step("set", key, value, partial(self._write, key, lambda _: value, ttl, False)))
+        stored = plain(value, f"The value of {key!r}")
+        # The step goes by the value as given: as JSON, a set has another order in each process.
+        return self._either_way(self._step("set", key, value, partial(self._write, key, lambda _: stored, ttl, False)))
 
     def delete(self, key: str) -> Any:
         write = partial(self._write, key, lambda _: msgspec.UNSET, self._storage.ttl or _DELETED_FOR, False)

@@ -9,6 +9,7 @@ from datetime import datetime
 import pytest
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
+from protolink_bus.flows import Router
 from protolink_bus.tools import MCPServer
 from tests.llm.fakes import WIRE_APIS, Say, error
 from tests.llm.test_quirks import THINKING, THOUGHT
@@ -93,3 +94,18 @@ async def test_an_mcp_server_that_is_killed_in_an_approved_call_leaves_its_outco
     assert (await client.wait(task.id, until_end=True)).result == "Finished."
     assert seen(llm)[-1].endswith("done") and len(log.read_text().split()) == 2
     assert await client.ask("a", Task.create_tool_call("add", {"a": 1, "b": 2})) in (3, {"result": 3})
+
+
+async def test_a_worker_that_stops_leaves_a_shared_model_open_for_the_others(serve):
+    closed = []
+
+    class Model(MockLLM):
+        async def aclose(self):
+            closed.append(self)
+
+    llm = Model()
+    first, second = await serve(Agent("a", llm=llm)), await serve(Router({"x": "a"}, llm=llm, name="b"))
+    await first.stop()
+    assert not closed
+    await second.stop()
+    assert closed == [llm]

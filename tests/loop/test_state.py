@@ -182,3 +182,19 @@ async def test_mistakes_are_named(client, serve, mistake, cause):
     await serve(agent)
     with pytest.raises(TaskFailedError, match=cause):
         await client.ask("a", "go")
+
+
+async def test_a_set_is_the_same_value_on_a_resume_whatever_its_order(client, serve):
+    agent, orders = Agent("a"), [[0, 8], [8, 0]]  # as another process's hashes would have it
+
+    @agent.handler
+    async def handle(task, run):
+        await run.state.task.set("seen", set(orders.pop()))
+        return await run.ask("Go on?")
+
+    first = await serve(agent)
+    task = await client.send_task("a", "go")
+    await first.stop()
+    await serve(agent)
+    await client.reply(task.id, "yes")
+    assert (await client.wait(task.id, until_end=True, timeout=20)).result == "yes"
