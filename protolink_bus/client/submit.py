@@ -26,6 +26,10 @@ def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
         task = Task.create_infer(task)
     elif not isinstance(task, Task):
         raise UsageError(f"Send a Task or a prompt, not {type(task).__name__}.")
+    if context is not None and not isinstance(context, RunContext):
+        raise UsageError(
+            f"context is a RunContext, such as RunContext(session_id='a'), not a {type(context).__name__}."
+        )
     if not (new := task._take_unused_id()):
         check_name("A task's id", task.id)
         if "~" in task.id:

@@ -78,6 +78,8 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
     limits: tuple[Limit, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.session_id is not None and not isinstance(self.session_id, str):
+            raise UsageError(f"A session_id is text, not a {type(self.session_id).__name__}: use str().")
         if self.permissions:
             check_effects(self.permissions)
 

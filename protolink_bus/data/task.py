@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Self, get_origin
 
 from msgspec import Struct, field, structs
 
@@ -81,9 +81,11 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
 
     @classmethod
     def create_infer(cls, prompt: str, *, user: str | None = None, output_schema: Any = None, **options: Any) -> Self:
-        """A prompt for a model. `output_schema` is a pydantic model or JSON Schema; the options are `create`'s."""
-        if hasattr(output_schema, "model_json_schema"):
-            output_schema = output_schema.model_json_schema()
+        """A prompt for a model. `output_schema` is JSON Schema or a type; the options are `create`'s."""
+        if isinstance(output_schema, type) or get_origin(output_schema):
+            from pydantic import TypeAdapter
+
+            output_schema = TypeAdapter(output_schema).json_schema()
         return cls.create(Message("user", [Part.infer(prompt, user=user, output_schema=output_schema)]), **options)
 
     @classmethod

@@ -5,14 +5,16 @@ import errno
 import math
 import subprocess
 import urllib.error
+import uuid
 from datetime import UTC, datetime
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from protolink_bus import Agent
+from protolink_bus import Agent, RunContext, Task
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.values import canonical, encode, plain, restore
+from protolink_bus.errors import UsageError
 
 
 class RefusedError(Exception):
@@ -100,3 +102,15 @@ def test_equal_models_are_the_same_argument_whatever_the_order_of_their_sets():
     one, other = Tagged(groups=[[0, 8]]), Tagged(groups=[[8, 0]])
     assert list(one.groups[0]) != list(other.groups[0])
     assert canonical(one) == canonical(other)
+
+
+async def test_a_context_of_the_wrong_type_is_refused_and_not_dropped(client):
+    with pytest.raises(UsageError, match="context is a RunContext"):
+        await client.submit("anyone", "go", context={"permissions": {"*": "deny"}})
+    with pytest.raises(UsageError, match="session_id is text"):
+        RunContext(session_id=uuid.uuid4())
+
+
+def test_a_task_takes_any_type_as_its_output_schema():
+    part = Task.create_infer("List them.", output_schema=list[int]).messages[0].parts[0]
+    assert part.metadata["output_schema"] == {"type": "array", "items": {"type": "integer"}}
