@@ -162,6 +162,15 @@ async def test_cards_come_from_the_registry_and_agents_may_opt_out(expose, http)
         await Caller(http, f"{call.bridge.address}/agents/private").send("Hello")
 
 
+async def test_only_a_private_bridge_opens_an_agent_that_opted_out(serve, bridge, http):
+    await serve(*(Agent(name, llm=MockLLM(["hi"]), expose_a2a=False) for name in ("mine", "other")))
+    own = await bridge("mine", private=True)
+    assert state(await Caller(http, own.address).send("Hello")) == "completed"
+    for address in (await bridge("mine")).address, f"{own.address}/agents/other":
+        with pytest.raises(Refused, match="AGENT_NOT_FOUND"):
+            await Caller(http, address).send("Hello")
+
+
 async def test_a_bridge_for_given_agents_opens_no_other(serve, bridge, http):
     await serve(helper := crew.helper(), Agent("other", llm=MockLLM()))
     address = (await bridge(helper)).address

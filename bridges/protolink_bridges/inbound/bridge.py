@@ -42,6 +42,7 @@ class Bridge:
         host: str = "127.0.0.1",
         port: int = 8000,
         root: str | None = None,
+        private: bool = False,
         public_url: str | None = None,
         grpc_port: int | None = None,
         legacy: bool = True,
@@ -60,6 +61,8 @@ class Bridge:
     ) -> None:
         if any(isinstance(each, str) for each in (approvers, allowed_hosts, allowed_origins, allowed_webhooks)):
             raise UsageError("approvers and the allowed hosts, origins and webhooks are lists, not single strings.")
+        if private and not agents:
+            raise UsageError("A private bridge opens agents that have opted out, so it must be told which.")
         if bool(certificate) != bool(private_key):
             raise UsageError("TLS needs both a certificate and its private key.")
         if max_body < 1 or max_streams < 1 or not (rate or 0) >= 0:
@@ -80,6 +83,7 @@ class Bridge:
         self._limits = Limits(RATE_OFF_LOOPBACK * bool(outside) if rate is None else rate, max_streams)
         self._only = [getattr(each, "name", each) for each in agents]
         self._root = root or (self._only[0] if len(self._only) == 1 else None)
+        self._private = [*self._only] if private else []
         self._only += [root] if root and self._only else []
         self._origins = {each.rstrip("/").lower() for each in allowed_origins}
         self._tls = (str(certificate), str(private_key)) if certificate else None
@@ -96,7 +100,7 @@ class Bridge:
             if self._auth.required:
                 await asyncio.to_thread(importlib.import_module, "jwt")
             client = await stack.enter_async_context(self._client)
-            directory = Directory(client, self.address, self._only, self._root, self._auth, self._legacy)
+            directory = Directory(client, self.address, self._only, self._private, self._root, self._auth, self._legacy)
             push = Push(client, self._webhooks)
             await stack.enter_async_context(push.running())
             operations = Operations(client, directory, push)

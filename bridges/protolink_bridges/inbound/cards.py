@@ -21,10 +21,17 @@ class Directory:
     grpc_address: str | None = None
 
     def __init__(
-        self, client: AgentClient, url: str, only: Collection[str], root: str | None, auth: Authenticator, legacy: bool
+        self,
+        client: AgentClient,
+        url: str,
+        only: Collection[str],
+        private: Collection[str],
+        root: str | None,
+        auth: Authenticator,
+        legacy: bool,
     ) -> None:
         self._client, self._only, self._root, self._auth, self._legacy = client, only, root, auth, legacy
-        self._base = url
+        self._base, self._private = url, private
         self._cards: dict[str, AgentCard] = {}
         self._read_at = float("-inf")
         self._reading = asyncio.Lock()
@@ -44,8 +51,10 @@ class Directory:
         async with self._reading:
             if self._read_at <= asked:  # else one read has served all who waited
                 began, cards = time.monotonic(), await self._client.discover(down=True, hidden=True)
-                wanted = (card for card in cards if card.expose_a2a and (not self._only or card.name in self._only))
-                self._cards, self._read_at = {card.name: card for card in wanted}, began
+                self._cards, self._read_at = {card.name: card for card in cards if self._opens(card)}, began
+
+    def _opens(self, card: AgentCard) -> bool:
+        return card.name in self._private or (card.expose_a2a and (not self._only or card.name in self._only))
 
     async def listing(self) -> list[dict[str, Any]]:
         await self._read()
