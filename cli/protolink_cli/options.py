@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -44,7 +45,15 @@ def bus_settings(args: Namespace) -> dict[str, Any]:
 
 
 def connect(args: Namespace) -> AgentClient:
-    return AgentClient(**bus_settings(args))
+    client = AgentClient(**bus_settings(args))
+    if "aiohttp" not in sys.modules and not re.search(r"\bwss?://", client.settings.url):
+        # nats-py loads aiohttp if it can, for WebSocket URLs alone. That is a third of a short command's time.
+        sys.modules["aiohttp"] = None  # type: ignore[assignment]
+        try:
+            import_module("nats")
+        finally:
+            del sys.modules["aiohttp"]
+    return client
 
 
 def describe_bus(settings: Settings) -> str:
