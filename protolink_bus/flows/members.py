@@ -116,7 +116,8 @@ class FunctionNode(Node):
 
     async def _run(self, visit: Visit) -> Output:
         async def call(_: Any) -> Any:  # the input is part of the step's identity
-            return _recordable(await call_function(self._function, *self._parameters.fill(visit)))
+            args, kwargs = self._parameters.fill(visit)
+            return _recordable(await call_function(self._function, *args, **kwargs))
 
         name, options = visit.path[-1], {"idempotent": self._idempotent, "capabilities": self._capabilities}
         result = await visit.run.step(name, call, visit.value, **options)

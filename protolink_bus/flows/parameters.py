@@ -21,8 +21,8 @@ from protolink_bus.tools.signature import BYTES_AS_BASE64, describe
 class Parameters:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._name = name
-        self._wants = _wants(function, name)
-        self._kind = next((kind for kind in self._wants if kind not in (Task, Run)), Any)
+        self._in_order, self._by_name = _wants(function, name)
+        self._kind = next((kind for kind in self._in_order if kind not in (Task, Run)), Any)
         self._adapter: pydantic.TypeAdapter[Any] | None = None
         if self._kind not in (Any, str, bytes):
             with suppress(pydantic.PydanticUserError):  # a type that only msgspec knows, or none that JSON has
@@ -33,20 +33,25 @@ class Parameters:
         """What the step before must produce, if that is a pydantic model."""
         return self._kind.model_json_schema() if hasattr(self._kind, "model_json_schema") else None
 
-    def fill(self, visit: Visit) -> list[Any]:
-        return [
-            visit.snapshot() if kind is Task else visit.run if kind is Run else self._typed(visit)
-            for kind in self._wants
-        ]
+    def fill(self, visit: Visit) -> tuple[list[Any], dict[str, Any]]:
+        by_name = {name: self._argument(kind, visit) for name, kind in self._by_name.items()}
+        return [self._argument(kind, visit) for kind in self._in_order], by_name
 
-    def _typed(self, visit: Visit) -> Any:
+    def _argument(self, kind: Any, visit: Visit) -> Any:
+        if kind is Task:
+            return visit.snapshot()
+        if kind is Run:
+            return visit.run
         value = visit.value
-        if self._kind is Any:
+        if kind in (Any, bytes) and visit.input and visit.input[-1].type == "file":
+            return visit.input[-1].data
+        if kind is Any:
             return deepcopy(value)
-        if self._kind is str:
-            return as_text(value)
-        if self._kind is bytes:
-            return visit.input[-1].data if visit.input and visit.input[-1].type == "file" else as_text(value).encode()
+        if kind in (str, bytes):
+            return as_text(value) if kind is str else as_text(value).encode()
+        return self._checked(value)
+
+    def _checked(self, value: Any) -> Any:
         if self._adapter is None:
             return restore(deepcopy(as_data(value)), self._kind)
         if isinstance(value, str):
@@ -58,28 +63,32 @@ class Parameters:
             raise FlowError(f"The step {self._name!r} cannot take the output before it: {describe(error, 1)}") from None
 
 
-def _wants(function: Callable[..., Any], name: str) -> list[Any]:
-    """What to pass, in order: `Task`, `Run`, or the type that the previous output should have."""
+def _wants(function: Callable[..., Any], name: str) -> tuple[list[Any], dict[str, Any]]:
+    """What to pass in order, and by name: `Task`, `Run`, or the type that the previous output should have."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # some built-ins have none
-        return [Any]
+        return [Any], {}
     wants: list[Any] = []
+    by_name: dict[str, Any] = {}
+    in_order = True
     for each in signature.parameters.values():
-        positional, kind = each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD), _annotation(each, function)
-        if not positional or (
-            wants and kind not in (Task, Run) and (each.default is not each.empty or each.kind is each.VAR_POSITIONAL)
-        ):
-            break
-        wants.append(kind)
+        kind = _annotation(each, function)
+        optional = each.default is not each.empty or each.kind is each.VAR_POSITIONAL
+        in_order &= each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
+        in_order &= not (wants and optional and kind not in (Task, Run))
+        if in_order:
+            wants.append(kind)
+        elif kind in (Task, Run) and each.name not in getattr(function, "keywords", ()):
+            by_name[each.name] = kind
     try:
-        signature.bind(*wants)
+        signature.bind(*wants, **by_name)
         fits = sum(kind not in (Task, Run) for kind in wants) <= 1
     except TypeError:
         fits = False
     if not fits:
         raise UsageError(f"The step {name}{signature} can take the previous output, `task` and `run`, and no more.")
-    return wants
+    return wants, by_name
 
 
 def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:

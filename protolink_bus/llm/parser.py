@@ -1,6 +1,7 @@
 """From the text that a model wrote to tool calls, an answer, or a problem to send back to it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 from uuid import uuid4
 
@@ -74,6 +75,17 @@ def check_native(message: ChatMessage, request: Request) -> Reply:
             if any(call.name == tool.name for call in reply.message.tool_calls for tool in request.tools):
                 return reply
     return Reply(replace(message, content=text if request.output_schema is None else _bare_json(text)))
+
+
+def may_be(kind: str, schema: Mapping[str, Any]) -> bool:
+    """Whether a JSON Schema names this type, for itself or as one of its choices."""
+    defined = schema.get("$defs", {})
+    for choice in schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()):
+        if isinstance(choice, Mapping):
+            target = defined.get(choice.get("$ref", "").rpartition("/")[2], choice)
+            if isinstance(target, Mapping) and kind in target.get("type", ()):
+                return True
+    return False
 
 
 def _without_thinking(text: str) -> str | None:
@@ -158,7 +170,7 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
         return [_call(value)]
     if kind in ("final", "final_answer"):
         content = value.get("content")
-        if content is None:
+        if content is None and not ("content" in value and may_be("null", request.output_schema or {})):
             raise _UnusableError('A "final" action needs its answer in "content".')
         return content if isinstance(content, str) else dump(content)
     if kind == AGENT_CALL:

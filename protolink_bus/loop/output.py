@@ -8,7 +8,18 @@ import msgspec
 import pydantic
 
 from protolink_bus.errors import UsageError
+from protolink_bus.llm.parser import may_be
 from protolink_bus.tools.signature import describe, schema_checker
+
+_KINDS = {
+    str: ["string"],
+    int: ["integer", "number"],
+    float: ["number"],
+    bool: ["boolean"],
+    list: ["array"],
+    dict: ["object"],
+    type(None): ["null"],
+}
 
 
 class Output:
@@ -49,9 +60,19 @@ class Output:
         return f"That answer does not fit the schema: {wrong}. Give it again, as JSON only." if wrong else None
 
     def value(self, answer: str) -> Any:
-        if self.schema.get("type") == "string" and not answer.lstrip().startswith('"'):
-            answer = msgspec.json.encode(answer).decode()  # a `final` action has lost its quotes
+        if self._is_bare_text(answer):
+            answer = msgspec.json.encode(answer).decode()
         return self._adapter.validate_json(answer) if self._adapter else msgspec.json.decode(answer)
+
+    def _is_bare_text(self, answer: str) -> bool:
+        """The content of a `final` action has lost its quotes."""
+        if not may_be("string", self.schema):
+            return False
+        try:
+            value = msgspec.json.decode(answer)
+        except (msgspec.DecodeError, RecursionError):
+            return True
+        return not any(may_be(kind, self.schema) for kind in _KINDS[type(value)])
 
 
 @lru_cache(256)

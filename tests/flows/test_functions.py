@@ -58,3 +58,14 @@ async def test_a_type_that_only_checkers_import_spoils_no_other():
         return [item.count, bool(context.task_id)]
 
     assert (await Pipeline([count]).execute('{"count": 2}')).result == [2, True]
+
+
+async def test_a_file_reaches_a_function_with_no_annotations_as_bytes():
+    assert (await Pipeline([lambda _: b"\xff\x00", lambda data: list(data)]).execute("go")).result == [255, 0]
+
+
+async def test_the_run_and_the_task_are_given_wherever_they_stand():
+    def repeat(text, times=2, run=None, *, task):
+        return [text * times, run.task_id == task.id]
+
+    assert (await Pipeline([repeat]).execute("go")).result == ["gogo", True]
