@@ -1,5 +1,6 @@
 """`protolink-bus bridge`."""
 
+import gc
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -69,6 +70,7 @@ async def run(args: Namespace) -> None:
     options = {name: value for name, value in options.items() if value is not None}
     bridge = Bridge(*args.only or (), jwt=_jwt(args), api_keys=_api_keys(), **options, **settings)
     _allow_many_sockets()
+    gc.set_threshold(20_000)  # by default the collector would walk the requests in flight again and again
     async with AsyncExitStack() as stack:
         stack.enter_context(Log())
         await stack.enter_async_context(bridge)
