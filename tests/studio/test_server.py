@@ -124,6 +124,13 @@ async def test_behind_a_proxy_a_token_is_made_and_put_in_the_link(serve, http):
     assert (await http.get(link.with_query(None), headers=bearer)).status == 200
 
 
+async def test_behind_a_proxy_even_a_request_that_looks_local_runs_nothing(serve, http):
+    base = (await serve(allowed_hosts=["mesh.example"], token=TOKEN, generator=plain_script)).partition("?")[0]
+    bearer = {"Authorization": f"Bearer {TOKEN}"}
+    statuses = [(await call(http, base, name, DOOR, headers=bearer))[0] for name in ("generate", "run", "stop")]
+    assert statuses == [200, 403, 403]
+
+
 async def test_bad_settings_say_why(serve):
     with pytest.raises(UsageError, match="16 characters"):
         create_app(token="short")

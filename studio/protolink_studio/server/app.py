@@ -59,7 +59,8 @@ def create_app(
     and `archive` its finished runs. The editor opens on `document`, a blueprint's JSON, which need not be valid yet.
     `generator` turns on Generate and Run, and `environment` is added to that of the project that runs.
     """
-    guard, studio = Guard(host, token, allowed_hosts), StudioApi(generator, environment or {})
+    guard = Guard(host, token, allowed_hosts)
+    studio = StudioApi(guard, generator, environment or {})
     given = [name for name, part in {"mesh": bus, "archive": archive}.items() if part is not None]
     html = served_page([*studio.features, *given], document)
 

@@ -44,7 +44,8 @@ class Guard:
         self.host = host
         self._names = {name.lower() for name in allowed_hosts}
         # Another name for a loopback server means a proxy, which brings in people from elsewhere.
-        self._open = not _is_loopback(host) or bool(self._names)
+        self._proxied = bool(self._names)
+        self._open = not _is_loopback(host) or self._proxied
         self.token = token or (secrets.token_urlsafe(24) if self._open else None)
         if self._open:
             self._names |= {host.lower(), socket.gethostname().lower()}
@@ -56,7 +57,7 @@ class Guard:
         self._check_host(request)
         _check_origin(request)
         if self.token is None:
-            require_loopback(request)
+            self.require_loopback(request)
         elif _same(request.query.get("token"), self.token) and request.method == "GET":
             return self._sign_in(request)
         elif not (
@@ -65,6 +66,14 @@ class Guard:
         ):
             raise UnauthenticatedError("Open the link that the server printed, or send its token as a bearer token.")
         return await handler(request)
+
+    def require_loopback(self, request: web.Request) -> None:
+        """Refuse a request from another machine, whether direct or through a proxy."""
+        if self._proxied:  # many a proxy rewrites Host and adds no header, so its requests look local
+            raise ForbiddenError("This is off behind a proxy (--allow-host), where any request may come from afar.")
+        forwarded = any(header in request.headers for header in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
+        if forwarded or not _is_loopback(request.remote or "") or not _is_loopback(_host_name(request)):
+            raise ForbiddenError("This is allowed only from the server's own machine, at a loopback address.")
 
     def _check_host(self, request: web.Request) -> None:
         """A page whose own name was pointed at this machine arrives with that name."""
@@ -77,13 +86,6 @@ class Guard:
         response = web.Response(status=303, headers={"Location": "/" + request.rel_url.raw_path.lstrip("/\\")})
         response.set_cookie(self._cookie, self._session, httponly=True, samesite="Lax")
         return response
-
-
-def require_loopback(request: web.Request) -> None:
-    """Refuse a request from another machine, whether direct or through a proxy."""
-    proxied = any(header in request.headers for header in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
-    if proxied or not _is_loopback(request.remote or "") or not _is_loopback(_host_name(request)):
-        raise ForbiddenError("This is allowed only from the server's own machine, at a loopback address.")
 
 
 async def add_headers(_: web.Request, response: web.StreamResponse) -> None:

@@ -13,7 +13,7 @@ from protolink_bus.errors import UsageError
 from ..blueprint import Blueprint, BlueprintError, Wiring, catalog, find_warnings, footprint
 from ..blueprint.validate import parse_document, validate_blueprint
 from ..generate import Generated
-from .guard import require_loopback
+from .guard import Guard
 from .process import ProjectProcess
 
 Generator = Callable[[Blueprint], Generated]
@@ -22,10 +22,10 @@ Generator = Callable[[Blueprint], Generated]
 class StudioApi:
     """Requests carry a blueprint and never code: what runs is always generated here."""
 
-    def __init__(self, generator: Generator | None, environment: Mapping[str, str]) -> None:
+    def __init__(self, guard: Guard, generator: Generator | None, environment: Mapping[str, str]) -> None:
         self.process = ProjectProcess()
         self.features = ["validate", "generate", "run"] if generator else ["validate"]
-        self._generator, self._environment = generator, environment
+        self._guard, self._generator, self._environment = guard, generator, environment
 
     def routes(self) -> list[web.RouteDef]:
         posts = [self.validate, self.stop, *([self.generate, self.run] if self._generator else [])]
@@ -49,7 +49,7 @@ class StudioApi:
         return web.json_response(await asyncio.to_thread(self._generate, await _blueprint(request)))
 
     async def run(self, request: web.Request) -> web.Response:
-        require_loopback(request)
+        self._guard.require_loopback(request)
         result = await asyncio.to_thread(self._generate, await _blueprint(request))
         variables = [use["name"] for use in result["uses"] if use["resource"] == "environment"]
         hidden = [value for name in variables if (value := self._environment.get(name) or os.environ.get(name))]
@@ -63,7 +63,7 @@ class StudioApi:
         return web.json_response(self.process.status(int(after)))
 
     async def stop(self, request: web.Request) -> web.Response:
-        require_loopback(request)
+        self._guard.require_loopback(request)
         await self.process.stop((await _body(request)).get("run_id"))
         return web.json_response(self.process.status())
 
