@@ -45,6 +45,22 @@ async def test_events_go_on_from_a_cursor_and_end_with_a_normal_close(http):
     assert await follow(id="none") == ([], 1013)
 
 
+async def test_a_search_in_short_reaches_finds_each_match_once(http, nats, monkeypatch):
+    monkeypatch.setattr("protolink_studio.mesh.reader.REACH", 3)
+    async with AgentClient(**nats) as client:
+        async with Worker(Agent("down"), **nats):
+            pass
+        for number in range(8):
+            await client.ask("echo", f"{number % 2} done {number}")
+            await client.submit("down", f"{number % 2} queued {number}")
+    pages = [{"runs": [], "next": "q0"}]
+    while before := pages[-1]["next"]:
+        pages.append(await (await http.get("runs", params={"search": "1 ", "before": before})).json())
+    titles = [run["title"] for page in pages for run in page["runs"] if run["title"].startswith("1 ")]
+    assert titles == [f"1 {state} {number}" for state in ("queued", "done") for number in (7, 5, 3, 1)]
+    assert [bool(page["searched_to"]) for page in pages[1:]] == [True] * 5 + [False]
+
+
 async def test_bad_requests_name_their_cause(http):
     for path, body, status, cause in [
         ("chat", {"agent": "private", "prompt": "Hi"}, 403, "expose_chat"),

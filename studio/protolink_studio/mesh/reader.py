@@ -4,19 +4,31 @@ import asyncio
 import time
 from typing import Any
 
-from protolink_bus import AgentClient
+from protolink_bus import AgentClient, TaskSummary
 from protolink_bus.telemetry import RunStore
 
 from .metrics import Metrics
 
 PAGE = 50
 """Rows in a page of runs, and requests in the inbox."""
+REACH = 2_000
+"""The tasks that one request looks at. The bus has no index to search."""
 
 
 async def read_runs(tasks: AgentClient | RunStore, **filters: Any) -> dict[str, Any]:
-    """A page, and the `before` of the next if there is one."""
+    """A page, and the `before` of the next if there is one. `searched_to` says how far back an unfilled one got."""
+    seen: list[TaskSummary] = []
+
+    def far_enough(row: TaskSummary) -> bool:
+        seen.append(row)
+        return len(seen) > REACH
+
+    if isinstance(tasks, AgentClient):
+        filters["stop"] = far_enough
     rows = await tasks.list_tasks(limit=PAGE + 1, **filters)
-    return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None}
+    if len(rows) <= PAGE and len(seen) > REACH:
+        return {"runs": rows, "next": seen[REACH - 1].cursor, "searched_to": seen[REACH - 1].created_at}
+    return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None, "searched_to": None}
 
 
 async def read_run(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:

@@ -100,6 +100,25 @@ async def test_search_and_page_through_runs(studio, bus):
     await expect(titles).to_have_text(["fail"])
 
 
+async def test_a_long_search_shows_what_it_has_and_offers_to_go_on(studio, bus, monkeypatch):
+    monkeypatch.setattr("protolink_studio.mesh.reader.REACH", 4)
+    page, titles = studio.page, studio.page.locator(".runs td a")
+    await bus.serve(echo())
+    for number in range(14):
+        await bus.client.send_task("echo", f"{'hay' if number % 3 else 'needle'} {number}")
+    await studio.visit("runs", bus=bus.settings)
+    await page.get_by_label("Search prompts").fill("needle")
+    await expect(titles).to_have_text(["needle 12"])
+    await expect(page.locator(".reach")).to_contain_text(re.compile(r"Searched back to .*\d"))
+    await studio.press("Search further back")
+    await expect(titles).to_have_text([f"needle {number}" for number in (12, 9, 6, 3, 0)])
+    await expect(page.locator(".reach")).to_be_hidden()
+    await page.get_by_label("Search prompts").fill("pin")
+    await expect(page.get_by_text("No run matches so far")).to_be_visible()
+    await studio.press("Search further back")
+    await expect(page.get_by_text("No run matches", exact=True)).to_be_visible()
+
+
 async def test_approve_a_diff_and_read_the_timeline(studio, bus, tmp_path):
     page = studio.page
     await bus.serve(*editors(tmp_path), linger=0)

@@ -32,7 +32,7 @@ function fromSnapshot(name, { id, agent, state, search = "", window, by }) {
     (!agent || run.agent === agent) &&
     (!state || run.state === state) &&
     `${run.id} ${run.title}`.toLowerCase().includes(search.toLowerCase());
-  return { runs: snapshot.runs.filter(fits), next: null };
+  return { runs: snapshot.runs.filter(fits), next: null, searched_to: null };
 }
 
 /**

@@ -9,6 +9,9 @@ import { duration, moment } from "../ui/format.js";
 
 /** @import { Registered, Summary } from "../mesh/types.js" */
 
+/** @typedef {{runs: Summary[], next: string | null, searched_to: string | null}} Page */
+
+const PAGE = 50;
 /** Where each list was left, so that Back from a run returns there. @type {Map<string, {filters: Record<string, string>, pages: string[]}>} */
 const places = new Map();
 
@@ -18,7 +21,9 @@ export function runList(firstAgent, source, signal) {
   // Delegated tasks are most of some agents' work.
   const place = places.get(key) ?? { filters: { agent: firstAgent, children: firstAgent && "1" }, pages: [] };
   places.set(key, place);
-  let [current, typing, next] = [new AbortController(), 0, ""];
+  let [current, typing] = [new AbortController(), 0];
+  /** @type {Page} */
+  let shown = { runs: [], next: null, searched_to: null };
 
   const search = searchBox("Search prompts and ids", () => {
     clearTimeout(typing);
@@ -39,11 +44,14 @@ export function runList(firstAgent, source, signal) {
     h("span", { class: "muted spacer" }),
   ];
   const newer = button("Newer", () => turnTo(place.pages.slice(0, -1)));
-  const older = button("Older", () => turnTo([...place.pages, next]));
+  const older = button("Older", () => turnTo([...place.pages, shown.next ?? ""]));
   const pager = h("div", { class: "row" }, number, newer, older);
   const looking = h("p", { class: "looking muted busy", role: "status" }, "Reading back through the stored tasks");
   const exact = h("div");
-  card.hidden = pager.hidden = true;
+  const reached = h("span", { class: "muted", role: "status" });
+  const [further, halt] = [button("Search further back", searchOn), button("Stop searching", stopSearching)];
+  const reach = h("div", { class: "row reach" }, reached, further, halt);
+  card.hidden = pager.hidden = reach.hidden = true;
 
   /** @param {Registered[]} agents */
   function listAgents(agents) {
@@ -63,10 +71,10 @@ export function runList(firstAgent, source, signal) {
 
   /** @param {string[]} pages The cursor of each page after the first, up to the one to show. */
   function turnTo(pages) {
-    current.abort();
-    [current, place.pages] = [new AbortController(), pages];
-    const until = AbortSignal.any([signal, current.signal]);
+    const until = takeOver();
+    place.pages = pages;
     card.ariaBusy = "true";
+    reach.hidden = true;
     newer.disabled = older.disabled = true;
     fill(empty);
     looking.hidden = false;
@@ -84,8 +92,41 @@ export function runList(firstAgent, source, signal) {
     poll(until, 1500, async () => draw(await read("runs", query, until)), failed);
   }
 
-  /** @param {{runs: Summary[], next: string | null}} page */
-  function draw(page) {
+  /** End the reading under way, and give the signal for the next. */
+  function takeOver() {
+    current.abort();
+    current = new AbortController();
+    return AbortSignal.any([signal, current.signal]);
+  }
+
+  /** Add older matches to the page as they are found, until it is full or nothing is left. */
+  async function searchOn() {
+    const until = takeOver();
+    draw(shown, true);
+    halt.focus();
+    try {
+      do {
+        /** @type {Page} */
+        const more = await read("runs", { ...place.filters, ...source, before: shown.next ?? "" }, until);
+        // A task that has left its queue meanwhile is met twice.
+        const runs = [...new Map([...shown.runs, ...more.runs].map((run) => [run.id, run])).values()];
+        draw({ ...more, runs, searched_to: runs.length < PAGE ? more.searched_to : null }, true);
+      } while (shown.searched_to);
+    } catch (error) {
+      if (until.aborted) return;
+      draw(shown);
+      showUnavailable(empty, "The runs", /** @type {Error} */ (error));
+    }
+  }
+
+  function stopSearching() {
+    current.abort();
+    draw(shown);
+    further.focus();
+  }
+
+  /** @param {Page} page @param {boolean} [searching] */
+  function draw(page, searching = false) {
     const { length } = place.pages;
     const { search, agent, state } = place.filters;
     sync(
@@ -94,14 +135,21 @@ export function runList(firstAgent, source, signal) {
       ({ id }) => id,
       (run) => row(run, source.archive ? "archive" : "task"),
     );
-    [next, card.hidden, card.ariaBusy] = [page.next ?? "", !page.runs.length, "false"];
+    [shown, card.hidden, card.ariaBusy] = [page, !page.runs.length, "false"];
+    const next = !page.searched_to && page.next;
+    [reach.hidden, further.hidden, halt.hidden] = [!page.searched_to, searching, !searching];
+    if (page.searched_to) fill(reached, `Searched back to ${moment(page.searched_to)}. There are older runs.`);
     [newer.disabled, older.disabled, pager.hidden] = [!length, !next, !length && !next];
     looking.hidden = true;
     fill(number, `Page ${length + 1}`);
     const how = ["Send a task from Chat, or with ", h("code", {}, "protolink-bus task submit"), "."];
     const none = () =>
       search || agent || state
-        ? emptyState("search", "No run matches", "The search reads ids and the start of each prompt.")
+        ? emptyState(
+            "search",
+            `No run matches${page.searched_to ? " so far" : ""}`,
+            "The search reads ids and the start of each prompt.",
+          )
         : emptyState("runs", "No runs yet", source.archive ? "A run store keeps each run once it has finished." : how);
     fill(empty, card.hidden && none());
   }
@@ -112,6 +160,7 @@ export function runList(firstAgent, source, signal) {
     h("div", { class: "row filters" }, search.element, agent, state, delegated),
     exact,
     looking,
+    reach,
     card,
     empty,
     pager,
