@@ -79,7 +79,14 @@ event("action.denied", "A policy or a person did not let the action run.", **fai
 event("action.canceled", "A step of any kind was cut short by a cancel or by its task's end.", name=optional(str))
 
 event("context.prepared", "What the model is told before its first call.", **ended, result=dict[str, Any])
-event("llm.call.started", "A model call began.", provider=str, model=str)
+event(
+    "llm.call.started",
+    "A model call began. `price` has `input` and `output`, for a million tokens, and `currency`.",
+    provider=str,
+    model=str,
+    metrics=optional(bool),
+    price=optional(dict[str, float | str]),
+)
 event(
     "llm.stream",
     "Tokens, live only. `attempt` is the `sequence` of their `llm.call.started`; `offset` counts code points.",

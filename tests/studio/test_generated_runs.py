@@ -14,12 +14,14 @@ import aiohttp
 import jwt
 import pytest
 
-from protolink_bus import AgentClient, RunContext, Task
+from protolink_bridges import Bridge
+from protolink_bus import Agent, AgentClient, MockLLM, RunContext, Task, Worker
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.telemetry import RunStore
 from protolink_studio import StudioRuntimeManager, default_studio_blueprint, generate_studio_code
 from protolink_studio.blueprint import read_document
 from protolink_studio.blueprint.kinds.llm import LLMConfig, Provider
+from protolink_studio.mesh.reader import Reader
 from tests.studio.making import SAMPLES, document, edge, imported, node
 
 SECRET = "a secret that is long enough to sign with"
@@ -108,6 +110,42 @@ async def test_only_a_shared_registry_lets_an_agent_delegate(start):
     peer[0]["config"]["name"] = "The Peer"
     module = await start(document(*speaker("lead", *calls, "Done"), *peer, *speaker("alone", "No"), *registry))
     assert await visited(module, await module.client.send_task("lead", "Go")) == ["The Peer"]
+
+
+async def test_a_registry_admits_agents_that_join_later(start):
+    calls = [{"type": "agent_call", "agent": name, "prompt": "Hi"} for name in ("late", "alone", "line")]
+    others = [*speaker("alone", *calls, "Done"), node("line", "flow"), edge("line", "lead")]
+    module = await start(document(*speaker("lead", *calls, "Done"), node("r", "registry"), edge("r", "lead"), *others))
+    async with Worker(Agent("late", "Came afterwards.", llm=MockLLM(["Here"]))):
+        assert await visited(module, await module.client.send_task("lead", "Go")) == ["late"]
+        assert await visited(module, await module.client.send_task("alone", "Go")) == []
+    briefing = module.agents["lead"].llm.calls[0][0].content
+    assert "Came afterwards" in briefing and "alone agent" not in briefing
+
+
+async def test_a_mesh_wide_bridge_has_no_way_to_an_agent_that_wants_a_token(start, monkeypatch):
+    monkeypatch.setenv("DOOR_KEY", SECRET)
+    flows = [node("inner", "flow"), edge("inner", "desk"), node("outer", "flow"), edge("outer", "inner")]
+    peer = [*speaker("peer", "Hi"), node("r", "registry"), edge("r", "peer"), edge("r", "desk")]
+    await start(document(*guarded()["nodes"], *guarded()["edges"], *flows, *peer, *speaker("open", "Hi")))
+    async with Bridge(port=0) as bridge, aiohttp.ClientSession(bridge.address) as http:
+        assert [each["name"] for each in (await (await http.get("/agents")).json())["agents"]] == ["open"]
+        body = {"message": {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
+        for name in "open", "desk", "inner", "outer", "peer":
+            reply = await http.post(f"/agents/{name}/message:send", json=body, headers={"A2A-Version": "1.0"})
+            assert reply.status == (200 if name == "open" else 404)
+
+
+async def test_a_models_prices_reach_the_charts(start):
+    profile = {"input_cost_per_million": "2.5", "output_cost_per_million": 10, "currency": "EUR"}
+    module = await start(
+        document(node("a", "agent"), node("m", "llm", advanced={"metrics_profile": profile}), edge("a", "m"))
+    )
+    usage = (await module.client.send_task("a", "Go")).usage
+    cost = pytest.approx((usage.input_tokens * 2.5 + usage.output_tokens * 10) / 1e6)
+    for by in "agent", "model":
+        assert (await Reader(module.client).telemetry("1h", by, None, None))["total"]["cost"] == {"EUR": cost}
+    assert usage.output_tokens
 
 
 async def test_each_type_of_module_takes_effect(start, tmp_path, capsys):

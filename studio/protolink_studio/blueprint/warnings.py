@@ -45,9 +45,11 @@ def _notes(wiring: Wiring, name: str, node: Node) -> Notes:
     if node.kind == "llm" and node.config.provider != "mock" and node.config.model == MOCK_MODEL:
         yield "model", f"{MOCK_MODEL} is the mock's model, not one of {node.config.provider}"
     if node.kind == "llm" and (profile := node.config.advanced.metrics_profile):
-        unused = [key for key in profile if key != "context_window"] if isinstance(profile, dict) else ["its value"]
+        unused = (
+            [key for key in profile if key not in node.config.profile] if isinstance(profile, dict) else ["its value"]
+        )
         if unused:
-            yield "advanced", f"metrics_profile ({', '.join(unused)[:200]}) is not used: only context_window is"
+            yield "advanced", f"metrics_profile ({', '.join(unused)[:200]}) has no effect: only a window and prices do"
     if (node.kind == "agent" or node.kind == "registry") and node.config.credentials_env:
         yield "credentials_env", "credentials_env is not used: calls go over the bus, with its own credentials"
     if node.kind != "flow" and wiring.public.get(name, node.name) != node.name:
@@ -84,6 +86,8 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
     yield from _ignored(tools, "of tools with one name, only the last counts")
     yield from _ignored(modules, "only the first module of that type counts")
     yield from _bridge_notes(agent)
+    if agent.name in wiring.guarded and not agent.auth and node.config.transport != "runtime":
+        yield "url", "asks its callers for no token, and may delegate to an agent that does"
     if node.config.retrieval == "required" and all(each.config.module_type != "knowledge" for each in agent.modules):
         yield "retrieval", "requires retrieval but has no knowledge, so it cannot start"
 

@@ -31,6 +31,10 @@ class WiredAgent:
     def auth(self) -> ModuleNode | None:
         return _first(each for each in self.modules if each.config.module_type == "auth")
 
+    @property
+    def delegates(self) -> bool:
+        return bool(self.llm and self.registry) and self.node.config.capabilities.delegation is not False
+
 
 @dataclass(frozen=True)
 class WiredRegistry:
@@ -117,6 +121,16 @@ class Wiring:
         for (name, wanted), fallback in zip(tools.items(), [*spare][-len(tools) :], strict=False):
             public[name] = wanted if wanted.isprintable() and len(wanted) <= 128 and wanted not in taken else fallback
         return public
+
+    @cached_property
+    def guarded(self) -> set[str]:
+        """The agents with authentication, and the agents and flows through which a caller could reach one."""
+        calls = {name: agent.peers for name, agent in self.agents.items() if agent.delegates}
+        calls |= {name: flow.members for name, flow in self.flows.items()}
+        found = {name for name, agent in self.agents.items() if agent.auth}
+        while more := {name for name, called in calls.items() if name not in found and not found.isdisjoint(called)}:
+            found |= more
+        return found
 
     def neighbours(self, node: Node, kind: type[N]) -> list[N]:
         """The nodes of one kind that are joined to `node`, once each, in the order of the edges."""

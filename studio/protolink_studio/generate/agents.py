@@ -37,7 +37,9 @@ def _agent(scope: Scope, agent: WiredAgent) -> Call:
         scope.use(each.config.builtin) if each.config.implementation == "builtin" else scope.variable(each)
         for each in agent.tools
     ]
-    peers = [] if config.capabilities.delegation is False else [scope.wiring.public[each] for each in agent.peers]
+    # The bus is the registry, so whoever joins it later can be called, but not the rest of this blueprint.
+    wiring, known = scope.wiring, {agent.name, *agent.peers}
+    strangers = [wiring.public[each] for each in (*wiring.agents, *wiring.flows) if each not in known]
     return scope.call(
         "Agent",
         scope.public(agent.node),
@@ -46,7 +48,8 @@ def _agent(scope: Scope, agent: WiredAgent) -> Call:
         system_prompt=config.system_prompt or None,
         override_system_prompt=config.override_system_prompt or None,
         tools=tools or None,
-        delegates=peers if agent.llm else None,
+        delegates=[] if agent.llm and not agent.delegates else None,
+        never_calls=strangers if agent.delegates and strangers else None,
         knowledge=modules("knowledge") or None,
         **config.model_dump(include={"retrieval", "skills"}, exclude_defaults=True),
         storage=next(iter(modules("storage")), None),
@@ -54,6 +57,7 @@ def _agent(scope: Scope, agent: WiredAgent) -> Call:
         policy=next(iter(modules("policy")), None),
         max_concurrency=config.capabilities.max_concurrency,
         advertised=None if config.advertise else False,
+        expose_a2a=False if agent.name in wiring.guarded else None,
         **config.model_dump(include=_CARD, exclude_defaults=True),
         capabilities=config.capabilities.model_dump(exclude_none=True) or None,
         metadata={key: value for key, value in _extras(agent) if value} or None,
@@ -75,7 +79,7 @@ def _model(scope: Scope, config: LLMConfig) -> Call:
     common = {
         "model": config.model or None,
         "model_params": config.params or None,
-        "context_window": config.context_window,
+        **config.profile,
         **config.model_dump(include={"max_parse_failures", "metrics_enabled"}, exclude_defaults=True),
     }
     if config.provider == "mock":

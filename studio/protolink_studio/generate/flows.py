@@ -15,14 +15,15 @@ def write_flows(scope: Scope) -> Iterator[str]:
 
 def _flow(scope: Scope, flow: WiredFlow) -> Call:
     config, members = flow.node.config, [scope.variable(each) for each in flow.members]
+    card = {"name": flow.name, "expose_a2a": False if flow.name in scope.wiring.guarded else None}
     if not members:
-        return scope.call("Pipeline", [scope.use("unchanged")], name=flow.name)
+        return scope.call("Pipeline", [scope.use("unchanged")], **card)
     if config.flow_type == "router":
         routes = {key: scope.variable(each) for key, each in flow.routes.items()}
-        return scope.call("Router", routes, config.routing_prompt, name=flow.name)
+        return scope.call("Router", routes, config.routing_prompt, **card)
     if config.flow_type == "graph":
-        return scope.call("Graph", name=flow.name)
-    return scope.call(config.flow_type.capitalize(), members, name=flow.name)
+        return scope.call("Graph", **card)
+    return scope.call(config.flow_type.capitalize(), members, **card)
 
 
 def _graph(scope: Scope, flow: WiredFlow) -> Iterator[str]:

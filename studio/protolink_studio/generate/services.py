@@ -72,7 +72,6 @@ def write_bridges(scope: Scope) -> Iterator[str]:
             audience=auth.audience,
             leeway=auth.leeway_seconds or None,
         )
-        bridge = Call(
-            "partial", scope.use("Bridge"), scope.variable(agent.name), host=address.hostname, **ports, jwt=jwt
-        )
+        options = {"host": address.hostname, **ports, "private": agent.name in scope.wiring.guarded or None, "jwt": jwt}
+        bridge = Call("partial", scope.use("Bridge"), scope.variable(agent.name), **options)
         yield statement("", Call("bridges.append", bridge))

@@ -24,6 +24,11 @@ class Tally:
     input_tokens: int = 0
     output_tokens: int = 0
     durations: Counter[int] = field(default_factory=Counter)
+    cost: dict[str, float] = field(default_factory=dict)
+    """By currency."""
+
+    def charge(self, currency: str, amount: float) -> None:
+        self.cost[currency] = self.cost.get(currency, 0) + amount
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -34,6 +39,8 @@ class Tally:
             total.input_tokens += each.input_tokens
             total.output_tokens += each.output_tokens
             total.durations.update(each.durations)
+            for currency, amount in each.cost.items():
+                total.charge(currency, amount)
         return total
 
     def percentile(self, share: float) -> float | None:
@@ -45,15 +52,15 @@ class Tally:
         return None
 
     def figures(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in ("count", "failures", "input_tokens", "output_tokens")}
+        counts = {name: getattr(self, name) for name in ("count", "failures", "input_tokens", "output_tokens", "cost")}
         return counts | {"p50": self.percentile(0.5), "p95": self.percentile(0.95)}
 
 
 @dataclass(slots=True)
 class _OpenTask:
     started: float
-    calls: dict[str | None, tuple[str, float]] = field(default_factory=dict)
-    """The model and the start of each call under way."""
+    calls: dict[str | None, RunEvent] = field(default_factory=dict)
+    """The start of each model call under way."""
 
 
 class Metrics:
@@ -75,13 +82,20 @@ class Metrics:
             self._ended_tasks += 1
             self._ended("agent", event.agent_name, task.started, at, event.payload["state"] in ("failed", "rejected"))
         elif event.type == "llm.call.started" and event.payload.get("metrics", True):
-            task.calls[event.step] = (f"{event.payload['provider']}:{event.payload['model']}", at)
+            task.calls[event.step] = event
         elif event.type in ("llm.call.completed", "llm.call.failed") and (call := task.calls.pop(event.step, None)):
-            self._ended("model", *call, at, event.type == "llm.call.failed")
-            reply = event.payload.get("result", {})
-            for tally in self._tallies("model", call[0], at) + self._tallies("agent", event.agent_name, at):
-                tally.input_tokens += reply.get("input_tokens", 0)
-                tally.output_tokens += reply.get("output_tokens", 0)
+            self._call_ended(call, event)
+
+    def _call_ended(self, start: RunEvent, end: RunEvent) -> None:
+        model, at = f"{start.payload['provider']}:{start.payload['model']}", end.timestamp.timestamp()
+        self._ended("model", model, start.timestamp.timestamp(), at, end.type == "llm.call.failed")
+        reply, price = end.payload.get("result", {}), start.payload.get("price")
+        read, written = reply.get("input_tokens", 0), reply.get("output_tokens", 0)
+        for tally in self._tallies("model", model, at) + self._tallies("agent", end.agent_name, at):
+            tally.input_tokens += read
+            tally.output_tokens += written
+            if price:
+                tally.charge(price["currency"], (read * price["input"] + written * price["output"]) / 1e6)
 
     def _ended(self, by: str, name: str, start: float, end: float, failed: bool) -> None:
         size = round(math.log(max(end - start, 1e-6), _GROWTH))

@@ -38,7 +38,10 @@ class LLMAdvanced(Sparse):
     mock_responses: Annotated[
         JsonObject | None, form("Replies by keyword", "A JSON object from a word in the prompt to a reply.", when=_MOCK)
     ] = None
-    metrics_profile: Annotated[Any, form("Metrics profile")] = None
+    metrics_profile: Annotated[
+        Any,
+        form("Metrics profile", "Its context_window, input_cost_per_million, output_cost_per_million and currency."),
+    ] = None
 
 
 class LLMConfig(Section):
@@ -83,10 +86,18 @@ class LLMConfig(Section):
         return self.base_url or ("http://localhost:1234/v1" if self.provider == "openai-compatible" else None)
 
     @property
-    def context_window(self) -> int | None:
-        profile = self.advanced.metrics_profile
-        window = as_number(profile.get("context_window")) if isinstance(profile, dict) else None
-        return window if type(window) is int and window > 0 else None
+    def profile(self) -> JsonObject:
+        """What `metrics_profile` sets, as a model's options. Its other keys only describe the model."""
+        given = self.advanced.metrics_profile if isinstance(self.advanced.metrics_profile, dict) else {}
+        found: JsonObject = {}
+        if type(window := as_number(given.get("context_window"))) is int and window > 0:
+            found["context_window"] = window
+        for name in "input_cost_per_million", "output_cost_per_million":
+            if type(price := as_number(given.get(name))) in (int, float) and 0 <= price < 1e15:
+                found[name] = price
+        if isinstance(given.get("currency"), str):
+            found["currency"] = given["currency"]
+        return found
 
     @classmethod
     def prepare(cls, data: JsonObject) -> JsonObject:

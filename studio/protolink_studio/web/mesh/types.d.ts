@@ -90,6 +90,7 @@ export interface Figures {
   failures: number;
   input_tokens: number;
   output_tokens: number;
+  cost: Record<string, number>;
   p50: number | null;
   p95: number | null;
 }

@@ -17,6 +17,11 @@ const REST = "var(--muted)";
 const latency = (seconds) => (seconds === null ? "–" : duration(seconds * 1000));
 /** @param {Figures} figures */
 const tokens = ({ input_tokens, output_tokens }) => input_tokens + output_tokens;
+/** Empty unless a model has prices. @param {Figures} figures */
+const cost = (figures) =>
+  Object.entries(figures.cost)
+    .map(([currency, amount]) => `${amount < 1 ? Number(amount.toPrecision(2)) : amount.toFixed(2)} ${currency}`)
+    .join(" + ");
 
 /** The address holds the choice: telemetry/WINDOW/GROUP/NAME. @type {import("../shell/router.js").Mount} */
 export function mount(root, { path: [window = "1h", by = "agent", only = ""], signal }) {
@@ -87,6 +92,7 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
       stat("Failures", count(total.failures), share),
       stat("Median latency", latency(total.p50), `95th percentile ${latency(total.p95)}`),
       stat("Tokens", count(tokens(total)), `${count(total.input_tokens)} in · ${count(total.output_tokens)} out`),
+      cost(total) && stat("Cost", cost(total), "Of the models that have prices"),
     );
     // By name, so that a series keeps its colour when another overtakes it.
     const names = report.series.flatMap(({ name }) => name ?? []).sort();
