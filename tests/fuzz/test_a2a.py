@@ -109,6 +109,7 @@ class Fuzzer:
                 self.outcomes["refused"] += 1
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning:google.protobuf.json_format")  # about the junk that it is given
 @pytest.mark.parametrize("binding", ["jsonrpc", "legacy", "rest", "websocket", "grpc"])
 async def test_a_damaged_request_is_answered_or_clearly_refused(binding, settings, serve):
     agent = Agent("helper", llm=MockLLM(["Hello."]))
