@@ -57,7 +57,7 @@ class Agent:
     """A task that calls one of its tools runs that tool. Any other goes to the handler or, with none, to the model.
 
     `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
-    that it may call, and `never_calls` any that it may not.
+    that it may call, and `never_calls` any that it may not. `called_by` names the only agents that may call it.
     `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
@@ -75,6 +75,7 @@ class Agent:
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
         delegates: Iterable["str | Agent"] | None = None,
         never_calls: Iterable["str | Agent"] = (),
+        called_by: Iterable["str | Agent"] | None = None,
         output: Any = None,
         knowledge: "Knowledge | Sequence[Knowledge] | None" = None,
         retrieval: Retrieval = "auto",
@@ -109,7 +110,8 @@ class Agent:
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
         self.delegates = None if delegates is None else _names(delegates)
-        self.never_calls = _names([never_calls] if isinstance(never_calls, str | Agent) else never_calls)
+        self.never_calls = _names(never_calls)
+        self.called_by = None if called_by is None else _names(called_by)
         self.output = output
         self.knowledge = [*knowledge] if isinstance(knowledge, Sequence) else [knowledge] if knowledge else []
         self.retrieval = retrieval
@@ -248,6 +250,8 @@ class Agent:
 
     async def _perform(self, task: Task, execution: Execution) -> dict[str, Any]:
         """Do a task, and give the payload of its completion."""
+        if self.called_by is not None and not {*execution.context.agent_chain[-2:-1]} <= {*self.called_by}:
+            raise RejectedError(f"Agent {self.name!r} takes no tasks from {execution.context.agent_chain[-2]!r}.")
         parts, tools = task.messages[-1].parts if task.messages else [], execution.host.tools
         calls = [_tool_call(part) for part in parts if part.type == "tool_call"]
         if calls and (self._handler is None or all(name in tools for name, _, _ in calls)):
@@ -271,7 +275,8 @@ class Agent:
         return await infer(execution, self.llm, task, output, instruction)
 
 
-def _names(agents: Iterable[str | Agent]) -> tuple[str, ...]:
+def _names(agents: Iterable[str | Agent] | Agent) -> tuple[str, ...]:
+    agents = [agents] if isinstance(agents, str | Agent) else agents
     return tuple(getattr(each, "name", str(each)) for each in agents)
 
 

@@ -34,6 +34,11 @@ class Settings:
     max_crashes: int = _setting(5, "crashes in a row, with no progress, that fail a task", int, worker=True)
     retention: float = _setting(7 * 86400.0, "seconds that ended tasks are kept; 0 for ever", float, worker=True)
 
+    @property
+    def shown_url(self) -> str:
+        """`url` without the credentials that it may hold, even a password with a slash or a comma in it."""
+        return re.sub(r"(^|,)(\s*\w+://)?((?!://).)*@", r"\1\2", self.url)
+
     @staticmethod
     def variable(name: str) -> str:
         """The environment variable for a setting."""

@@ -58,7 +58,7 @@ def connect(args: Namespace) -> AgentClient:
 
 def describe_bus(settings: Settings) -> str:
     """Where the bus is, without the credentials that a URL may hold."""
-    where = re.sub(r"(^|,)(\s*\w+://)?((?!://).)*@", r"\1\2", settings.url)
+    where = settings.shown_url
     return f"{where} in namespace {settings.namespace}" if settings.namespace else where
 
 

@@ -22,7 +22,18 @@ from protolink_bus.runtime.run import Run
 
 MAX_NESTING = 100
 _LIMITS = frozenset(
-    {"policy", "budget", "approval_handler", "approval_timeout", "delegates", "never_calls", "lifespan", "llm", "tools"}
+    {
+        "policy",
+        "budget",
+        "approval_handler",
+        "approval_timeout",
+        "delegates",
+        "never_calls",
+        "called_by",
+        "lifespan",
+        "llm",
+        "tools",
+    }
 )
 """Options that bind an agent's own tasks. A nested flow that has one is therefore called, not run in line."""
 

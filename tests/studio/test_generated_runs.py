@@ -127,13 +127,18 @@ async def test_a_mesh_wide_bridge_has_no_way_to_an_agent_that_wants_a_token(star
     monkeypatch.setenv("DOOR_KEY", SECRET)
     flows = [node("inner", "flow"), edge("inner", "desk"), node("outer", "flow"), edge("outer", "inner")]
     peer = [*speaker("peer", "Hi"), node("r", "registry"), edge("r", "peer"), edge("r", "desk")]
-    await start(document(*guarded()["nodes"], *guarded()["edges"], *flows, *peer, *speaker("open", "Hi")))
+    module = await start(document(*guarded()["nodes"], *guarded()["edges"], *flows, *peer, *speaker("open", "Hi")))
     async with Bridge(port=0) as bridge, aiohttp.ClientSession(bridge.address) as http:
         assert [each["name"] for each in (await (await http.get("/agents")).json())["agents"]] == ["open"]
         body = {"message": {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
         for name in "open", "desk", "inner", "outer", "peer":
             reply = await http.post(f"/agents/{name}/message:send", json=body, headers={"A2A-Version": "1.0"})
             assert reply.status == (200 if name == "open" else 404)
+    calls = [{"type": "agent_call", "agent": name, "prompt": "Hi"} for name in ("desk", "outer", "peer")]
+    async with Worker(Agent("stranger", llm=MockLLM([*calls, "Done"]))):
+        tree = await module.client.get_tree((await module.client.send_task("stranger", "Go")).id)
+    assert [each.state for each in tree[1:]] == ["rejected"] * 3
+    assert (await module.run_flow("outer", "Hello")).result == "Welcome"
 
 
 async def test_a_models_prices_reach_the_charts(start):

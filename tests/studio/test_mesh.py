@@ -9,6 +9,7 @@ import pytest
 
 from protolink_bus import Agent, AgentClient, RunEvent, Worker
 from protolink_studio.mesh.metrics import WINDOWS, Metrics
+from tests.nats_server import free_port
 
 NOW = 1_800_000_007.0
 
@@ -118,6 +119,14 @@ async def test_a_bus_that_returns_with_an_empty_store(serve, server, until):
         after = await telemetry_after_a_task()
     assert (before["total"]["count"], after["total"]["count"]) == (1, 1)
     assert after["oldest"] > before["oldest"]
+
+
+async def test_no_part_of_a_password_in_the_buss_url_is_shown(serve):
+    base = await serve(bus={"url": f"nats://user:hu/sh@127.0.0.1:{(port := free_port())}"})
+    async with aiohttp.ClientSession() as http:
+        status = await (await http.get(f"{base}api/mesh/status")).json()
+    assert status["url"] == f"nats://127.0.0.1:{port}"
+    assert "hu/" not in status["problem"] and "'hu'" not in status["problem"]
 
 
 @pytest.mark.parametrize("window", WINDOWS)

@@ -4,17 +4,16 @@ import hashlib
 from collections.abc import Callable, Collection
 from email.utils import formatdate
 from functools import lru_cache
-from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.a2a.protojson import encode
-from protolink_bridges.addresses import as_address
 from protolink_bridges.inbound.bindings import http, websocket
 from protolink_bridges.inbound.push import Push
 from protolink_bridges.inbound.service import Service
+from protolink_bus.addresses import as_address, host_name
 from protolink_bus.health import Sample, metrics_response, probe_routes
 
 _PROBES = ("/healthz", "/readyz")
@@ -31,11 +30,7 @@ def build(
     @lru_cache(64)
     def known(host: str) -> bool:
         """A web page can point a name of its own at this server, but not an address."""
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
-            return False
-        return name in hosts or as_address(name) is not None
+        return bool(name := host_name(host)) and (name in hosts or as_address(name) is not None)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:

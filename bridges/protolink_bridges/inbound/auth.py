@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from protolink_bridges.a2a.errors import A2AError, Reason
-from protolink_bridges.addresses import is_loopback
+from protolink_bus.addresses import is_loopback
 from protolink_bus.errors import UsageError
 
 ANONYMOUS = "anonymous"

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from protolink_bridges.addresses import as_address, is_loopback, with_port
 from protolink_bridges.inbound import app
 from protolink_bridges.inbound.auth import JWT, Authenticator
 from protolink_bridges.inbound.cards import Directory
@@ -20,6 +19,7 @@ from protolink_bridges.inbound.operations import Operations
 from protolink_bridges.inbound.push import Push
 from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentClient
+from protolink_bus.addresses import as_address, is_loopback, with_port
 from protolink_bus.errors import MissingExtraError, UsageError
 
 RATE_OFF_LOOPBACK = 100.0

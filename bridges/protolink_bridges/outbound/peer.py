@@ -12,7 +12,7 @@ from yarl import URL
 from protolink_bridges.a2a import legacy, protojson
 from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.errors import A2AError
-from protolink_bridges.addresses import is_loopback
+from protolink_bus.addresses import is_loopback
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.outbound import check_host
 

@@ -30,7 +30,7 @@ class Link:
     def __init__(self, settings: Settings, reconnected: Callable[[], None]) -> None:
         self.client = Client()
         self.background = Background()
-        self.shown_url = re.sub(r"(^|(?<=[/,]))[^/,]*@", "", settings.url)
+        self.shown_url = settings.shown_url
         self._settings = settings
         self._reconnected = reconnected
         self._outbox: list[bytes] = []

@@ -57,7 +57,7 @@ def _agent(scope: Scope, agent: WiredAgent) -> Call:
         policy=next(iter(modules("policy")), None),
         max_concurrency=config.capabilities.max_concurrency,
         advertised=None if config.advertise else False,
-        expose_a2a=False if agent.name in wiring.guarded else None,
+        **scope.guard(agent.name),
         **config.model_dump(include=_CARD, exclude_defaults=True),
         capabilities=config.capabilities.model_dump(exclude_none=True) or None,
         metadata={key: value for key, value in _extras(agent) if value} or None,

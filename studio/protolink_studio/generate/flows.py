@@ -15,7 +15,7 @@ def write_flows(scope: Scope) -> Iterator[str]:
 
 def _flow(scope: Scope, flow: WiredFlow) -> Call:
     config, members = flow.node.config, [scope.variable(each) for each in flow.members]
-    card = {"name": flow.name, "expose_a2a": False if flow.name in scope.wiring.guarded else None}
+    card = {"name": flow.name, **scope.guard(flow.name)}
     if not members:
         return scope.call("Pipeline", [scope.use("unchanged")], **card)
     if config.flow_type == "router":

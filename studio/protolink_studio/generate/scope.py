@@ -57,6 +57,13 @@ class Scope:
     def public(self, node: Node) -> str:
         return self.wiring.public[self.wiring.names[node.id]]
 
+    def guard(self, name: str) -> dict[str, Any]:
+        """The options that leave no way round a token: not by another bridge, nor by an agent that one offers."""
+        if name not in self.wiring.guarded:
+            return {}
+        others = sorted(self.wiring.public[each] for each in self.wiring.guarded - {name})
+        return {"expose_a2a": False, "called_by": others}
+
     def imports(self) -> str:
         found = defaultdict(list)
         for name in sorted(self.used & _MODULES.keys(), key=lambda n: (not n.isupper(), n[0].islower(), n.lower())):

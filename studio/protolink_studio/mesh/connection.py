@@ -1,7 +1,6 @@
 """The dashboard's client, which outlives the bus: it says at once when that is away, and takes it back."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,7 +15,7 @@ RETRY_SECONDS = 0.5
 
 def describe(settings: Settings) -> dict[str, Any]:
     """Which bus this is, without the password or token that its URL may hold."""
-    return {"url": re.sub(r"(^|(?<=[/,]))[^/,]*@", "", settings.url), "namespace": settings.namespace}
+    return {"url": settings.shown_url, "namespace": settings.namespace}
 
 
 class Connection:

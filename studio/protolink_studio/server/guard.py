@@ -1,7 +1,6 @@
 """Who may ask for what. Every route of the app passes through here."""
 
 import hmac
-import ipaddress
 import secrets
 import socket
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from collections.abc import Iterable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from protolink_bus.addresses import as_address, host_name, is_loopback
 from protolink_bus.errors import ProtolinkError, UsageError
 
 from ..page import SERVED_POLICY
@@ -45,7 +45,7 @@ class Guard:
         self._names = {name.lower() for name in allowed_hosts}
         # Another name for a loopback server means a proxy, which brings in people from elsewhere.
         self._proxied = bool(self._names)
-        self._open = not _is_loopback(host) or self._proxied
+        self._open = not is_loopback(host) or self._proxied
         self.token = token or (secrets.token_urlsafe(24) if self._open else None)
         if self._open:
             self._names |= {host.lower(), socket.gethostname().lower()}
@@ -72,13 +72,13 @@ class Guard:
         if self._proxied:  # many a proxy rewrites Host and adds no header, so its requests look local
             raise ForbiddenError("This is off behind a proxy (--allow-host), where any request may come from afar.")
         forwarded = any(header in request.headers for header in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
-        if forwarded or not _is_loopback(request.remote or "") or not _is_loopback(_host_name(request)):
+        if forwarded or not is_loopback(request.remote or "") or not is_loopback(_host_name(request)):
             raise ForbiddenError("This is allowed only from the server's own machine, at a loopback address.")
 
     def _check_host(self, request: web.Request) -> None:
         """A page whose own name was pointed at this machine arrives with that name."""
         name = _host_name(request)
-        if not (_is_loopback(name) or name in self._names or (self._open and _address(name))):
+        if not (is_loopback(name) or name in self._names or (self._open and as_address(name))):
             raise ForbiddenError(f"This server does not answer to the name {name!r}.")
 
     def _sign_in(self, request: web.Request) -> web.Response:
@@ -106,20 +106,7 @@ def _check_origin(request: web.Request) -> None:
 
 
 def _host_name(request: web.Request) -> str:
-    host = request.headers.get("Host", "").lower()
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(name)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def _is_loopback(name: str) -> bool:
-    return name == "localhost" or bool((address := _address(name)) and address.is_loopback)
+    return host_name(request.headers.get("Host", ""))
 
 
 def _same(given: str | None, expected: str) -> bool:

@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from protolink_bridges.a2a.errors import DOMAIN, A2AError, Reason
-from protolink_bridges.addresses import with_port
 from protolink_bridges.inbound.auth import KEY_HEADER
 from protolink_bridges.inbound.bindings.grpc_schema import PACKAGE, SIGNATURES, message_class
 from protolink_bridges.inbound.operations import STREAMING
 from protolink_bridges.inbound.service import Service
+from protolink_bus.addresses import with_port
 from protolink_bus.errors import UsageError
 
 
