@@ -16,7 +16,7 @@ from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.requests import Question
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import plain, restore
+from protolink_bus.data.values import canonical, plain, restore
 from protolink_bus.errors import UsageError, WaitTimeoutError
 from protolink_bus.memory.state import State
 from protolink_bus.runtime import calls, requests
@@ -90,7 +90,10 @@ class Run(Injected):
 
     async def tool(self, name: str, args: dict[str, Any] | None = None, /, **kwargs: Any) -> Any:
         """Call one of this agent's own tools, under its policy."""
-        result = await calls.call_tool(self._execution, name, plain({**(args or {}), **kwargs}, "The arguments"))
+        given = {**(args or {}), **kwargs}
+        # A set's own order differs from process to process, and would change the step's key.
+        given |= {key: sorted(each, key=canonical) for key, each in given.items() if isinstance(each, set | frozenset)}
+        result = await calls.call_tool(self._execution, name, plain(given, "The arguments"))
         tool = self._execution.host.tools.get(name)
         return restore(result, tool.signature.returns) if tool else result
 
