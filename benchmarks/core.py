@@ -7,6 +7,9 @@ figures are the medians of the rounds.
 """
 
 import argparse
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 from statistics import median
 
 import uvloop
@@ -14,6 +17,7 @@ import uvloop
 from benchmarks import harness
 from benchmarks.peers import TEXT
 from protolink_bus import AgentClient, Task
+from tests.operations.cluster import running
 
 JOBS = {
     "echo": (
@@ -26,16 +30,28 @@ JOBS = {
 }
 
 
-async def ours(job, seconds, synced=False):
+@contextmanager
+def one_server(synced=False):
+    with harness.server(synced) as server:
+        yield server.url, [server.process]
+
+
+@contextmanager
+def three_servers():
+    with tempfile.TemporaryDirectory() as folder, running(Path(folder)) as cluster:
+        yield cluster.url, [each.process for each in cluster.servers.values()]
+
+
+async def ours(job, seconds, bus):
     target, make_task, _ = JOBS[job]
-    with harness.server(synced) as server, harness.worker(server.url, f"benchmarks.agents:{target}") as worker:
-        async with AgentClient(server.url) as client:
+    with bus as (url, servers), harness.worker(url, f"benchmarks.agents:{target}") as worker:
+        async with AgentClient(url) as client:
 
             async def call():
                 task = await client.send_task(job, make_task())
                 assert task.state == "completed" and task.get_last_part_content() == TEXT
 
-            return {n: await harness.measure(call, n, seconds, server.process, worker) for n in (1, 64)}
+            return {n: await harness.measure(call, n, seconds, *servers, worker) for n in (1, 64)}
 
 
 def report(job, rounds):
@@ -53,16 +69,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="leave out the peers and the synced server")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers, the synced server and the cluster")
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     args = parser.parse_args()
     for job in args.jobs:
         rounds = []
         for _ in range(args.rounds):
-            rounds.append(figures := {"protolink-bus": uvloop.run(ours(job, args.seconds))})
+            rounds.append(figures := {"protolink-bus": uvloop.run(ours(job, args.seconds, one_server()))})
             if not args.alone:
                 figures |= {name: harness.peer(name, args.seconds) for name in JOBS[job][2]}
-                figures["protolink-bus, every write synced"] = uvloop.run(ours(job, args.seconds, synced=True))
+                figures["protolink-bus, every write synced"] = uvloop.run(
+                    ours(job, args.seconds, one_server(synced=True))
+                )
+                figures["protolink-bus, three replicas"] = uvloop.run(ours(job, args.seconds, three_servers()))
         report(job, rounds)
 
 

@@ -1,6 +1,6 @@
 """What happens as things pile up: waiting tasks, finished tasks, agents and workers.
 
-usage: python -m benchmarks.scale [waiting] [memory] [agents] [workers] [fixture]
+usage: python -m benchmarks.scale [waiting] [memory] [agents] [workers] [expiry]
 """
 
 import asyncio
@@ -12,10 +12,9 @@ from statistics import median
 import psutil
 import uvloop
 
-from benchmarks import agents, harness
+from benchmarks import harness
 from benchmarks.peers import TEXT
 from protolink_bus import AgentClient, Task
-from protolink_bus.testing import MeshTester
 
 
 @asynccontextmanager
@@ -90,18 +89,19 @@ async def workers():
         print(f"{count} workers on a 200 ms tool: {figure:,} tasks/s, of {count * 500:,} that their slots allow")
 
 
-async def fixture():
-    times = []
-    for _ in range(50):
-        began = time.perf_counter()
-        async with MeshTester() as tester:
-            await tester.serve(agents.loop)
-            assert await tester.client.ask("loop", "Go.") == TEXT
-        times.append(time.perf_counter() - began)
-    print(f"a test of a five-call loop on the in-memory fixture, set-up included: {median(times) * 1e3:.1f} ms")
+async def expiry():
+    async with mesh("tools") as (server, worker, client):
+        await repeat(20_000, lambda: client.ask("echo", echo()))
+        worker.terminate()
+        worker.wait()
+        with harness.worker(server.url, "benchmarks.agents:tools", PROTOLINK_RETENTION="0.1"):
+            began = time.perf_counter()
+            while await client.list_tasks(limit=1):
+                await asyncio.sleep(0.25)
+        print(f"one worker expires {20_000 / (time.perf_counter() - began):,.0f} finished tasks a second")
 
 
 if __name__ == "__main__":
-    parts = {"waiting": waiting, "memory": memory, "agents": many_agents, "workers": workers, "fixture": fixture}
+    parts = {"waiting": waiting, "memory": memory, "agents": many_agents, "workers": workers, "expiry": expiry}
     for name in sys.argv[1:] or parts:
         uvloop.run(parts[name]())
