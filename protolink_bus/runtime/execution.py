@@ -212,8 +212,9 @@ class Execution:
             self.host.background.start(endings.offer(self, step, payload))
         event = self.emit(type, payload, step.key)
         if step.pinned:
-            stored = self.writer.stored_sequence
-            self.unstored = [*(each for each in self.unstored if each[1].sequence > stored), (step, event)]
+            if self.unstored and self.unstored[-1][1].sequence <= self.writer.stored_sequence:
+                self.unstored.clear()
+            self.unstored.append((step, event))
         if self.gate.quarantined:
             self.gate.end_quarantine()
         return event

@@ -85,7 +85,7 @@ class Gate:
             self._host.lingering -= 1
 
     def on_quiet(self) -> None:
-        """Called when the last working step may have stopped."""
+        """Called when an effect, or the last working step, may have stopped."""
         execution = self._execution
         self.on_activity()
         if execution.closed:

@@ -123,7 +123,8 @@ class Steps:
                 scope.reset(token)
                 del self.in_flight[key]
                 self.working -= not step.waits
-                if not execution.stopped and not self.working and (self.waits or not execution.gate.open):
+                quiet = not execution.stopped and (step.pinned or not self.working)
+                if quiet and (self.waits or not execution.gate.open):
                     execution.gate.on_quiet()
         if record.type in SUCCESSES:
             return record.payload["result"]

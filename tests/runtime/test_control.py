@@ -241,3 +241,24 @@ async def test_a_stopping_worker_finishes_its_effect_and_hands_over(client, serv
     await serve(agent, lease=60)
     assert (await client.wait(task_id, timeout=20)).state == "completed"
     assert log == [0, 1]
+
+
+async def test_a_failing_task_sees_its_effect_through_and_drops_repeatable_work(client, serve):
+    agent, failed, log = Agent("three"), asyncio.Event(), []
+
+    async def effect():
+        await failed.wait()
+        await asyncio.sleep(0.01)
+        log.append("effect")
+
+    async def fail():
+        failed.set()
+        raise ValueError("no")
+
+    @agent.handler
+    async def handle(task, run):
+        forever = run.step("forever", asyncio.Event().wait, idempotent=True)
+        await asyncio.gather(run.step("effect", effect), forever, run.step("fail", fail))
+
+    await serve(agent)
+    assert ((await client.send_task("three", "go", timeout=10)).error, log) == ("ValueError: no", ["effect"])
