@@ -71,10 +71,7 @@ def test_modules_pass_ruff_and_strict_mypy(tmp_path):
         ["ruff", "format", "--isolated", "--no-cache", "--diff", *map(str, tmp_path.glob("ordinary_*"))],
         ["mypy", "--strict", "--follow-imports=silent", f"--cache-dir={ROOT / '.mypy_cache' / 'generated'}", "."],
     ):
-        environment = os.environ | {"MYPYPATH": os.pathsep.join(map(str, [ROOT, ROOT / "bridges"]))}
-        done = subprocess.run(
-            [sys.executable, "-m", *command], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
 
