@@ -12,6 +12,8 @@ from protolink_bus.flows import Parallel, Pipeline
 
 
 def spent(event):
+    if event.payload.get("reused"):  # a retry took it from the earlier task
+        return {}
     if event.type == "llm.call.completed":
         reply = event.payload["result"]
         return {"llm_calls": 1, **{name: reply.get(name, 0) for name in ("input_tokens", "output_tokens")}}

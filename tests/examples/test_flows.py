@@ -69,6 +69,21 @@ async def test_usage_is_counted_once_across_runs(serve, client, settings, tmp_pa
         assert line.startswith(f"poet llm_calls={calls} input_tokens={tokens} ")
 
 
+async def test_usage_leaves_out_what_a_retry_reuses(serve, client):
+    poet = Agent("poet", llm=MockLLM(["Rain."]))
+
+    @poet.handler
+    async def spoil(task, run):
+        await run.infer("go")
+        await run.step("spoil", lambda: 1 / 0, idempotent=True)
+
+    await serve(poet)
+    await client.wait(await client.retry((await client.send_task("poet", "go")).id))
+    update = runpy.run_path(str(EXAMPLES / "usage_totals" / "usage.py"))["update"]
+    book = await update(client, {"cursor": None, "totals": {}})
+    assert book["totals"]["poet"]["llm_calls"] == len(poet.llm.calls) == 1
+
+
 @pytest.mark.parametrize("example", WITH_MODELS)
 def test_a_real_model_can_take_every_scripted_ones_place(example, monkeypatch):
     monkeypatch.setenv("LLM_PROVIDER", "ollama:gemma3")
