@@ -116,6 +116,18 @@ def test_warnings(items, words):
     assert any(words in warning.message for warning in find_warnings(wire(*items)))
 
 
+def test_an_open_address_in_front_of_a_token_is_warned_of():
+    front = [
+        node("front", "agent", transport="http", url="http://127.0.0.1:9000"),
+        node("m", "llm"),
+        edge("m", "front"),
+    ]
+    door = [node("safe", "agent"), node("door", "module", module_type="auth", secret_env="KEY"), edge("door", "safe")]
+    for registry in [], [node("r", "registry"), edge("r", "front"), edge("r", "safe")]:
+        warnings = find_warnings(wire(*front, *door, *registry))
+        assert any("asks its callers for no token" in each.message for each in warnings) == bool(registry)
+
+
 def test_the_footprint_lists_files_hosts_and_variables(tmp_path):
     sources = ["https://docs.example/a", str(tmp_path), "Just some text. " * 500]
     raw = document(

@@ -37,13 +37,6 @@ class WiredAgent:
 
 
 @dataclass(frozen=True)
-class WiredRegistry:
-    name: str
-    node: RegistryNode
-    storage: ModuleNode | None
-
-
-@dataclass(frozen=True)
 class Transition:
     """The way out of a graph member: the first case that holds, else `otherwise`, else the end."""
 
@@ -63,7 +56,6 @@ class WiredFlow:
     name: str
     node: FlowNode
     members: tuple[str, ...]
-    registry: RegistryNode | None
     routes: Mapping[str, str]
     entry: str | None
     transitions: Mapping[str, Transition]
@@ -96,11 +88,6 @@ class Wiring:
             self._links[edge.target].append((edge, self.nodes[self.names[edge.source]]))
         nodes = self.nodes.items()
         self.agents = {name: self._agent(name, node) for name, node in nodes if node.kind == "agent"}
-        self.registries = {
-            name: WiredRegistry(name, node, _first(self.neighbours(node, ModuleNode)))
-            for name, node in nodes
-            if node.kind == "registry"
-        }
         flows = {name: self._flow(name, node) for name, node in nodes if node.kind == "flow"}
         order = TopologicalSorter({name: flow.members for name, flow in flows.items()}).static_order()
         self.flows = {name: flows[name] for name in order if name in flows}
@@ -177,7 +164,7 @@ class Wiring:
             wanted = node.config.entry_node or ""
             entry = next((match for match in (self.names.get(wanted), wanted) if match in members), members[0])
             transitions = self._transitions(list(dict.fromkeys(members)), str(entry))
-        return WiredFlow(name, node, members, self._registry(node), routes, entry, transitions)
+        return WiredFlow(name, node, members, routes, entry, transitions)
 
     def _transitions(self, members: list[str], entry: str) -> dict[str, Transition]:
         edges = self.edges_among(members)
