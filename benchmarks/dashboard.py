@@ -58,7 +58,7 @@ async def measure(browser, url):
         return {
             "Runs opens (median)": statistics.median(openings),
             "Runs opens (slowest)": max(openings),
-            "a search that finds nothing": await seconds_until(page, search, ".empty h2"),
+            "the first answer of a search that finds nothing": await seconds_until(page, search, ".empty h2"),
             "Telemetry opens first": await seconds_until(page, page.goto(f"{url}telemetry"), ".figures td"),
             "Telemetry opens again": await seconds_until(page, page.reload(), ".figures td"),
         }
