@@ -179,7 +179,8 @@ class Worker:
             return
         if execution and taken and notice.step is not None:
             execution.steps.signal(notice.step, notice.outcome)
-            if reply and execution.in_doubt:  # the child stores no wake-up if we take it, so we must be the owner
+            # The child stores no wake-up if we take it. Only an append from now on proves that we are still the owner.
+            if reply:
                 execution.writer.stored().add_done_callback(
                     lambda stored: self.mesh.bus.publish(reply, b"0" if stored.cancelled() else TAKEN)
                 )

@@ -109,8 +109,9 @@ def parent():
     return agent
 
 
-async def test_a_thawed_worker_does_not_swallow_a_childs_wake_up(client, workers, until):
-    zombie = await workers.start(parent)
+@pytest.mark.parametrize("lease", [1, 600], ids=["long after its last append", "soon after it"])
+async def test_a_thawed_worker_does_not_swallow_a_childs_wake_up(client, workers, until, lease):
+    zombie = await workers.start(parent, lease=lease)  # the successor's short lease then replaces the queue's
     await workers.start(two_steps)
     task_id = await client.submit("parent", "go")
     await until(lambda: {"first", "busy"} <= set(workers.names()))
