@@ -179,3 +179,102 @@ async def test_a_credential_is_neither_recorded_nor_sent_elsewhere(stranger, ser
     assert "HTTP 401" in (await client.send_task("shop", "Buy.")).error
     assert heard == [f"Bearer {KEY}"]
     assert KEY not in str([each async for each in client.stored_events(follow=False)])
+
+
+def old_task(state, **fields):
+    return {"kind": "task", "id": "t", "status": {"state": state}, **fields}
+
+
+def old_message(role, text):
+    return {"kind": "message", "messageId": text, "role": role, "parts": [{"kind": "text", "text": text}]}
+
+
+def old_status(state, **fields):
+    return {"kind": "status-update", "taskId": "t", "contextId": "c", "status": {"state": state, **fields}}
+
+
+@pytest.fixture
+def scripted(site, serve):
+    """Serves `shop`, which answers with each of `script` in turn: a result, a stream's list, or an HTTP status.
+
+    In a stream, a number is a silence of that many seconds and a cut, and bytes go as they are.
+    """
+
+    async def scripted(*script, streaming=False):
+        rest = list(script)
+
+        async def answer(request):
+            if request.method == "GET":
+                return web.json_response({"url": "/", "capabilities": {"streaming": streaming}})
+            if isinstance(turn := rest.pop(0) if rest else 404, int):
+                return web.Response(status=turn)
+            if isinstance(turn, dict):
+                return web.json_response({"result": turn})
+            await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
+            for each in turn:
+                if isinstance(each, float):
+                    await asyncio.sleep(each)
+                    request.transport.abort()
+                else:
+                    data = json.dumps({"result": each}).encode() if isinstance(each, dict) else each
+                    await response.write(b"data: " + data + b"\n\n")
+            return response
+
+        await serve(RemoteAgent("shop", await site(answer)))
+
+    return scripted
+
+
+BOUGHT = old_task("completed", artifacts=[{"artifactId": "a", "parts": [{"kind": "text", "text": "Bought."}]}])
+
+
+async def test_an_agent_that_answers_at_once_need_not_keep_its_tasks(scripted, client):
+    await scripted(BOUGHT)
+    assert await client.ask("shop", "Buy.") == "Bought."
+
+
+async def test_an_empty_event_in_a_stream_is_passed_over(scripted, client):
+    await scripted([b"", BOUGHT], streaming=True)
+    assert await client.ask("shop", "Buy.") == "Bought."
+
+
+async def test_patience_counts_from_the_cut_however_long_the_task_was_quiet(scripted, client, monkeypatch):
+    monkeypatch.setattr("protolink_bridges.outbound.relay.PATIENCE", 0.3)
+    await scripted([old_task("working"), 0.5], BOUGHT, streaming=True)
+    assert await client.ask("shop", "Buy.") == "Bought."
+
+
+async def test_patience_ends(scripted, client, monkeypatch):
+    monkeypatch.setattr("protolink_bridges.outbound.relay.PATIENCE", 0.1)
+    await scripted(old_task("working"), *[503] * 20)
+    assert "HTTP 503" in (await client.send_task("shop", "Buy.")).error
+
+
+async def test_an_answered_question_is_not_the_result(scripted, client):
+    history = [old_message("user", "Buy."), old_message("agent", "Which?"), old_message("user", "Red.")]
+    asks, done = old_task("input-required"), old_task("completed", history=history)
+    await scripted([asks], [done], streaming=True)
+    task = await client.send_task("shop", "Buy.")
+    await client.reply(task.id, "Red.")
+    task = await client.wait(task.id)
+    assert (task.state, task.result) == ("completed", None)
+
+
+async def test_without_artifacts_the_last_thing_streamed_is_the_result(scripted, client):
+    said = old_status("working", message=old_message("agent", "Bought."))
+    await scripted([old_task("submitted"), said, old_status("completed")], streaming=True)
+    assert await client.ask("shop", "Buy.") == "Bought."
+
+
+async def test_the_same_question_may_come_again(scripted, client):
+    asks, works = old_task("input-required"), old_task("working")
+    await scripted(asks, works, asks)
+    task = await client.send_task("shop", "Buy.")
+    await client.reply(task.id, "Red.")
+    (again,) = (await client.wait(task.id)).requests
+    assert again.id != task.requests[0].id
+
+
+async def test_a_card_with_a_broken_endpoint_is_a_clear_error(stranger, serve):
+    with pytest.raises(RemoteError, match="no URL"):
+        await serve(RemoteAgent("shop", await stranger(None, endpoint="http://127.0.0.1:PORT/")))

@@ -100,7 +100,10 @@ class Peer:
         usable = [each for dialect in _DIALECTS for each in offered if each.dialect == dialect]
         if not usable:
             raise RemoteError(f"{self._who} offers none of {', '.join(map(' '.join, _DIALECTS))}.")
-        self._interface, endpoint = usable[0], self._url.join(URL(usable[0].url))
+        try:
+            self._interface, endpoint = usable[0], self._url.join(URL(usable[0].url))
+        except ValueError:
+            raise RemoteError(f"{self._who} names the endpoint {usable[0].url[:200]!r}, which is no URL.") from None
         self._endpoint = str(endpoint)
         # The card is a stranger's text, so it may not send us, or our credentials, wherever it likes.
         if (self._token or self._api_key) and _origin(endpoint) != _origin(self._url):
@@ -200,7 +203,8 @@ class Peer:
                 if line.startswith(b"data:"):
                     data += line[5:] + b"\n"
                 elif data and not line.strip():
-                    yield bytes(data)
+                    if data.strip():
+                        yield bytes(data)
                     data.clear()
                 line.clear()
             line += rest

@@ -37,6 +37,7 @@ class Relay:
         self._open: Updates | None = None
         """The rest of the stream that answered the send."""
         self._first: a2a.Update | None = None
+        """What answered the send, until it is read."""
         self._answered: a2a.Status | None = None
         """The question that we have answered, which a snapshot may still show."""
 
@@ -95,36 +96,42 @@ class Relay:
             first = await self._peer.call("SendMessage", message=message, configuration={"returnImmediately": True})
         if not (first.message or task_id_of(first)):
             raise NoAnswerError("The remote agent answered with neither a task nor a message.")
-        self._first = first if self._open else None
+        self._first = first
         return first
 
     async def _follow(self, id: str) -> a2a.Task:
         """The remote task, once it has ended or asks something."""
-        mirror, pause, heard = _Mirror(id, self._run), 0.05, time.monotonic()
+        mirror, pause = _Mirror(id, self._run), 0.05
+        give_up: float | None = None
         while True:
             try:
                 async with aclosing(self._updates(id)) as updates:
                     async for update in updates:
-                        heard = time.monotonic()
+                        give_up = None
                         mirror.apply(update)
                         status = mirror.task.status
                         asks = status.state.interrupted and (update.status_update or status != self._answered)
                         if status.state.ended or asks:
                             return await self._complete(mirror)
+                        if status.state is a2a.State.WORKING:  # so the same question is a new one
+                            self._answered = None
             except NoAnswerError:
-                if time.monotonic() - heard > PATIENCE:
+                give_up = give_up or time.monotonic() + PATIENCE
+                if time.monotonic() > give_up:
                     raise
             await asyncio.sleep(pause)  # a stream that ends any earlier was cut
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
     async def _updates(self, id: str) -> Updates:
-        stream, self._open = self._open, None
-        if stream and self._first:
+        first, stream, self._first, self._open = self._first, self._open, None, None
+        if first and stream:
             async with aclosing(stream):
-                yield self._first
+                yield first
                 async for update in stream:
                     yield update
             return
+        if first:
+            yield first
         yield await self._peer.call("GetTask", id=id)
         if self._peer.streams:
             with suppress(RemoteError):  # such as that it has just ended; the next round tells
@@ -136,7 +143,8 @@ class Relay:
         """A stream that began without a snapshot may lack the artifacts of earlier turns."""
         task = mirror.task if mirror.whole else (await self._peer.call("GetTask", id=mirror.task.id)).task
         assert task
-        task.history = [each for each in task.history if each.role == "ROLE_AGENT"][-1:]
+        # What it said last may stand for its result, but not a question that we have answered since.
+        task.history = [each for each in task.history[-1:] if each.role == "ROLE_AGENT"]
         for artifact in task.artifacts:
             artifact.parts = _joined(artifact.parts)
         return task
@@ -157,6 +165,8 @@ class _Mirror:
             for artifact in update.task.artifacts:
                 self._pass_on(artifact, append=False)
         elif change := update.status_update:
+            if (before := self.task.status).message and not before.state.interrupted:
+                self.task.history = [before.message]
             self.task.status, self.task.context_id = change.status, change.context_id
         elif chunk := update.artifact_update:
             artifacts, id = self.task.artifacts, chunk.artifact.artifact_id
