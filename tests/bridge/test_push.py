@@ -107,3 +107,39 @@ async def test_a_webhook_of_the_old_version_gets_bare_tasks(expose, http, hook, 
     await old("message/send", message=sent, configuration={"pushNotificationConfig": {"url": hook.url}})
     await until(lambda: hook.tries and hook.tries[-1][1]["status"]["state"] == "completed")
     assert {body["kind"] for _, body in hook.tries} == {"task"}
+
+
+async def test_a_caller_has_only_so_many_webhooks_pending(expose, http, hook):
+    keys = {"ann": "a" * 16, "bob": "b" * 16}
+    options = {"allowed_webhooks": LOCAL, "api_keys": keys, "max_streams": 2}
+    push = {"taskPushNotificationConfig": {"url": hook.url}}
+    url = (await expose(crew.helper(), **options)).url
+    ann, bob = (Caller(http, url, **{"X-API-Key": key}) for key in keys.values())
+    sent = await asyncio.gather(*(ann.send("ask", configuration=push) for _ in range(4)), return_exceptions=True)
+    assert ["2 pending webhooks" in str(each) for each in sent if isinstance(each, Refused)] == [True, True]
+    assert (await ann("ListTasks"))["totalSize"] == 2
+    await bob.send("ask", configuration=push)
+
+    id = next(each["id"] for each in sent if isinstance(each, dict))
+    await ann("CreateTaskPushNotificationConfig", taskId=id, url=hook.url)  # a replacement takes no more room
+    await ann("DeleteTaskPushNotificationConfig", taskId=id, id=id)
+    await ann.send("ask", configuration=push)
+
+
+async def test_one_callers_silent_webhooks_do_not_hold_up_anothers(expose, http, site, hook, until):
+    keys, held = {"ann": "a" * 16, "bob": "b" * 16}, []
+
+    async def silent(request):
+        held.append(request)
+        await asyncio.Future()
+
+    url, nowhere = (await expose(crew.helper(), allowed_webhooks=LOCAL, api_keys=keys)).url, await site(silent)
+    ann, bob = (Caller(http, url, **{"X-API-Key": key}) for key in keys.values())
+    for _ in range(11):
+        id = (await ann.send("Hello"))["id"]
+        for number in range(10):
+            await ann("CreateTaskPushNotificationConfig", taskId=id, url=nowhere, id=str(number))
+    await until(lambda: held)
+    await bob.send("Hello", configuration={"taskPushNotificationConfig": {"url": hook.url}})
+    await until(lambda: "completed" in hook.screen.states)
+    assert len(held) < 100  # which is all the connections that a bridge has

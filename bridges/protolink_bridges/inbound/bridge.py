@@ -101,7 +101,7 @@ class Bridge:
                 await asyncio.to_thread(importlib.import_module, "jwt")
             client = await stack.enter_async_context(self._client)
             directory = Directory(client, self.address, self._only, self._private, self._root, self._auth, self._legacy)
-            push = Push(client, self._webhooks)
+            push = Push(client, self._webhooks, self._limits.max_streams)
             await stack.enter_async_context(push.running())
             operations = Operations(client, directory, push)
             service = Service(operations, directory, self._auth, self._limits, self._legacy, self._max_body)

@@ -14,7 +14,7 @@ _BURST_SECONDS = 2
 
 class Limits:
     def __init__(self, rate: float, max_streams: int) -> None:
-        self._rate, self._max_streams = rate, max_streams
+        self._rate, self.max_streams = rate, max_streams
         self._burst = max(1, rate * _BURST_SECONDS)
         self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()
         self.streams: Counter[str] = Counter()
@@ -34,8 +34,8 @@ class Limits:
 
     @contextmanager
     def stream(self, who: str) -> Iterator[None]:
-        if self.streams[who] >= self._max_streams:
-            raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._max_streams} open streams for each caller.")
+        if self.streams[who] >= self.max_streams:
+            raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self.max_streams} open streams for each caller.")
         self.streams[who] += 1
         self._streaming.add(task := asyncio.current_task())
         try:

@@ -73,7 +73,7 @@ class Operations:
         async def begin() -> Task:
             webhook: AbstractAsyncContextManager[object] = nullcontext()
             if config := (request.configuration or _DEFAULTS).task_push_notification_config:
-                webhook = self._push.adding(task.id, config, call.legacy)
+                webhook = self._push.adding(task.id, config, call.caller.id, call.legacy)
             async with webhook:
                 await act()
             return await client.get_task(task.id) if message.task_id else task
@@ -128,7 +128,8 @@ class Operations:
     async def create_push(self, call: Call, config: a2a.PushConfig) -> a2a.PushConfig:
         if not config.task_id:
             raise A2AError(Reason.INVALID_PARAMS, "A webhook needs a taskId.")
-        async with self._push.adding((await self._own(call, config.task_id)).id, config, call.legacy) as stored:
+        task = await self._own(call, config.task_id)
+        async with self._push.adding(task.id, config, call.caller.id, call.legacy) as stored:
             return stored
 
     async def get_push(self, call: Call, query: a2a.PushQuery) -> a2a.PushConfig:

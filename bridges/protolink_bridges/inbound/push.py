@@ -1,7 +1,7 @@
 """Push notifications. The webhooks, and which bridge owes each its updates, are stored on the bus.
 
     configs/TASK/HOOK     a webhook
-    owed/BRIDGE/TASK/HOOK that bridge delivers to it
+    owed/BRIDGE/TASK/HOOK that bridge delivers to it; the value is the caller who made it
     alive/BRIDGE          a heartbeat; once it expires, another bridge takes over what this one owed
 
 Delivery begins, and begins again after a takeover, with the task as it stands. So nothing else need be remembered.
@@ -12,9 +12,11 @@ import hashlib
 import random
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 import aiohttp
 import msgspec
@@ -31,6 +33,8 @@ from protolink_bus.outbound import PrivateAddressError, check_host, guarded_sess
 from protolink_bus.telemetry import get_logger
 
 MAX_PER_TASK = 10
+POSTS_AT_ONCE = 20
+"""For each caller, so that one whose webhooks never answer leaves connections for the others."""
 FIRST_PAUSE, LONGEST_PAUSE, GIVE_UP_AFTER = 0.5, 300, 86400
 KEPT_AFTER_END = 86400
 
@@ -41,11 +45,14 @@ class _Webhook(msgspec.Struct):
 
 
 class Push:
-    def __init__(self, client: AgentClient, allow_private: Collection[str]) -> None:
-        self._client, self._allow_private = client, allow_private
+    def __init__(self, client: AgentClient, allow_private: Collection[str], max_pending: int) -> None:
+        self._client, self._allow_private, self._max_pending = client, allow_private, max_pending
         self._storage = client.storage("a2a-push")
         self._id, self._lease = uuid.uuid4().hex, client.settings.lease
         self._deliveries: dict[str, asyncio.Task[None]] = {}
+        self._pending: Counter[str] = Counter()
+        """For each caller, the webhooks that are being added or delivered to."""
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.delivered = self.failed = 0
 
     @asynccontextmanager
@@ -66,7 +73,9 @@ class Push:
     # Webhooks
 
     @asynccontextmanager
-    async def adding(self, task_id: str, config: a2a.PushConfig, legacy: bool) -> AsyncIterator[a2a.PushConfig]:
+    async def adding(
+        self, task_id: str, config: a2a.PushConfig, caller: str, legacy: bool
+    ) -> AsyncIterator[a2a.PushConfig]:
         """Store a webhook before the block, which may create the task, and deliver after it."""
         await self._check(config.url)
         config = msgspec.structs.replace(config, task_id=task_id, id=config.id or task_id)
@@ -76,12 +85,16 @@ class Push:
         if len(others) >= MAX_PER_TASK and f"configs/{name}" not in others:
             raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {MAX_PER_TASK} webhooks for each task.")
         await self._stop(name)
+        if self._pending[caller] >= self._max_pending:
+            raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._max_pending} pending webhooks for each caller.")
+        self._pending[caller] += 1
         try:
-            await self._storage.put(f"owed/{self._id}/{name}", b"1")
+            await self._storage.put(f"owed/{self._id}/{name}", caller.encode())
             await self._storage.put(f"configs/{name}", encode(_Webhook(config, legacy)))
             yield config
         finally:
-            self._start(name)
+            self._start(name, caller)
+            self._release(caller)
 
     async def _check(self, text: str) -> None:
         try:
@@ -114,24 +127,32 @@ class Push:
 
     # Delivery
 
-    def _start(self, name: str) -> None:
+    def _start(self, name: str, caller: str) -> None:
         if name not in self._deliveries:
-            self._deliveries[name] = task = asyncio.create_task(self._deliver(name))
+            self._deliveries[name] = task = asyncio.create_task(self._deliver(name, caller))
+            self._pending[caller] += 1
             task.add_done_callback(lambda _: self._deliveries.pop(name))
+            task.add_done_callback(lambda _: self._release(caller))
+
+    def _release(self, caller: str) -> None:
+        self._pending[caller] -= 1
+        if not self._pending[caller]:
+            del self._pending[caller]
 
     async def _stop(self, name: str) -> None:
         if task := self._deliveries.get(name):
             task.cancel()
             await asyncio.wait([task])
 
-    async def _deliver(self, name: str) -> None:
+    async def _deliver(self, name: str, caller: str) -> None:
+        share = self._shares.setdefault(caller, asyncio.Semaphore(POSTS_AT_ONCE))
         task_id, key = name.partition("/")[0], f"configs/{name}"
         stream = updates.follow(self._client, task_id, partial(self._client.get_task, task_id), tokens=False)
         try:
             with suppress(NotFoundError):
                 async with aclosing(stream):
                     async for update in stream:
-                        if not await self._post_until_taken(key, update):
+                        if not await self._post_until_taken(key, update, share):
                             break
             if entry := await self._storage.get(key):
                 with suppress(ConflictError):  # it was deleted or replaced meanwhile
@@ -140,20 +161,23 @@ class Push:
         except ProtolinkError as error:  # it is still owed, so the next round starts it again
             get_logger().warning("a push is interrupted", task=task_id, cause=error.code)
 
-    async def _post_until_taken(self, key: str, update: a2a.Update) -> bool:
+    async def _post_until_taken(self, key: str, update: a2a.Update, share: asyncio.Semaphore) -> bool:
         pause, began = FIRST_PAUSE, time.monotonic()
-        while webhook := await self._read(key):
-            if (problem := await self._post(webhook, update)) is None:
+        while True:
+            async with share:
+                if not (webhook := await self._read(key)):
+                    return False
+                problem = await self._post(webhook, update)
+            if problem is None:
                 self.delivered += 1
                 return True
             self.failed += 1
             giving_up = time.monotonic() - began > GIVE_UP_AFTER
             get_logger().warning("a webhook failed", task=webhook.config.task_id, cause=problem, retry=not giving_up)
             if giving_up:
-                break
+                return False
             await asyncio.sleep(pause * random.uniform(0.75, 1.25))
             pause = min(pause * 2, LONGEST_PAUSE)
-        return False
 
     async def _post(self, webhook: _Webhook, update: a2a.Update) -> str | None:
         """What went wrong, in words that hold neither the URL nor a credential."""
@@ -188,7 +212,8 @@ class Push:
                 # One that is being added is idle too, but not for two rounds.
                 before, idle = idle, set(owed.pop(self._id, ())) - self._deliveries.keys()
                 for name in idle & before:
-                    self._start(name)
+                    if debt := await self._storage.get(f"owed/{self._id}/{name}"):
+                        self._start(name, debt.value.decode())
                 for bridge, names in owed.items():
                     await self._take_over(bridge, names)
             except ProtolinkError as error:
@@ -199,9 +224,10 @@ class Push:
         with suppress(ConflictError):  # it is alive, or a third bridge stands in for it
             await self._storage.put(f"alive/{bridge}", b"1", expected=0, ttl=self._lease)
             for name in names:
-                await self._storage.put(f"owed/{self._id}/{name}", b"1")
-                await self._storage.delete(f"owed/{bridge}/{name}")
-                self._start(name)
+                if debt := await self._storage.get(f"owed/{bridge}/{name}"):
+                    await self._storage.put(f"owed/{self._id}/{name}", debt.value)
+                    await self._storage.delete(f"owed/{bridge}/{name}")
+                    self._start(name, debt.value.decode())
 
 
 def _name(task_id: str, config_id: str) -> str:

@@ -59,7 +59,12 @@ def configure(parser: ArgumentParser) -> None:
     add("--allow-origin", dest="allowed_origins", metavar="ORIGIN", **many, help="a web page that may call")
     add("--allow-webhook", dest="allowed_webhooks", metavar="HOST", **many, help="a private host or network")
     add("--max-body", type=count, metavar="BYTES", help="default 16 MiB")
-    add("--max-streams", type=count, metavar="N", help="open streams for each caller (default 2500)")
+    add(
+        "--max-streams",
+        type=count,
+        metavar="N",
+        help="open streams, and pending webhooks, for each caller (default 2500)",
+    )
     add("--rate", type=float, metavar="N", help="requests a second for each caller (default 100; on loopback, any)")
     add_json_option(parser)
     add_bus_options(parser, worker=True)
