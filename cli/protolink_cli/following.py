@@ -1,7 +1,6 @@
 """Following a task from a terminal until it ends, or needs a person who is not there."""
 
 import asyncio
-import shlex
 import signal
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -12,7 +11,7 @@ from rich.console import Console
 
 from protolink_bus import AgentClient, RunEvent, Task
 from protolink_bus.errors import ConflictError, NotFoundError, WaitTimeoutError
-from protolink_cli.options import add_json_option, seconds
+from protolink_cli.options import add_json_option, hint, seconds
 from protolink_cli.running import Exit, first, on_signal
 from protolink_cli.terminal.output import note, print_json, print_text, stderr
 from protolink_cli.terminal.prompts import Request, ask_person, at_terminal, how_to_answer, show_request
@@ -58,9 +57,9 @@ async def follow_and_report(client: AgentClient, task_id: str, args: Namespace, 
     except TimeoutError:
         if not limit.expired():
             raise
-        later = f"protolink-bus task wait {shlex.quote(task_id)}"
+        later = hint(args, "task", "wait", task_id)
         raise WaitTimeoutError(f"The task has not ended after {args.timeout:g} s. It goes on: {later}") from None
-    return report(task, as_json=args.json)
+    return report(task, args)
 
 
 async def follow(
@@ -111,18 +110,17 @@ async def follow(
         return await client.get_task(task_id)
 
 
-def report(task: Task, *, as_json: bool = False) -> Exit:
+def report(task: Task, args: Namespace | None = None) -> Exit:
     """Print the answer on stdout, or on stderr why there is none."""
-    id = shlex.quote(task.id)
-    if as_json:
+    if args and args.json:
         print_json(describe(task))
     elif task.state == "completed" and task.result is not None:
         print_text(task.result)
     if task.requests:
         for request in task.requests:
             show_request(request)
-            note(how_to_answer(request))
-        note(("The task waits for a person. ", "yellow"), f"Follow it again with: protolink-bus task wait {id}")
+            note(how_to_answer(request, args))
+        note(("The task waits for a person. ", "yellow"), "Follow it again with: ", hint(args, "task", "wait", task.id))
     elif task.state != "completed":
         for artifact in task.artifacts:
             if artifact.kind == "partial":
@@ -130,7 +128,7 @@ def report(task: Task, *, as_json: bool = False) -> Exit:
         why = task.error or task.status_message or "Its worker has yet to stop it."
         note((f"The task is {task.state}: ", "red"), why)
         if task.state == "failed":
-            note((f"Details: protolink-bus task get {id}", "dim"))
+            note((f"Details: {hint(args, 'task', 'get', task.id)}", "dim"))
     return Exit.of(task)
 
 

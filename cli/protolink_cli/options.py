@@ -1,11 +1,14 @@
 """The options that commands share, and the types of their values."""
 
+import os
 import re
+import shlex
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -42,6 +45,16 @@ def add_answer_options(parser: ArgumentParser) -> None:
 def bus_settings(args: Namespace) -> dict[str, Any]:
     """The settings that were given as flags, as keyword arguments for `Worker` or `AgentClient`."""
     return {each.name: value for each in fields(Settings) if (value := getattr(args, each.name, None)) is not None}
+
+
+def hint(args: Namespace | None, *words: str) -> str:
+    """A command to copy, which reaches the bus that the flags in `args` named. Their secrets are left out."""
+    given = bus_settings(args) if args else {}
+    flags = {each.name: given[each.name] for each in fields(Settings) if each.repr and each.name in given}
+    if "url" in given:
+        flags = {"url": Settings(url=given["url"]).shown_url, **flags}
+    options = (word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", value))
+    return shlex.join(["protolink-bus", *words, *options])
 
 
 def connect(args: Namespace) -> AgentClient:
@@ -83,6 +96,10 @@ def json_value(text: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ArgumentTypeError(f'not JSON ({error}). Text needs double quotes, as in \'{{"a": "b"}}\'.') from None
+
+
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # Path.expanduser raises at an unknown user
 
 
 def port_number(text: str) -> int:

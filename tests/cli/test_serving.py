@@ -134,3 +134,11 @@ def test_a_file_named_like_a_loaded_module_does_not_replace_it(load):
 def test_what_cannot_be_loaded_is_explained(load, target, source, cause):
     with pytest.raises(UsageError, match=cause):
         load(target, mine=source)
+
+
+def test_the_default_store_is_under_the_users_home(shell, tmp_path):
+    server = shell.start("server", "--port", 0, "--json", XDG_DATA_HOME="", HOME=str(tmp_path / "home"))
+    assert server.stdout.readline()
+    server.terminate()
+    server.wait()
+    assert (tmp_path / "home/.local/share/protolink-bus/server/protolink-server.conf").is_file()

@@ -168,3 +168,16 @@ def test_text_cannot_send_terminal_escapes(office):
         assert not set("\x1b\x07\x9b") & set(done.stdout + done.stderr)
         assert "\\u001b[2J \\u009b31m [red]x[/red]" in done.stdout + done.stderr
     assert office.json("task", "get", "escapes")["result"] == ESCAPES
+
+
+def test_hints_name_the_bus_that_flags_named_without_its_secrets(office):
+    url, namespace = office.env["NATS_URL"], office.env["PROTOLINK_NAMESPACE"]
+    flags = "--url", url.replace("://", "://ann:s3cret@"), "--namespace", namespace, "--token", "s3cret"
+    elsewhere = {"NATS_URL": "nats://127.0.0.1:1", "PROTOLINK_NAMESPACE": "other"}
+    shown = office("task", "submit", "director", "divide", *flags, status=1, **elsewhere).stderr
+    assert "s3cret" not in shown
+    assert "Failed in" in office(*shown.split("Details: protolink-bus ")[1].split(), **elsewhere).stdout
+
+
+def test_a_home_that_does_not_exist_is_no_workspace(office):
+    assert "not a folder" in office("task", "submit", "parrot", "hi", "--workspace", "~no-such-user", status=2).stderr

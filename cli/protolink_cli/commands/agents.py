@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from protolink_bus import AgentCard
 from protolink_bus.errors import UsageError
-from protolink_cli.options import add_bus_options, add_json_option, connect
+from protolink_cli.options import add_bus_options, add_json_option, connect, hint
 from protolink_cli.terminal.output import confirm, note, print_fields, print_json, print_table
 from protolink_cli.terminal.text import as_json, brief, plural
 
@@ -33,14 +33,14 @@ async def run(args: Namespace) -> None:
             _show(await client.get_agent_card(args.name), await client.queue_depth(args.name), args.json)
         else:
             cards = await client.discover(role=args.role, tags=args.tag, skill=args.skill, down=True, hidden=args.all)
-            _list(cards, args.json)
+            _list(cards, args)
 
 
-def _list(cards: list[AgentCard], json: bool) -> None:
-    if json:
+def _list(cards: list[AgentCard], args: Namespace) -> None:
+    if args.json:
         print_json([asdict(card) for card in cards])
     elif not cards:
-        note("No agents found. Serve some with: protolink-bus serve FILE")
+        note("No agents found. Serve some with: ", hint(args, "serve", "FILE"))
     else:
         rows = [(card.name, _replicas(card), card.version, brief(card.description, 200)) for card in cards]
         print_table(("AGENT", "REPLICAS", "VERSION", "DESCRIPTION"), rows)

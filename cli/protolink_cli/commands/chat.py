@@ -1,6 +1,5 @@
 """`protolink-bus chat`."""
 
-import shlex
 import sys
 import uuid
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from protolink_bus import AgentClient, Task
 from protolink_bus.errors import UsageError
 from protolink_cli.following import follow, report
-from protolink_cli.options import add_bus_options, add_json_option, connect, text_or_stdin
+from protolink_cli.options import add_bus_options, add_json_option, connect, hint, text_or_stdin
 from protolink_cli.running import Exit, run_async
 from protolink_cli.terminal.chat import ChatView
 from protolink_cli.terminal.output import note
@@ -38,7 +37,7 @@ async def _chat(args: Namespace, piped: Iterator[str] | None) -> Exit:
         if not card.capabilities.get("supports_inference", True):
             raise UsageError(f"{card.name!r} has no model or handler. Call its tools with `task submit --tool`.")
         note((card.name, "bold"), f"  {card.description}".rstrip())
-        again = shlex.join(["protolink-bus", "chat", card.name, "--session", session])
+        again = hint(args, "chat", card.name, "--session", session)
         note((f"{'' if piped else 'Ctrl-D leaves. '}To come back: {again}", "dim"))
         earlier = await client.list_tasks(agent=card.name, session_id=session) if args.session else []
         unfinished = [each.id for each in earlier if not each.state.ended]  # a new turn would wait behind them
@@ -51,7 +50,7 @@ async def _chat(args: Namespace, piped: Iterator[str] | None) -> Exit:
                 task = await _turn(client, card.name, Task.create_infer(prompt, session_id=session))
             else:
                 continue
-            status = max(status, report(task, as_json=args.json))
+            status = max(status, report(task, args))
     return Exit.COMPLETED if status is Exit.FAILED and not piped else status
 
 

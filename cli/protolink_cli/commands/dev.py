@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import fields
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from protolink_bridges import Bridge
@@ -15,7 +14,7 @@ from protolink_bus import Settings
 from protolink_bus.errors import BusUnavailableError, UsageError
 from protolink_cli.loading import check_target
 from protolink_cli.local_server import local_server
-from protolink_cli.options import add_json_option, port_number
+from protolink_cli.options import add_json_option, path, port_number
 from protolink_cli.processes import ended
 from protolink_cli.reloading.reloader import Reloader
 from protolink_cli.running import first, stop_signal
@@ -31,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--port", type=port_number, default=4222, help="the server's, on loopback; 0 for any (default %(default)s)")
     add("--dashboard-port", type=port_number, metavar="PORT", help="default 8765, or any if that is taken")
     add("--bridge-port", type=port_number, metavar="PORT", help="default 8000, or any if that is taken")
-    add("--store", type=Path, metavar="DIR", help="keep tasks here, and go on with them next time (default: keep none)")
+    add("--store", type=path, metavar="DIR", help="keep tasks here, and go on with them next time (default: keep none)")
     add_json_option(parser)
 
 
@@ -42,7 +41,7 @@ async def run(args: Namespace) -> None:
         if not each.metadata["worker"] and each.name != "namespace":
             os.environ.pop(Settings.variable(each.name), None)
     async with AsyncExitStack() as stack:
-        server = await stack.enter_async_context(local_server(args.store and args.store.expanduser(), args.port))
+        server = await stack.enter_async_context(local_server(args.store, args.port))
         os.environ["NATS_URL"] = server.url
         bridge = await _open(stack, lambda port: Bridge(port=port), args.bridge_port, 8000)
         dashboard = await _open(stack, lambda port: listen(create_app(bus={}), port), args.dashboard_port, 8765)

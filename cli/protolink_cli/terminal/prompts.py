@@ -3,16 +3,15 @@
 import asyncio
 import os
 import select
-import shlex
 import sys
 import termios
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 
 from rich.console import Console
 from rich.text import Text
 
 from protolink_bus import AgentClient, ApprovalRequest, Question, UnknownOutcome
-from protolink_cli.options import json_value
+from protolink_cli.options import hint, json_value
 from protolink_cli.terminal.output import note, preview_lines, stderr, styled
 from protolink_cli.terminal.text import as_json, as_text, brief, call, plural
 
@@ -81,13 +80,12 @@ def _action(request: ApprovalRequest | UnknownOutcome, whole: bool) -> list[Text
     return lines
 
 
-def how_to_answer(request: Request) -> str:
-    id = shlex.quote(request.id)
+def how_to_answer(request: Request, args: Namespace | None) -> str:
     if isinstance(request, ApprovalRequest):
-        return f"protolink-bus approvals approve {id}\nprotolink-bus approvals deny {id}"
+        return "\n".join(hint(args, "approvals", verdict, request.id) for verdict in ("approve", "deny"))
     if isinstance(request, Question):
-        return f"protolink-bus task reply {id} ANSWER"
-    return f"protolink-bus task settle {id} --retry | --result JSON | --fail"
+        return hint(args, "task", "reply", request.id, "ANSWER")
+    return f"{hint(args, 'task', 'settle', request.id)} --retry | --result JSON | --fail"
 
 
 async def ask_person(client: AgentClient, request: Request) -> bool:

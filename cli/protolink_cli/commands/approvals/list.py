@@ -27,7 +27,7 @@ async def run(args: Namespace) -> None:
     elif args.full:
         for request in requests:
             show_request(request, stdout, whole=True)
-            print_text(f"{how_to_answer(request)}\n\n")
+            print_text(f"{how_to_answer(request, args)}\n\n")
     else:
         rows = [(each.id, each.kind, each.agent, ago(each.created_at), summary(each)) for each in requests]
         print_table(("REQUEST", "KIND", "AGENT", "ASKED", "WHAT"), rows)

@@ -56,7 +56,7 @@ async def run(args: Namespace) -> None:
     for request in task.requests:
         print()
         show_request(request, stdout)
-        print_text(how_to_answer(request))
+        print_text(how_to_answer(request, args))
     for origin in origins[:FAILURES_SHOWN]:
         print()
         _print_origin(origin)

@@ -1,13 +1,12 @@
 """`protolink-bus task submit`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 from protolink_bus import Budget, RunContext, Task
 from protolink_bus.errors import UsageError
 from protolink_cli.following import add_detach_option, add_follow_options, follow_or_detach
-from protolink_cli.options import add_bus_options, connect, count, json_value, seconds, text_or_stdin
+from protolink_cli.options import add_bus_options, connect, count, json_value, path, seconds, text_or_stdin
 from protolink_cli.running import Exit
 
 
@@ -54,6 +53,6 @@ def _task(args: Namespace) -> Task:
 def _uri(workspace: str | None) -> str | None:
     if workspace is None or "://" in workspace:
         return workspace
-    if not (folder := Path(workspace).expanduser()).is_dir():
+    if not (folder := path(workspace)).is_dir():
         raise UsageError(f"The workspace {workspace!r} is not a folder. For one elsewhere, give a URI.")
     return folder.resolve().as_uri()
