@@ -84,7 +84,9 @@ async def growth(rounds):
         connection = await nats.connect(server.url)
 
         async def stored():
-            return sum(each.state.bytes for each in await connection.jetstream().streams_info())
+            """What is kept. A queue also holds messages whose acks are still on their way."""
+            streams = await connection.jetstream().streams_info()
+            return sum(each.state.bytes for each in streams if not each.config.name.endswith("_TASKS"))
 
         def cpu():
             return sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in processes)

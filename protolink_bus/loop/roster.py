@@ -45,6 +45,8 @@ class Roster:
         self.abridged = len(lines) < len(cards)
         if self.abridged:
             lines = _fitting(map(_mention, cards), max_bytes)
+            if len(lines) < len(cards):  # the model must search anyway, so a long sample only costs tokens
+                lines = _fitting(lines, max_bytes // 4)
             others = f"{len(cards) - len(lines)} more agents, and for " if len(lines) < len(cards) else ""
             lines.append(f"Use {SEARCH.name} for {others}each agent's details and tools.")
         self.text = "\n".join([heading, *lines]) if cards else ""
