@@ -5,6 +5,8 @@ import base64
 import hashlib
 import json
 import os
+import socket
+import struct
 import subprocess
 import time
 
@@ -63,6 +65,26 @@ async def test_a_user_and_a_password(tmp_path, assert_works):
         await assert_works(url=server.url.replace("//", "//ann:sesame@"))
         message = await refusal(url=server.url.replace("//", "//ann:barley@"))
         assert "Authorization Violation" in message and "barley" not in message
+
+
+async def test_a_servers_reason_outlives_later_resets_and_dead_neighbours():
+    attempts = []
+
+    async def turn_away(reader, writer):
+        attempts.append(writer)
+        writer.write(b'INFO {"auth_required":true}\r\n')
+        await reader.readuntil(b"PING\r\n")
+        if len(attempts) == 1:
+            writer.write(b"-ERR 'Authorization Violation'\r\n")
+        else:
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        writer.close()
+
+    async with await asyncio.start_server(turn_away, "127.0.0.1", 0) as server:
+        ports = server.sockets[0].getsockname()[1], free_port()
+        message = await refusal(url=",".join(f"nats://127.0.0.1:{port}" for port in ports), token="barley")
+    assert len(attempts) > 1
+    assert "Authorization Violation" in message and "Start one" not in message
 
 
 class Identity:

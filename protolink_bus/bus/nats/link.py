@@ -37,7 +37,8 @@ class Link:
         self._has_mail = asyncio.Event()
         self._waiting: dict[str, tuple[OnReply, str, float]] = {}
         self._numbers = count()
-        self._last_error: Exception | None = None
+        self._cause: Exception | None = None
+        """The most telling of the errors so far."""
         self._unheard: dict[str, PermissionDeniedError] = {}
         """The subscriptions that the server has denied."""
         self._closing = False
@@ -74,8 +75,8 @@ class Link:
             await self.client.open(CONNECT_TIMEOUT, **options)
         except (OSError, ValueError, nats.errors.Error) as error:
             await self.close()
-            cause = str(self._last_error or error).removeprefix("nats: ") or "no answer"
-            hint = " Start one with `protolink-bus server`." if isinstance(self._last_error, ConnectionError) else ""
+            cause = str(self._cause or error).removeprefix("nats: ") or "no answer"
+            hint = " Start one with `protolink-bus server`." if isinstance(self._cause, ConnectionRefusedError) else ""
             raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
         self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
         if not self.client.clustered:  # there is no other to go to
@@ -153,7 +154,7 @@ class Link:
             self._waiting.pop(key)[0](reply)
 
     async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
+        self._cause = max(error, self._cause or error, key=_how_telling)
         # A denial comes apart from its request, and in lower case.
         if denied := re.search(r'permissions violation for (publish|subscription) to "(.+?)"', str(error), re.I):
             verb, target = denied[1].lower(), denied[2].lower()
@@ -185,3 +186,10 @@ class Link:
         await self.background.close()
         self._give_up(lambda *_: True, None)
         await self.client.shut()
+
+
+def _how_telling(error: Exception) -> int:
+    """A server that turns us away hangs up, and often the reset overtakes its reason. Others listed may be down."""
+    if isinstance(error, nats.errors.Error | ssl.SSLError):
+        return 2
+    return 0 if isinstance(error, ConnectionRefusedError) else 1
