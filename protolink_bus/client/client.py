@@ -174,18 +174,8 @@ class AgentClient:
 
         `stop` bounds a search. It sees each task before the filters do, and the list ends before the first it picks.
         """
-        if state is not None and state not in list(TaskState):
-            raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
-
-        def wanted(row: TaskSummary) -> bool:
-            return (
-                session_id in (None, row.context.session_id)
-                and (since is None or row.created_at.timestamp() >= since.timestamp())
-                and (until is None or row.created_at.timestamp() < until.timestamp())
-                and (search is None or search.casefold() in f"{row.id} {row.title}".casefold())
-                and all(row.context.metadata.get(key) == value for key, value in (metadata or {}).items())
-            )
-
+        listing.check_state(state)
+        wanted = listing.matching(session_id, since, until, search, metadata)
         found: list[TaskSummary] = []
         async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted, stop)) as rows:
             while (limit is None or len(found) < limit) and (row := await anext(rows, None)):

@@ -2,9 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from datetime import UTC, datetime
 from itertools import takewhile
+from typing import Any
 
 import msgspec
 
@@ -13,11 +14,33 @@ from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.wire import Submission
-from protolink_bus.errors import NotFoundError, UsageError
+from protolink_bus.errors import NotFoundError, UsageError, suggest
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.journals import locate
 from protolink_bus.mesh.status import get_task
 from protolink_bus.mesh.subjects import ROOT, token
+
+
+def check_state(state: str | None) -> None:
+    if state is not None and state not in list(TaskState):
+        raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+
+
+def matching(
+    session_id: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    search: str | None,
+    metadata: Mapping[str, Any] | None,
+) -> Callable[[TaskSummary], bool]:
+    """The filters of a task list that go by what was submitted."""
+    return lambda row: (
+        session_id in (None, row.context.session_id)
+        and (since is None or row.created_at.timestamp() >= since.timestamp())
+        and (until is None or row.created_at.timestamp() < until.timestamp())
+        and (search is None or search.casefold() in f"{row.id} {row.title}".casefold())
+        and all(row.context.metadata.get(key) == value for key, value in (metadata or {}).items())
+    )
 
 
 async def summaries(

@@ -19,6 +19,10 @@ class StorageError(ProtolinkError):
     code = "storage"
 
 
+class FormatError(StorageError):
+    """What is stored is damaged, or a later release wrote it. Trying again does not help."""
+
+
 class Entry(NamedTuple):
     value: bytes
     revision: int
@@ -88,10 +92,10 @@ class Storage(ABC):
         """In any order."""
 
 
-def check_format(found: int, place: str) -> None:
-    if found > FORMAT:
-        raise StorageError(
-            f"{place} holds data of format {found}, and this version reads format {FORMAT}. Upgrade protolink-bus."
+def check_format(found: int, place: str, known: int = FORMAT) -> None:
+    if found > known:
+        raise FormatError(
+            f"The data in {place} has format {found}, and this release reads {known}. Upgrade protolink-bus."
         )
 
 

@@ -11,7 +11,7 @@ from protolink_bus.data.ids import root_of
 from protolink_bus.errors import ConflictError, PermissionDeniedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import place, token, untoken
-from protolink_bus.storage.base import Entry, Storage, StorageError
+from protolink_bus.storage.base import Entry, FormatError, Storage
 
 _DEPTH = 8
 """A key's first slashes become dots, so that the server can select by prefix."""
@@ -64,7 +64,7 @@ class JetStreamStorage(Storage):
                 return Entry(await self._objects.resolve(body) if header.object else body, message.seq)
             except msgspec.DecodeError as error:  # a later put may have removed the object
                 if damaged == message.seq:
-                    raise StorageError(f"Cannot read {key!r} from JetStream: {error}.") from None
+                    raise FormatError(f"Cannot read {key!r} from JetStream: {error}.") from None
                 damaged = message.seq
         return None
 
@@ -139,7 +139,7 @@ def _split(message: Stored) -> tuple[_Header, bytes]:
     try:
         return msgspec.json.decode(header, type=_Header) if message.data else _Header(expires=0), body
     except msgspec.DecodeError:
-        raise StorageError(f"{message.subject} holds something that protolink-bus did not write.") from None
+        raise FormatError(f"{message.subject} holds something that protolink-bus did not write.") from None
 
 
 def _is_live(message: Stored) -> bool:

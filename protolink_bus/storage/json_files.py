@@ -22,7 +22,7 @@ from typing import TypeVar
 
 import msgspec
 
-from protolink_bus.storage.base import FORMAT, Entry, StorageError, check_format
+from protolink_bus.storage.base import FORMAT, Entry, FormatError, check_format
 from protolink_bus.storage.connected import COMMAND_SECONDS, SWEEP_BATCH, ConnectedStorage
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class JSONStorage(ConnectedStorage[ThreadPoolExecutor]):
                 for reminder in due[:SWEEP_BATCH]:
                     if owner := _read(reminder, tuple[str, str]):
                         path = self._path(*owner)
-                        with suppress(StorageError):  # a damaged entry is for its reader to report
+                        with suppress(FormatError):  # a damaged entry is for its reader to report
                             if (record := _read(path, _Record)) and not record.live:
                                 self._remove(path)
                         reminder.unlink(missing_ok=True)
@@ -160,7 +160,7 @@ class JSONStorage(ConnectedStorage[ThreadPoolExecutor]):
     def _lock(self) -> AbstractContextManager[object]:
         from filelock import FileLock
 
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the names inside hint at the keys
         return FileLock(self.folder / ".protolink-lock").acquire(timeout=COMMAND_SECONDS, poll_interval=0.002)
 
     def _write(self, path: Path, content: object) -> None:
@@ -197,7 +197,7 @@ def _read(path: Path, kind: type[T]) -> T | None:
     except FileNotFoundError:
         return None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StorageError(f"The file {path} is damaged: {error}") from None
+        raise FormatError(f"The file {path} is damaged: {error}") from None
 
 
 def _sync(folder: Path) -> None:

@@ -11,14 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from protolink_bus.errors import UsageError
-from protolink_bus.storage.base import FORMAT, Entry, check_format
-from protolink_bus.storage.connected import (
-    COMMAND_SECONDS,
-    SWEEP_BATCH,
-    ConnectedStorage,
-    check_table_name,
-    prefix_range,
-)
+from protolink_bus.storage.base import FORMAT, Entry
+from protolink_bus.storage.connected import SWEEP_BATCH, ConnectedStorage, check_table_name, prefix_range
+from protolink_bus.storage.sqlite_file import open_tables
 
 T = TypeVar("T")
 
@@ -30,7 +25,6 @@ _CREATE = (
         UNIQUE (namespace, key)
     )""",
     'CREATE INDEX "{table}_expiry" ON "{table}" (expires_at) WHERE expires_at IS NOT NULL',
-    'CREATE TABLE "{table}_format" AS SELECT {format} AS version',
 )
 _LIVE = 'FROM "{table}" WHERE namespace = :namespace AND (expires_at IS NULL OR expires_at > :now)'
 _GET = f"SELECT value, revision {_LIVE} AND key = :key"
@@ -53,21 +47,8 @@ class _Database:
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self.thread, function, *arguments)
 
-    def open(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.connection = sqlite3.connect(path, timeout=COMMAND_SECONDS, isolation_level=None)
-        if path.stat().st_size == 0:
-            path.chmod(0o600)
-        # Of two processes that switch to WAL at once, SQLite fails one without waiting.
-        deadline = time.monotonic() + COMMAND_SECONDS
-        while True:
-            try:
-                self.connection.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+    def open(self, path: Path, table: str) -> None:
+        self.connection = open_tables(path, table, _CREATE, FORMAT)
 
     def close(self) -> None:
         if hasattr(self, "connection"):
@@ -95,22 +76,11 @@ class SQLiteStorage(ConnectedStorage[_Database]):
     async def _open(self) -> AsyncIterator[_Database]:
         database = _Database()
         try:
-            await database.call(database.open, self.path)
-            await database.call(self._set_up, database.connection)
+            await database.call(database.open, self.path, self.table_name)
             yield database
         finally:
             await database.call(database.close)
             database.thread.shutdown(wait=False)
-
-    def _set_up(self, connection: sqlite3.Connection) -> None:
-        format_table = f"{self.table_name}_format"
-        with connection:
-            connection.execute("BEGIN IMMEDIATE")
-            if not connection.execute("SELECT 1 FROM pragma_table_info(?)", [format_table]).fetchall():
-                for statement in _CREATE:
-                    connection.execute(statement.format(table=self.table_name, format=FORMAT))
-            [(version,)] = connection.execute(f'SELECT version FROM "{format_table}"')
-            check_format(version, self._place)
 
     async def _get(self, key: str) -> Entry | None:
         async with self._use() as database:

@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from datetime import datetime
 from heapq import merge
 from itertools import islice
@@ -13,41 +13,41 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from protolink_bus.client.listing import title_of
+from protolink_bus.client.listing import check_state, matching, title_of
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import root_of
-from protolink_bus.data.task import Task, TaskState, TaskSummary
+from protolink_bus.data.task import Task, TaskSummary
 from protolink_bus.data.values import encode
-from protolink_bus.errors import NotFoundError, UsageError, suggest
+from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh.history import History
 from protolink_bus.storage import StorageError
+from protolink_bus.storage.sqlite_file import check_tables, open_tables
 from protolink_bus.telemetry import files
 from protolink_bus.telemetry.exporter import Exporter, ExportError
 
 T = TypeVar("T")
 
+FORMAT = 1
 # An id can come again once the bus has forgotten it, so a run is an id and a start. The large columns stand last.
-_CREATE = """
-CREATE TABLE IF NOT EXISTS {table} (
-    id TEXT NOT NULL, started INTEGER NOT NULL, root TEXT NOT NULL, agent TEXT NOT NULL, state TEXT NOT NULL,
-    session TEXT, searched TEXT NOT NULL, summary TEXT NOT NULL, task TEXT NOT NULL, events TEXT NOT NULL,
-    UNIQUE (id, started)
-);
-CREATE INDEX IF NOT EXISTS {table}_time ON {table} (started);
-CREATE INDEX IF NOT EXISTS {table}_tree ON {table} (root, started);
-"""
-_INSERT = "INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_CREATE = (
+    """CREATE TABLE {table} (
+        id TEXT NOT NULL, started INTEGER NOT NULL, root TEXT NOT NULL, agent TEXT NOT NULL, state TEXT NOT NULL,
+        summary TEXT NOT NULL, task TEXT NOT NULL, events TEXT NOT NULL,
+        UNIQUE (id, started)
+    )""",
+    "CREATE INDEX {table}_time ON {table} (started)",
+    "CREATE INDEX {table}_tree ON {table} (root, started)",
+)
+_INSERT = "INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _TASK = "SELECT task FROM {table} WHERE id = ? ORDER BY started DESC LIMIT 1"
 _TREE = "SELECT summary, {column} FROM {table} WHERE root = ? ORDER BY started, rowid"
 _LIST = """
 SELECT started, rowid, summary FROM {table}
-WHERE (started, rowid) < (:started, :row) AND started >= :since AND started < :until AND (:children OR id = root)
-    AND agent = coalesce(:agent, agent) AND state = coalesce(:state, state) AND (:session IS NULL OR session = :session)
-    AND instr(searched, :search)
+WHERE (started, rowid) < (:started, :row) AND started >= :since AND (:children OR id = root)
+    AND agent = coalesce(:agent, agent) AND state = coalesce(:state, state)
 ORDER BY started DESC, rowid DESC
 """
-_NEVER = 2**62
 
 
 class RunStore(Exporter):
@@ -96,28 +96,22 @@ class RunStore(Exporter):
         before: str | None = None,
     ) -> list[TaskSummary]:
         """Root tasks, or with `children` all, newest first. `search` reads ids and titles, `metadata` contexts."""
-        if state is not None and state not in list(TaskState):
-            raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+        check_state(state)
         if not (cursor := re.fullmatch(r"a(\d{1,18})\.(\d{1,18})", before or f"a{'9' * 18}.0")):
             raise UsageError(f"{str(before)[:40]!r} is no cursor. Take one from this store's task list.")
         filters = {
             "started": int(cursor[1]),
             "row": int(cursor[2]),
             "since": _microseconds(since) if since else 0,
-            "until": _microseconds(until) if until else _NEVER,
             "children": children,
             "agent": agent,
             "state": state and str(state),
-            "session": session_id,
-            "search": (search or "").casefold(),
         }
-
-        def fits(row: TaskSummary) -> bool:
-            return all(row.context.metadata.get(key) == value for key, value in (metadata or {}).items())
+        wanted = matching(session_id, since, until, search, metadata)
 
         def page(db: sqlite3.Connection) -> list[TaskSummary]:
             rows = (_summary(data, f"a{at}.{row}") for at, row, data in db.execute(self._sql(_LIST), filters))
-            return list(islice(filter(fits, rows), limit))
+            return list(islice(filter(wanted, rows), limit))
 
         return await self._use(page)
 
@@ -136,13 +130,8 @@ class RunStore(Exporter):
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[None]:
-        def prepare(db: sqlite3.Connection) -> None:
-            with suppress(sqlite3.OperationalError):  # another process is making the same switch
-                db.execute("PRAGMA journal_mode = WAL")
-            db.executescript(self._sql(_CREATE))
-
         await asyncio.to_thread(files.create, self.path)
-        await self._use(prepare)
+        await self._blocking(lambda: open_tables(self.path, self._table, _CREATE, FORMAT).close())
         yield
 
     async def _write(self, tasks: Sequence[History]) -> None:
@@ -154,11 +143,15 @@ class RunStore(Exporter):
     async def _use(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def run() -> T:
             with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", uri=True, timeout=30)) as db, db:
+                check_tables(db, self.path, self._table, FORMAT)
                 return work(db)
 
+        return await self._blocking(run)
+
+    async def _blocking(self, work: Callable[[], T]) -> T:
         try:
-            return await asyncio.to_thread(run)
-        except sqlite3.Error as error:
+            return await asyncio.to_thread(work)
+        except (sqlite3.Error, OSError) as error:
             raise StorageError(f"The run store {self.path} cannot be used: {error}.") from None
 
     def _sql(self, statement: str, column: str = "") -> str:
@@ -172,8 +165,8 @@ def _row(history: History) -> tuple[Any, ...]:
     task, started = history.task(), history.started_at
     context, title = task.context or RunContext(), title_of(history.submission.task)
     summary = TaskSummary(task.id, history.agent, task.state, title, started, history.updated_at, context, "")
-    keys = (task.id, _microseconds(started), root_of(task.id), history.agent, task.state.value, context.session_id)
-    return *keys, f"{task.id} {title}".casefold(), *(encode(each).decode() for each in (summary, task, history.events))
+    keys = (task.id, _microseconds(started), root_of(task.id), history.agent, task.state.value)
+    return *keys, *(encode(each).decode() for each in (summary, task, history.events))
 
 
 def _summary(data: str, cursor: str = "") -> TaskSummary:

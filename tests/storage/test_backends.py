@@ -119,7 +119,7 @@ async def test_json_files_are_readable_private_and_survive_an_editor(storage):
     [path] = storage.folder.glob("entries/*/chat.*/1.*.json")
     text = path.read_text("utf-8")
     assert json.loads(text) == {"namespace": storage.namespace, "key": "chat/1", "revision": revision, "text": "héllo"}
-    assert path.stat().st_mode & 0o077 == 0
+    assert path.stat().st_mode & 0o077 == storage.folder.stat().st_mode & 0o077 == 0
 
     path.write_text(text, "utf-8-sig", newline="\r\n")
     (path.parent / f"._{path.name}").write_bytes(b"\0\5")

@@ -67,3 +67,15 @@ async def test_a_wrong_file_is_named_and_left_alone(tmp_path):
         await RunStore(tmp_path / "other.db").get_task("a")
     with pytest.raises(UsageError, match="table_prefix"):
         RunStore(table_prefix="a; DROP TABLE b")
+
+
+async def test_a_later_format_is_refused_and_left_alone(serve, client, tmp_path):
+    store = RunStore(tmp_path / "runs.db")
+    await feed(client, "archive", store, follow=False)
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute("UPDATE protolink_archive_format SET version = 2")
+    before = store.path.read_bytes()
+    for call in store.list_tasks(), store.get_task("a"), serve(*crew(), sinks=[store]):
+        with pytest.raises(StorageError, match=r"runs\.db has format 2.*Upgrade"):
+            await call
+    assert store.path.read_bytes() == before
