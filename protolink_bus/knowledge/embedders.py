@@ -10,6 +10,7 @@ from typing import Any
 
 from protolink_bus.errors import ModelError
 from protolink_bus.knowledge.sources import KnowledgeError
+from protolink_bus.llm import OllamaLLM
 from protolink_bus.tools.tool import call_function
 
 # Sync or async. It gives one vector a text, as lists of numbers or as an array.
@@ -27,20 +28,20 @@ class OpenAIEmbedder:
         self.model, self.base_url, self._api_key = model, base_url.rstrip("/"), api_key
 
     async def __call__(self, texts: list[str]) -> list[list[float]]:
-        key = self._api_key or (os.environ.get("OPENAI_API_KEY") if self.base_url == _OPENAI else None)
+        key = self._api_key or (os.environ.get("OPENAI_API_KEY", "") if self.base_url == _OPENAI else "")
         return await _post(
             f"{self.base_url}/embeddings",
             {"model": self.model, "input": texts},
-            key,
+            key.strip(),
             lambda reply: [each["embedding"] for each in sorted(reply["data"], key=lambda each: each.get("index", 0))],
         )
 
 
 class OllamaEmbedder:
-    """An embedding model served by Ollama."""
+    """An embedding model served by Ollama, which is found as for `OllamaLLM`."""
 
-    def __init__(self, model: str = "nomic-embed-text", *, base_url: str = "http://localhost:11434") -> None:
-        self.model, self.base_url = model, base_url.rstrip("/")
+    def __init__(self, model: str = "nomic-embed-text", *, base_url: str | None = None) -> None:
+        self.model, self.base_url = model, OllamaLLM(model, base_url=base_url).base_url
 
     async def __call__(self, texts: list[str]) -> list[list[float]]:
         body = {"model": self.model, "input": texts}

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from protolink_bus.knowledge.embedders import Embedder, alike, embed
+from protolink_bus.background import log
+from protolink_bus.knowledge.embedders import Embedder, embed
 from protolink_bus.knowledge.passages import Passage, cut
-from protolink_bus.knowledge.sources import Document, KnowledgeError, Source, documents, fetch
-from protolink_bus.knowledge.store import PROBE_ID, Store
+from protolink_bus.knowledge.sources import Document, KnowledgeError, Source, documents, fetch, fingerprint
+from protolink_bus.knowledge.store import Store
 from protolink_bus.tools.readable import read
 from protolink_bus.tools.textfile import UnreadableError
 from protolink_bus.tools.tool import call_function
@@ -37,18 +38,19 @@ class Indexer:
         self,
         name: str,
         sources: Sequence[Source],
-        store: Store,
+        path: Path | None,
         embedder: Embedder | None,
         on_progress: Callable[[str, int, int], Any] | None,
     ) -> None:
-        self._name, self._sources, self._store = name, sources, store
+        self._name, self._sources, self._path = name, sources, path
         self._embedder, self._on_progress = embedder, on_progress
 
-    async def run(self) -> IndexReport:
+    async def run(self, store: Store) -> IndexReport:
         found = await asyncio.to_thread(self._documents)
-        known = await asyncio.to_thread(self._store.digests)
-        report = IndexReport()
-        gone = known.keys() - {each.name for each in found}
+        listing = await asyncio.to_thread(fingerprint, self._sources)
+        probe = (await embed(self._embedder, [_PROBE]))[0] if self._embedder else b""
+        known, gone = await asyncio.to_thread(store.claim, listing, probe, {each.name for each in found})
+        report = IndexReport(removed=gone)
         total = len(found)
         await self._progress("reading", done := 0, total)
         while done < total:
@@ -62,13 +64,11 @@ class Indexer:
                     report.skipped[batch[0].name] = f"{error}; the copy indexed before stays"
                     await self._progress("reading", done := done + 1, total)
                     continue
-            done += await asyncio.to_thread(self._index_batch, batch, known, report)
+            done += await asyncio.to_thread(self._index_batch, store, batch, known, report)
             await self._progress("reading", done, total)
-        await asyncio.to_thread(self._store.replace, {}, gone)
-        report.removed += len(gone)
         await asyncio.to_thread(self._warn, report, total)
         if self._embedder:
-            await self._embed_passages(self._embedder)
+            await self._embed_passages(store, self._embedder, probe)
         return report
 
     def _documents(self) -> list[Document]:
@@ -78,14 +78,14 @@ class Indexer:
                 identity = os.path.abspath(each.origin) if isinstance(each.origin, Path) else (each.name, each.origin)
                 if identity not in found or not each.in_folder:
                     found[identity] = each
-        for own in (f"{self._store.path}", f"{self._store.path}-journal") if self._store.path else ():
-            found.pop(os.path.abspath(own), None)
+        for suffix in ("", "-journal", "-wal", "-shm") if self._path else ():
+            found.pop(os.path.abspath(f"{self._path}{suffix}"), None)
         for name, count in Counter(each.name for each in found.values()).most_common(1):
             if count > 1:
                 raise KnowledgeError(f"Two different knowledge sources are named {name!r}.")
         return list(found.values())
 
-    def _index_batch(self, batch: list[Document], known: dict[str, str], report: IndexReport) -> int:
+    def _index_batch(self, store: Store, batch: list[Document], known: dict[str, str], report: IndexReport) -> int:
         """Index documents up to the next URL or a few megabytes, and say how many that was."""
         changed: dict[str, tuple[str, list[Passage]]] = {}
         spoilt = []
@@ -115,16 +115,12 @@ class Indexer:
                     raise KnowledgeError(f"Cannot index {each.name}: {error}.") from None
                 report.skipped[each.name] = str(error)
                 spoilt += [each.name] if each.name in known else []
-        self._store.replace(changed, spoilt)
+        store.replace(changed, spoilt)
         report.indexed += len(changed)
         report.removed += len(spoilt)
         return count
 
-    async def _embed_passages(self, embedder: Embedder) -> None:
-        store = self._store
-        [probe] = await embed(embedder, [_PROBE])
-        if not alike(probe, await asyncio.to_thread(store.probe)):
-            await asyncio.to_thread(store.put_vectors, {PROBE_ID: probe}, afresh=True)
+    async def _embed_passages(self, store: Store, embedder: Embedder, probe: bytes) -> None:
         keys = await asyncio.to_thread(store.unembedded)
         for start in range(0, len(keys), _PASSAGES_A_BATCH):
             batch = keys[start : start + _PASSAGES_A_BATCH]
@@ -138,10 +134,7 @@ class Indexer:
             await call_function(self._on_progress, stage, done, total)
 
     def _warn(self, report: IndexReport, total: int) -> None:
-        import structlog
-
-        log = structlog.get_logger("protolink_bus").bind(knowledge=self._name)
         for source, reason in report.skipped.items():
-            log.warning("knowledge.skipped", source=source, reason=reason)
+            log().warning("a document is not indexed", knowledge=self._name, source=source, cause=reason)
         if not total:
-            log.warning("knowledge.empty")
+            log().warning("there are no documents to index", knowledge=self._name)

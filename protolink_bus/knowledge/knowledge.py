@@ -11,12 +11,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from protolink_bus.background import log
 from protolink_bus.errors import MissingExtraError, UsageError
 from protolink_bus.knowledge.embedders import Embedder, embed
 from protolink_bus.knowledge.indexer import Indexer, IndexReport
 from protolink_bus.knowledge.passages import Passage
 from protolink_bus.knowledge.sources import Source, Text
-from protolink_bus.knowledge.store import Store
+from protolink_bus.knowledge.store import Store, TakenError
 from protolink_bus.tools.tool import Tool
 
 MAX_K = 50
@@ -57,9 +58,9 @@ class Knowledge:
         self.default_k, self.context_max_chars = default_k, context_max_chars
         self._embedder, self._min_similarity = embedder, min_similarity
         self._store = Store(Path(path).expanduser().absolute() if path else None, namespace or name)
-        self._indexer = Indexer(name, self.sources, self._store, embedder, on_progress)
+        self._indexer = Indexer(name, self.sources, self._store.path, embedder, on_progress)
         self._indexing = asyncio.Lock()
-        self._report: IndexReport | None = None
+        self._indexed = False
         self.tool = self._search_tool()
 
     @asynccontextmanager
@@ -74,20 +75,47 @@ class Knowledge:
     async def index(self) -> IndexReport:
         """Index what is new or changed, and drop what is gone. A listed source that cannot be read is an error."""
         async with self._indexing:
-            self._report = await self._indexer.run()
-            return self._report
+            return await self._index()
 
     async def search(self, query: str, k: int | None = None) -> list[Passage]:
         """The `k` best passages, best first. It indexes first if nothing has yet."""
         k = self.default_k if k is None else k
         if k < 1:
             raise UsageError(f"k must be at least 1, not {k}.")
-        if not self._report:
-            async with self._indexing:
-                self._report = self._report or await self._indexer.run()
         query = _ends(query.strip(), _MAX_QUERY_CHARS)
         vector = (await embed(self._embedder, [_ends(query, 2000)]))[0] if self._embedder and query else None
-        return await asyncio.to_thread(self._store.search, query, k, vector, self._min_similarity)
+        while True:
+            if not self._indexed:
+                async with self._indexing:
+                    if not self._indexed:
+                        await self._index()
+            store = self._store
+            try:
+                return await asyncio.to_thread(store.search, query, k, vector, self._min_similarity)
+            except TakenError:
+                await self._leave(store)
+
+    async def _index(self) -> IndexReport:
+        while True:
+            store = self._store
+            try:
+                report = await self._indexer.run(store)
+            except TakenError:
+                await self._leave(store)
+            if store is self._store:
+                self._indexed = True
+                return report
+
+    async def _leave(self, store: Store) -> None:
+        """Its passages may be ones that we must not see, and taking it back would start a tug of war."""
+        if store is self._store:
+            self._store, self._indexed = Store(None, self.name), False
+            log().warning(
+                "other sources or another embedder took the index over, so this one moves to memory",
+                knowledge=self.name,
+                path=str(store.path),
+            )
+        await asyncio.to_thread(store.close)
 
     def _search_tool(self) -> Tool:
         async def search(query: str, k: Annotated[int, Field(ge=1, le=MAX_K)] = self.default_k) -> list[dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -52,6 +52,9 @@ class Document:
             if isinstance(self.origin, OSError):
                 raise self.origin
             if isinstance(self.origin, Path):
+                # Reading it would drop this process's locks on it, and later writes could be lost.
+                if os.path.exists(f"{os.path.realpath(self.origin).removesuffix('-shm')}-wal"):
+                    raise UnreadableError("it belongs to a SQLite database")
                 return Content(read_bytes(self.origin, MAX_BYTES), _TYPES.get(self.origin.suffix.lower(), "text/plain"))
         except OSError as error:
             raise UnreadableError(error.strerror) from None
@@ -84,6 +87,17 @@ def documents(source: Source) -> Iterator[Document]:
         raise KnowledgeError(
             f"The knowledge source {os.fspath(source)!r} is no file, folder or URL. For literal text, use Text(...)."
         )
+
+
+def fingerprint(sources: Iterable[Source]) -> str:
+    """Equal for lists that name the same places and texts, whatever is at those places now."""
+
+    def identity(source: Source) -> str:
+        if isinstance(source, Text) or not os.path.lexists(path := os.path.expanduser(source)):
+            return ascii(source)
+        return ascii((str(Path(source)), os.path.abspath(path)))
+
+    return hashlib.sha256(" ".join(sorted(map(identity, sources))).encode()).hexdigest()
 
 
 def _is_prose(text: str) -> bool:

@@ -3,52 +3,69 @@
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from protolink_bus.knowledge import terms
+from protolink_bus.knowledge.embedders import alike
 from protolink_bus.knowledge.passages import Passage
 from protolink_bus.knowledge.sources import KnowledgeError
+from protolink_bus.storage.base import FormatError
+from protolink_bus.storage.sqlite_file import open_tables
 
-# Part of the tables' names. Raise it when the tables, the passages or the terms change, and indexes are built anew.
 FORMAT = 1
-_TABLES = """
-CREATE TABLE IF NOT EXISTS {t}_documents (source TEXT PRIMARY KEY, digest TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS {t}_passages (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, text TEXT, source TEXT, citation TEXT, section TEXT);
-CREATE INDEX IF NOT EXISTS {t}_by_source ON {t}_passages (source);
-CREATE TABLE IF NOT EXISTS {t}_vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL);
-CREATE VIRTUAL TABLE IF NOT EXISTS {t}_terms USING fts5(heading, text, tokenize = "{tokenizer}");
-"""
+"""Covers the tables, and how text becomes passages and terms."""
+_TABLES = (
+    # Whose index this is: a digest of the listed sources, and the embedding model's vector of a fixed text.
+    "CREATE TABLE {table}_owner AS SELECT '' AS listing, x'' AS probe",
+    "CREATE TABLE {table}_documents (source TEXT PRIMARY KEY, digest TEXT NOT NULL)",
+    """CREATE TABLE {table}_passages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, text TEXT, source TEXT, citation TEXT, section TEXT)""",
+    "CREATE INDEX {table}_by_source ON {table}_passages (source)",
+    "CREATE TABLE {table}_vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL)",
+    f'CREATE VIRTUAL TABLE {{table}}_terms USING fts5(heading, text, tokenize = "{terms.TOKENIZER}")',
+)
 _FUSION_DEPTH = 50
-PROBE_ID = 0  # The vector of a fixed text, by which a change of model is noticed. Passages count from 1.
+
+
+class TakenError(Exception):
+    """Since our claim, somebody with other sources or another embedding model has made one."""
 
 
 class Store:
     def __init__(self, path: Path | None, namespace: str) -> None:
         self.path = path
         # Tables of its own keep one namespace's words out of another's ranking.
-        self._t = f"knowledge{FORMAT}_{hashlib.sha256(namespace.encode()).hexdigest()[:16]}"
+        self._t = f"knowledge_{hashlib.sha256(namespace.encode()).hexdigest()[:16]}"
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._matrix: tuple[object, list[int], Any] | None = None
+        self._listing, self._probe = "", b""
 
-    def digests(self) -> dict[str, str]:
-        with self._open() as db:
-            return dict(db.execute(f"SELECT source, digest FROM {self._t}_documents"))
+    def claim(self, listing: str, probe: bytes, sources: Collection[str]) -> tuple[dict[str, str], int]:
+        """Make the index ours, less other sources and another model's vectors. With no model, `probe` is empty.
 
-    def replace(self, changed: Mapping[str, tuple[str, Sequence[Passage]]], removed: Iterable[str] = ()) -> None:
+        Gives the digests of the sources that stay, and how many went.
+        """
+        with self._transaction(write=True) as db:
+            [(stored,)] = db.execute(f"SELECT probe FROM {self._t}_owner")
+            if probe and not alike(probe, stored):
+                db.execute(f"DELETE FROM {self._t}_vectors")
+                stored = probe
+            db.execute(f"UPDATE {self._t}_owner SET listing = ?, probe = ?", [listing, stored])
+            self._listing, self._probe = listing, probe and stored
+            digests = dict(db.execute(f"SELECT source, digest FROM {self._t}_documents"))
+            self._remove(db, gone := digests.keys() - sources)
+            return {source: digest for source, digest in digests.items() if source not in gone}, len(gone)
+
+    def replace(self, changed: Mapping[str, tuple[str, Sequence[Passage]]], removed: Iterable[str]) -> None:
         """Put in each changed source's digest and passages, and take out the removed ones: all or nothing."""
         t = self._t
         with self._open(write=True) as db:
             # All deletions come first: the full-text table flushes whenever a row id goes down.
-            for source in [*removed, *changed]:
-                for row in db.execute(f"SELECT id FROM {t}_passages WHERE source = ?", [source]).fetchall():
-                    for table in "terms", "vectors", "passages":
-                        db.execute(f"DELETE FROM {t}_{table} WHERE rowid = ?", row)
-                db.execute(f"DELETE FROM {t}_documents WHERE source = ?", [source])
+            self._remove(db, [*removed, *changed])
             for source, (digest, passages) in changed.items():
                 db.execute(f"INSERT INTO {t}_documents VALUES (?, ?)", [source, digest])
                 for each in passages:
@@ -58,6 +75,13 @@ class Store:
                         f"INSERT INTO {t}_terms (rowid, heading, text) VALUES (?, ?, ?)",
                         [added, terms.indexed(each.section), terms.indexed(each.text)],
                     )
+
+    def _remove(self, db: sqlite3.Connection, sources: Iterable[str]) -> None:
+        for source in sources:
+            for row in db.execute(f"SELECT id FROM {self._t}_passages WHERE source = ?", [source]).fetchall():
+                for table in "terms", "vectors", "passages":
+                    db.execute(f"DELETE FROM {self._t}_{table} WHERE rowid = ?", row)
+            db.execute(f"DELETE FROM {self._t}_documents WHERE source = ?", [source])
 
     def search(self, query: str, k: int, vector: bytes | None, min_similarity: float) -> list[Passage]:
         """By words, and with a `vector` by meaning too. One transaction, as another process may be indexing."""
@@ -72,20 +96,13 @@ class Store:
                 scores = _fused([key for key, _ in scores], self._nearest(db, vector, depth, min_similarity))
             return [Passage(*db.execute(select, [score, key]).fetchone()) for key, score in scores[:k]]
 
-    def probe(self) -> bytes:
-        with self._open() as db:
-            row = db.execute(f"SELECT vector FROM {self._t}_vectors WHERE id = ?", [PROBE_ID]).fetchone()
-        return row[0] if row else b""
-
     def unembedded(self) -> list[int]:
         with self._open() as db:
             rows = db.execute(f"SELECT id FROM {self._t}_passages WHERE id NOT IN (SELECT id FROM {self._t}_vectors)")
             return [key for (key,) in rows]
 
-    def put_vectors(self, vectors: Mapping[int, bytes], *, afresh: bool = False) -> None:
+    def put_vectors(self, vectors: Mapping[int, bytes]) -> None:
         with self._open(write=True) as db:
-            if afresh:
-                db.execute(f"DELETE FROM {self._t}_vectors")
             db.executemany(f"INSERT OR REPLACE INTO {self._t}_vectors VALUES (?, ?)", vectors.items())
 
     def texts(self, keys: Sequence[int]) -> dict[int, str]:
@@ -118,23 +135,26 @@ class Store:
 
     @contextmanager
     def _open(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._transaction(write=write) as db:
+            [(listing, probe)] = db.execute(f"SELECT listing, probe FROM {self._t}_owner")
+            if listing != self._listing or self._probe not in (b"", probe):
+                raise TakenError
+            yield db
+
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         with self._lock:
             try:
-                self._db = self._db or self._connect()
+                self._db = self._db or open_tables(self.path, self._t, _TABLES, FORMAT)
                 with self._db:
                     if write:
                         self._matrix = None
                     self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     yield self._db
+            except FormatError as error:
+                raise KnowledgeError(str(error)) from None
             except (sqlite3.Error, OSError) as error:
                 raise KnowledgeError(f"The knowledge index in {self.path or 'memory'} failed: {error}.") from None
-
-    def _connect(self) -> sqlite3.Connection:
-        if self.path:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self.path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False)
-        db.executescript(f"BEGIN IMMEDIATE; {_TABLES.format(t=self._t, tokenizer=terms.TOKENIZER)} COMMIT;")
-        return db
 
 
 def _fused(*rankings: list[int]) -> list[tuple[int, float]]:

@@ -1,8 +1,10 @@
 import asyncio
 import io
+import sqlite3
 import subprocess
 import sys
 import unicodedata
+from contextlib import aclosing, closing
 
 import pypdf
 import pytest
@@ -10,11 +12,11 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pypdf.generic import ContentStream, DictionaryObject, NameObject
-from structlog.testing import capture_logs
 
 from protolink_bus.errors import ModelError
 from protolink_bus.knowledge import IndexReport, Knowledge, KnowledgeError, OllamaEmbedder, OpenAIEmbedder, Text
 from protolink_bus.knowledge.passages import PASSAGE_CHARS, cut
+from protolink_bus.storage import SQLiteStorage
 from protolink_bus.tools import ToolSource
 from protolink_bus.tools.readable import Readable
 from tests.web_server import serve
@@ -121,13 +123,13 @@ async def test_a_file_reads_the_same_however_it_was_saved(docs, data):
      ("a.pdf", pdf("x", password="p"), "password"), ("a.html", b"<script>go()</script>", "no text")],
     ids=range(8),
 )  # fmt: skip
-async def test_a_file_that_cannot_be_read_is_named(docs, name, data, cause):
+async def test_a_file_that_cannot_be_read_is_named(docs, name, data, cause, caplog, capsys):
     (docs / name).write_bytes(data)
-    with capture_logs() as logs:
-        report = await Knowledge("docs").index()
+    report = await Knowledge("docs").index()
     assert report.indexed == 2
     assert cause in report.skipped[f"docs/{name}"]
-    assert [entry["source"] for entry in logs] == [f"docs/{name}"]
+    assert [each.fields["source"] for each in caplog.records if each.name == "protolink_bus"] == [f"docs/{name}"]
+    assert capsys.readouterr().out == ""
     with pytest.raises(KnowledgeError, match=f"docs/{name}.*{cause}"):
         await Knowledge(["docs", f"docs/{name}"]).index()
 
@@ -159,18 +161,54 @@ async def test_replicas_can_build_one_index_at_once(docs):
     assert await asyncio.gather(*(cited(each, "dogs") for each in replicas)) == [["docs/pets.html, Pets"]] * 6
 
 
-async def test_a_search_is_whole_while_another_replica_indexes(docs):
-    reader = Knowledge(Text("dogs", "pets"), path="index.db")
+async def test_a_search_is_whole_while_another_replica_indexes(docs, caplog):
+    reader, other = (Knowledge("docs", path="index.db") for _ in range(2))
     await reader.index()
 
     async def rewrite():
-        for version in range(100):
-            await Knowledge(Text(f"dogs {version}", "pets"), path="index.db").index()
+        for version in range(50):
+            (docs / "pets.html").write_text(f"<title>Pets</title>Dogs {version}")
+            await other.index()
 
     writer = asyncio.create_task(rewrite())
     while not writer.done():
-        assert await cited(reader, "dogs") == ["pets, line 1"]
+        assert await cited(reader, "dogs") == ["docs/pets.html, Pets"]
     await writer
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_other_sources_under_the_same_name_are_never_found(docs, caplog, at_once):
+    public = Knowledge("docs", path="index.db")
+    private = Knowledge(["docs/policy.md", Text("Dogs bit Ann.", "secret")], path="index.db")
+    if at_once:
+        await asyncio.gather(public.index(), private.index())
+    for _ in range(2):
+        assert await asyncio.gather(*(cited(public, "dogs") for _ in range(3))) == [["docs/pets.html, Pets"]] * 3
+        assert await cited(private, "dogs") == ["secret, line 1"]
+    assert caplog.text.count("moves to memory") == 1
+
+
+async def test_an_index_is_private_and_a_later_format_is_refused(docs):
+    async with Knowledge("docs", path=(path := docs.parent / "index.db")).open():
+        assert path.stat().st_mode & 0o077 == 0
+    with closing(sqlite3.connect(path)) as db, db:
+        [(table,)] = db.execute("SELECT name FROM sqlite_master WHERE name LIKE '%format'")
+        db.execute(f"UPDATE {table} SET version = 2")
+    before = path.read_bytes()
+    with pytest.raises(KnowledgeError, match=r"index\.db has format 2.*Upgrade"):
+        await Knowledge("docs", path=path).index()
+    assert path.read_bytes() == before
+
+
+async def test_an_open_database_in_a_folder_loses_no_write(docs):
+    code = "import sqlite3; db = sqlite3.connect('docs/state.db'); "
+    code += "print(len(db.execute('SELECT * FROM protolink_storage').fetchall())); db.close()"
+    async with aclosing(SQLiteStorage(docs / "state.db")) as storage:
+        for count in 1, 2:
+            await storage.put(str(count), b"")
+            assert "SQLite" in (await Knowledge("docs").index()).skipped["docs/state.db"]
+            assert int(subprocess.check_output([sys.executable, "-c", code])) == count
 
 
 async def test_a_file_that_is_no_index_is_left_alone(docs):
@@ -216,7 +254,8 @@ async def test_an_embedder_finds_by_meaning_and_embeds_each_passage_once(docs):
     assert await cited(hybrid, "dog") == ["docs/pets.html, Pets", "docs/new.txt, line 1"]
     assert sum("Dogs are welcome" in text for text in seen) == 1
     other_model = Knowledge("docs", path="index.db", embedder=lambda texts: [row[::-1] for row in topics(texts)])
-    assert await cited(other_model, "money") == ["docs/policy.md, lines 1-6"]
+    for each in other_model, hybrid:
+        assert await cited(each, "money") == ["docs/policy.md, lines 1-6"]
 
 
 @pytest.mark.parametrize("vectors", [[], [[float("nan")]], [[]], [1.0], None])
@@ -238,7 +277,8 @@ async def test_the_embedders_speak_to_their_servers(docs, monkeypatch):
 
     monkeypatch.setenv("OPENAI_API_KEY", "for OpenAI only")
     async with serve(api) as server:
-        for embedder in OpenAIEmbedder("m", base_url=f"{server.url}/v1"), OllamaEmbedder("m", base_url=server.url):
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.port}")
+        for embedder in OpenAIEmbedder("m", base_url=f"{server.url}/v1"), OllamaEmbedder("m"):
             assert await cited(Knowledge("docs", embedder=embedder), "puppy") == ["docs/pets.html, Pets"]
         with pytest.raises(ModelError, match="404: no such model"):
             await OllamaEmbedder("other", base_url=server.url)(["a"])
