@@ -39,6 +39,26 @@ MAX_WAITING_BYTES = 64 * 2**20
 MAX_RETRY_DELAY = 300.0
 _BATCH = 32
 
+_EVENT_TYPES = [
+    f"{family}.{kind}"
+    for family, kinds in {
+        "task": "status resumed blocked progress artifact",
+        "action": "requested started completed failed denied canceled",
+        "context": "prepared",
+        "llm.call": "started completed failed",
+        "step": "completed recorded",
+        "timer": "started fired",
+        "approval": "required decided",
+        "question": "asked answered",
+        "outcome": "unknown settled",
+        "request": "withdrawn",
+        "workflow": "routed blocked",
+        "workflow.node": "started completed retrying failed canceled",
+        "budget": "warning exceeded",
+    }.items()
+    for kind in kinds.split()
+]
+"""Those that are stored."""
 _SUBJECT = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 _OWN_STREAM = re.compile(r"(KV_|OBJ_)?PROTOLINK_.*")
 _TRIGGERED = re.compile(r"trigger-[0-9a-f]{20}((?:-[0-9a-f]{8})+)")
@@ -102,18 +122,18 @@ def on_event(
 
     `agent` and `state` narrow that. It never fires for a task that it caused, directly or through other triggers.
     """
-    check_name("An event's type", type)
-    if type == "llm.stream":
-        raise UsageError("llm.stream events are not stored, so they start nothing. Use llm.call.completed.")
+    types = _types_matching(type)
     if state is not None and state not in list(TaskState):
         raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+    if state is not None and "task.status" not in types:
+        raise UsageError(
+            f"{type} events have no state, so this would never fire. Leave out state=, or use task.status."
+        )
     source = agent if agent is None or isinstance(agent, str) else _agent_of(agent).name
 
     def wanted(event: RunEvent) -> bool:
         return (
-            (event.type.startswith(type[:-1]) if type.endswith(".*") else event.type == type)
-            and source in (None, event.agent_name)
-            and state in (None, event.payload.get("state"))
+            event.type in types and source in (None, event.agent_name) and state in (None, event.payload.get("state"))
         )
 
     about = " ".join(filter(None, [type, state, source]))
@@ -280,6 +300,17 @@ def _agent_of(target: Agent | Flow) -> Agent:
     if isinstance(target, Flow) and target.name:
         return target._agent
     raise UsageError(f"A trigger works with an agent or a named flow, not {target!r}.")
+
+
+def _types_matching(type: str) -> set[str]:
+    check_name("An event's type", type)
+    if type == "llm.stream":
+        raise UsageError("llm.stream events are not stored, so they start nothing. Use llm.call.completed.")
+    if found := {each for each in _EVENT_TYPES if each == type or (type.endswith(".*") and each.startswith(type[:-1]))}:
+        return found
+    if (state := type.removeprefix("task.")) in list(TaskState):
+        raise UsageError(f"There is no event type {type!r}. Write state={state!r}, for task.status.")
+    raise UsageError(f"There is no event type {type!r}.{suggest(type, _EVENT_TYPES)}")
 
 
 def _check_subject(subject: str) -> None:

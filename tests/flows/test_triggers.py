@@ -7,7 +7,8 @@ import pytest
 from protolink_bus import Task
 from protolink_bus.errors import BusError, UsageError
 from protolink_bus.flows import Pipeline
-from protolink_bus.triggers import on_event, on_stream, on_subject
+from protolink_bus.triggers import _EVENT_TYPES, on_event, on_stream, on_subject
+from subjects.payloads import EVENTS
 from tests.flows.making import echo, fail, handler
 
 
@@ -109,6 +110,13 @@ async def test_triggers_do_not_feed_themselves_or_each_other(serve, client, unti
     assert prompts(a) == ["start"] * 3
 
 
+def test_every_stored_type_of_event_can_trigger():
+    agent = echo("agent")
+    for type in {*EVENTS, "workflow.*", "llm.*"} - {"llm.stream"}:
+        on_event(agent, type)
+    assert set(_EVENT_TYPES) == set(EVENTS) - {"llm.stream"}
+
+
 @pytest.mark.parametrize(
     "attach, message",
     [
@@ -118,6 +126,10 @@ async def test_triggers_do_not_feed_themselves_or_each_other(serve, client, unti
         (lambda agent: on_subject(agent, "orders new"), "no NATS subject"),
         (lambda agent: on_stream(agent, "orders.new"), "no stream's name"),
         (lambda agent: on_event(agent, state="faild"), "Did you mean 'failed'"),
+        (lambda agent: on_event(agent, "aproval.required"), "Did you mean 'approval.required'"),
+        (lambda agent: on_event(agent, "actions.*"), "no event type"),
+        (lambda agent: on_event(agent, "task.failed"), "state='failed'"),
+        (lambda agent: on_event(agent, "action.*", state="failed"), "have no state"),
         (lambda agent: on_event(agent) or on_event(agent), "name="),
         (lambda agent: on_event(Pipeline([agent])), "named flow"),
     ],
