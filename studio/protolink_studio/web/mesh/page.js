@@ -18,12 +18,6 @@ export function stat(label, value, note) {
   return h("div", { class: "stat card" }, h("span", {}, label), h("b", {}, value), note && h("small", {}, note));
 }
 
-/** @param {string} label @param {() => void} onInput */
-export function searchBox(label, onInput) {
-  const input = h("input", { type: "search", placeholder: label, "aria-label": label, oninput: onInput });
-  return { input, element: h("div", { class: "search-box" }, icon("search"), input) };
-}
-
 /** Say why there is nothing to show. @param {Element} place @param {string} what @param {Error} error */
 export function showUnavailable(place, what, error) {
   fill(place, emptyState("warning", `${what} cannot be shown`, error.message));

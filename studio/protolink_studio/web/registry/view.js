@@ -1,8 +1,8 @@
 import { folded } from "../mesh/content.js";
 import { live, poll, read } from "../mesh/data.js";
-import { avatar, canChat, pageHeader, searchBox, showUnavailable, stat } from "../mesh/page.js";
+import { avatar, canChat, pageHeader, showUnavailable, stat } from "../mesh/page.js";
 import { href } from "../shell/router.js";
-import { badge, button, emptyState, openDialog } from "../ui/components.js";
+import { badge, button, emptyState, openDialog, searchBox } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, plural } from "../ui/format.js";
 

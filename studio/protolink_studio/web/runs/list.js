@@ -1,9 +1,9 @@
 import { STATES, stateBadge } from "../mesh/content.js";
 import { live, poll, read } from "../mesh/data.js";
-import { searchBox, showUnavailable } from "../mesh/page.js";
+import { showUnavailable } from "../mesh/page.js";
 import { hasEnded } from "../mesh/tree.js";
 import { href, navigate } from "../shell/router.js";
-import { button, emptyState, table } from "../ui/components.js";
+import { button, emptyState, searchBox, table } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { duration, moment } from "../ui/format.js";
 

@@ -27,6 +27,12 @@ export function badge(text, tone = "") {
   return h("span", { class: `badge ${tone}` }, text);
 }
 
+/** @param {string} label @param {() => void} onInput */
+export function searchBox(label, onInput) {
+  const input = h("input", { type: "search", placeholder: label, "aria-label": label, oninput: onInput });
+  return { input, element: h("div", { class: "search-box" }, icon("search"), input) };
+}
+
 /** What is missing, and what to do about it. @param {IconName} name @param {string} title @param {Child} text @param {Child} [actions] */
 export function emptyState(name, title, text, actions) {
   const row = actions && h("div", { class: "row" }, actions);

@@ -1,4 +1,4 @@
-import { reporting } from "../../ui/components.js";
+import { reporting, searchBox } from "../../ui/components.js";
 import { fill, h } from "../../ui/dom.js";
 import { icon } from "../../ui/icons.js";
 import { NODE } from "../canvas/geometry.js";
@@ -32,12 +32,7 @@ const ENTRIES = [...KINDS, ...PRESETS];
 /** The nodes to add: by a click, Enter, or a drag onto the canvas. @param {Editor} editor */
 export function palette(editor) {
   const list = h("div", { class: "palette-list" });
-  const search = h("input", {
-    type: "search",
-    placeholder: "Search nodes",
-    "aria-label": "Search nodes",
-    oninput: draw,
-  });
+  const { input: search, element: box } = searchBox("Search nodes", draw);
   search.addEventListener("keydown", ({ key }) => key === "Enter" && list.querySelector("button")?.click());
 
   function draw() {
@@ -94,7 +89,7 @@ export function palette(editor) {
   return h(
     "aside",
     { class: "palette", "aria-label": "Palette" },
-    h("div", { class: "search" }, icon("search"), search),
+    box,
     list,
   );
 }
