@@ -23,6 +23,18 @@ def document(*items):
     return {"nodes": [item for item in items if "kind" in item], "edges": [item for item in items if "from" in item]}
 
 
+def behind_a_token(**caller):
+    """`lead` tries to delegate to `safe`, which has an address and asks for a token."""
+    replies = [{"type": "agent_call", "agent": "safe", "prompt": "Hi"}, "Done"]
+    address = {"transport": "http", "url": "http://127.0.0.1:0"}
+    return document(
+        *[node("lead", "agent", **address, **caller), node("safe", "agent", **address)],
+        *[node("m", "llm", advanced={"sequential_responses": replies}), edge("m", "lead")],
+        *[node("door", "module", module_type="auth", secret_env="DOOR_KEY", issuer="us"), edge("door", "safe")],
+        *[node("r", "registry"), edge("r", "lead"), edge("r", "safe"), node("n", "llm"), edge("n", "safe")],
+    )
+
+
 def problems(raw):
     with pytest.raises(BlueprintError) as error:
         validate_blueprint(raw)

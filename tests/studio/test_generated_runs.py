@@ -22,7 +22,7 @@ from protolink_studio import StudioRuntimeManager, default_studio_blueprint, gen
 from protolink_studio.blueprint import read_document
 from protolink_studio.blueprint.kinds.llm import LLMConfig, Provider
 from protolink_studio.mesh.reader import Reader
-from tests.studio.making import SAMPLES, document, edge, imported, node
+from tests.studio.making import SAMPLES, behind_a_token, document, edge, imported, node
 
 SECRET = "a secret that is long enough to sign with"
 
@@ -139,6 +139,20 @@ async def test_a_mesh_wide_bridge_has_no_way_to_an_agent_that_wants_a_token(star
         tree = await module.client.get_tree((await module.client.send_task("stranger", "Go")).id)
     assert [each.state for each in tree[1:]] == ["rejected"] * 3
     assert (await module.run_flow("outer", "Hello")).result == "Welcome"
+
+
+async def test_only_a_valid_credential_lets_an_agent_call_one_that_wants_a_token(start, monkeypatch):
+    monkeypatch.setenv("DOOR_KEY", SECRET)
+    module = await start(behind_a_token())
+    assert await visited(module, await module.client.send_task("lead", "Go")) == []
+    assert any("cannot call safe" in each.message for each in generate_studio_code(behind_a_token()).warnings)
+    monkeypatch.setenv("PASS", jwt.encode({"iss": "them"}, SECRET))
+    with pytest.raises(ProtolinkError, match="token in PASS is refused: Invalid issuer"):
+        await start(behind_a_token(credentials_env="PASS"))
+    monkeypatch.setenv("PASS", jwt.encode({"iss": "us"}, SECRET))
+    module = await start(behind_a_token(credentials_env="PASS"))
+    tree = await module.client.get_tree((await module.client.send_task("lead", "Go")).id)
+    assert [(each.agent, each.state) for each in tree] == [("lead", "completed"), ("safe", "completed")]
 
 
 async def test_a_models_prices_reach_the_charts(start):

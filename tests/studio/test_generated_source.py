@@ -16,7 +16,7 @@ from protolink_studio import default_studio_blueprint, generate_studio_code, loa
 from protolink_studio.blueprint import Wiring, validate_blueprint
 from protolink_studio.generate.python import docstring, statement
 from tests.studio import hostile
-from tests.studio.making import SAMPLES, document, edge, imported, largest, node
+from tests.studio.making import SAMPLES, behind_a_token, document, edge, imported, largest, node
 
 ROOT = Path(__file__).parents[2]
 SEEDS = int(os.environ.get("HOSTILE_SEEDS", 150))
@@ -62,6 +62,7 @@ def test_modules_pass_ruff_and_strict_mypy(tmp_path):
     ordinary.append(
         document(node("a", "agent"), node("m", "llm", provider="llama.cpp-local", model="m"), edge("a", "m"))
     )
+    ordinary.append(behind_a_token(credentials_env="PASS"))
     odd = [hostile.blueprint(Random(seed)) for seed in range(SEEDS // 5)]
     for group, blueprints in ("ordinary", ordinary), ("odd", odd):
         for number, blueprint in enumerate(blueprints):

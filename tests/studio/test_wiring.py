@@ -139,6 +139,7 @@ def test_the_footprint_lists_files_hosts_and_variables(tmp_path):
     )
     assert {(use.label, use.resource, use.name) for use in footprint(validate_blueprint(raw))} == {
         ("a", "host", "127.0.0.1:9000"),
+        ("a", "environment", "OUT"),
         ("m", "host", "elsewhere.example"),
         ("m", "environment", "MINE"),
         ("k", "file", "knowledge.db"),

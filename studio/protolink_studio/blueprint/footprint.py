@@ -52,7 +52,7 @@ def _uses(node: Node) -> Uses:
     elif node.kind == "agent" and node.config.transport != "runtime":
         yield "host", _host(node.config.url), "listens on"
     for key, value in node.config.in_effect().items():
-        if key.endswith("_env") and value and key != "credentials_env":
+        if key.endswith("_env") and value:
             yield "environment", value, "reads"
 
 

@@ -51,7 +51,9 @@ def _notes(wiring: Wiring, name: str, node: Node) -> Notes:
         if unused:
             yield "advanced", f"metrics_profile ({', '.join(unused)[:200]}) has no effect: only a window and prices do"
     if (node.kind == "agent" or node.kind == "registry") and node.config.credentials_env:
-        yield "credentials_env", "credentials_env is not used: calls go over the bus, with its own credentials"
+        agent = wiring.agents.get(name)
+        if not (agent and agent.delegates and agent.gated):
+            yield "credentials_env", "credentials_env is not used: it calls no agent here that asks for a token"
     if node.kind != "flow" and wiring.public.get(name, node.name) != node.name:
         yield "name", f"its name is taken or cannot be used, so it goes by {wiring.public[name]}"
     if node.kind == "module" and node.config.module_type == "knowledge":
@@ -86,6 +88,9 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
     yield from _ignored(tools, "of tools with one name, only the last counts")
     yield from _ignored(modules, "only the first module of that type counts")
     yield from _bridge_notes(agent)
+    if agent.delegates and agent.gated and not node.config.credentials_env:
+        gated = ", ".join(wiring.nodes[name].label for name in agent.gated)
+        yield "credentials_env", f"cannot call {gated} without a token: give it a network transport and credentials_env"
     if agent.name in wiring.guarded and not agent.auth and node.config.transport != "runtime":
         yield "url", "asks its callers for no token, and may delegate to an agent that does"
     if node.config.retrieval == "required" and all(each.config.module_type != "knowledge" for each in agent.modules):

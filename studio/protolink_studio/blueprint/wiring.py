@@ -17,7 +17,10 @@ REPEATABLE_MODULES = ("knowledge", "telemetry")
 
 @dataclass(frozen=True)
 class WiredAgent:
-    """`modules` has all the knowledge and telemetry and the first of each other type. `peers` share its registry."""
+    """`modules` has all the knowledge and telemetry and the first of each other type. `peers` share its registry.
+
+    Of those, `gated` ask it for a token, so it may call them only if it has `credentials_env`.
+    """
 
     name: str
     node: AgentNode
@@ -26,6 +29,7 @@ class WiredAgent:
     modules: tuple[ModuleNode, ...]
     registry: RegistryNode | None
     peers: tuple[str, ...]
+    gated: tuple[str, ...]
 
     @property
     def auth(self) -> ModuleNode | None:
@@ -34,6 +38,12 @@ class WiredAgent:
     @property
     def delegates(self) -> bool:
         return bool(self.llm and self.registry) and self.node.config.capabilities.delegation is not False
+
+    @property
+    def callees(self) -> list[str]:
+        """The agents of the blueprint that it may delegate to."""
+        barred = () if self.node.config.credentials_env else self.gated
+        return [name for name in self.peers if self.delegates and name not in barred]
 
 
 @dataclass(frozen=True)
@@ -112,8 +122,8 @@ class Wiring:
     @cached_property
     def guarded(self) -> set[str]:
         """The agents with authentication, and the agents and flows through which a caller could reach one."""
-        calls = {name: agent.peers for name, agent in self.agents.items() if agent.delegates}
-        calls |= {name: flow.members for name, flow in self.flows.items()}
+        calls = {name: agent.callees for name, agent in self.agents.items()}
+        calls |= {name: [*flow.members] for name, flow in self.flows.items()}
         found = {name for name, agent in self.agents.items() if agent.auth}
         while more := {name for name, called in calls.items() if name not in found and not found.isdisjoint(called)}:
             found |= more
@@ -142,13 +152,21 @@ class Wiring:
             modules.setdefault((module_type, module.id if module_type in REPEATABLE_MODULES else ""), module)
         tools = {tool.name: tool for tool in self.neighbours(node, ToolNode)}
         registry = self._registry(node)
-        peers = [
-            self.names[other.id]
+        peers = {
+            self.names[other.id]: other
             for other in (self.neighbours(registry, AgentNode) if registry else [])
             if other is not node and other.config.advertise and self._registry(other) is registry
-        ]
+        }
+        gated = tuple(name for name, other in peers.items() if self._asks_peers_for_a_token(other))
         llm = _first(self.neighbours(node, LLMNode))
-        return WiredAgent(name, node, llm, tuple(tools.values()), tuple(modules.values()), registry, tuple(peers))
+        return WiredAgent(
+            name, node, llm, tuple(tools.values()), tuple(modules.values()), registry, tuple(peers), gated
+        )
+
+    def _asks_peers_for_a_token(self, node: AgentNode) -> bool:
+        """In the format, the runtime transport carries no token, and so asks for none."""
+        types = (module.config.module_type for module in self.neighbours(node, ModuleNode))
+        return node.config.transport != "runtime" and "auth" in types
 
     def _registry(self, node: Node) -> RegistryNode | None:
         return _first(self.neighbours(node, RegistryNode))

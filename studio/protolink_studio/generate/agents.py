@@ -38,7 +38,7 @@ def _agent(scope: Scope, agent: WiredAgent) -> Call:
         for each in agent.tools
     ]
     # The bus is the registry, so whoever joins it later can be called, but not the rest of this blueprint.
-    wiring, known = scope.wiring, {agent.name, *agent.peers}
+    wiring, known = scope.wiring, {agent.name, *agent.callees}
     strangers = [wiring.public[each] for each in (*wiring.agents, *wiring.flows) if each not in known]
     return scope.call(
         "Agent",

@@ -13,7 +13,7 @@ from .agents import write_agents
 from .flows import write_flows
 from .python import Call, docstring, statement
 from .scope import Scope
-from .services import write_bridges, write_sinks
+from .services import write_bridges, write_sinks, write_token_checks
 
 _HELPERS = {
     "secret": """\
@@ -21,6 +21,20 @@ def secret(variable: str) -> str:
     if not (value := os.environ.get(variable)):
         raise ProtolinkError(f"Set the environment variable {variable}.")
     return value""",
+    "check_token": '''\
+def check_token(variable: str, rules: JWT) -> None:
+    """An agent may call one that asks for a token only if its own would pass."""
+    try:
+        jwt.decode(
+            secret(variable),
+            rules.secret or "",
+            [rules.algorithm or "HS256"],
+            issuer=rules.issuer,
+            audience=rules.audience,
+            leeway=rules.leeway,
+        )
+    except jwt.PyJWTError as error:
+        raise ProtolinkError(f"The token in {variable} is refused: {error}.") from None''',
     "output_of": '''\
 def output_of(task: Task) -> str:
     """What the last step gave, in lower case and without outer spaces."""
@@ -37,7 +51,7 @@ _OPEN_BRIDGES = """\
 """
 # A script's folder comes first on the path, so its name must hide nothing that the runtime imports.
 _PACKAGES = {"aiohttp", "anthropic", "httpx", "mcp", "msgspec", "nats", "ollama", "openai", "pydantic", "google"}
-_PACKAGES |= {f"protolink_{each}" for each in ("bus", "bridges", "cli", "studio")} | sys.stdlib_module_names
+_PACKAGES |= {"jwt"} | {f"protolink_{each}" for each in ("bus", "bridges", "cli", "studio")} | sys.stdlib_module_names
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,8 @@ def generate(blueprint: Blueprint) -> Generated:
     wiring = Wiring(blueprint)
     scope = Scope(wiring)
     scope.used |= {"Agent", "AgentClient", "EventSink", "Flow", "ProtolinkError", "Task", "Worker"}
-    blocks = [*write_agents(scope), *write_flows(scope), "\n".join([*write_sinks(scope), *write_bridges(scope)])]
+    blocks = ["\n".join(write_token_checks(scope)), *write_agents(scope), *write_flows(scope)]
+    blocks.append("\n".join([*write_sinks(scope), *write_bridges(scope)]))
     tables = {"agents": wiring.agents.keys(), "flows": wiring.flows.keys()}
     blocks.append(
         "\n".join(
@@ -66,10 +81,11 @@ def generate(blueprint: Blueprint) -> Generated:
     bridged = "Bridge" in scope.used
     standard += ["from functools import partial"] if bridged else []
     standard += ["from typing import Any"] if "Any" in scope.used else []
+    others = ["import jwt"] if "check_token" in scope.used else []
     functions = scope.functions + [source for name, source in _HELPERS.items() if name in scope.used]
     source = Template(files(__package__).joinpath("template.txt").read_text("utf-8")).substitute(
         docstring=docstring(f"{blueprint.project.name}: {blueprint.project.description}"),
-        imports="\n".join([*standard, "", scope.imports()]),
+        imports="\n".join([*standard, "", *others, scope.imports()]),
         functions="".join(f"{each}\n\n\n" for each in functions),
         lists="sinks, bridges" if bridged else "sinks",
         bridges="bridges: list[partial[Bridge]] = []\n" if bridged else "",

@@ -28,7 +28,9 @@ class Scope:
         self.used: set[str] = set()
         """The imports and helper functions that the module needs."""
         self.functions: list[str] = []
-        self._taken = dict.fromkeys([*dir(builtins), *_MODULES, *_OWN.split(), "unchanged", "group"])
+        self._taken = dict.fromkeys(
+            [*dir(builtins), *_MODULES, *_OWN.split(), "check_token", "jwt", "unchanged", "group"]
+        )
         self._variables: dict[str, Code] = {}
 
     def use(self, name: str) -> Code:

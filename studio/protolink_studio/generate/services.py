@@ -55,6 +55,20 @@ def _sink(scope: Scope, config: ModuleConfig, agents: list[str]) -> Call:
     return scope.call("Langfuse", public_key=public, secret_key=secret, host=config.host, agents=agents)
 
 
+def _jwt(scope: Scope, auth: ModuleConfig) -> Call:
+    rules = auth.model_dump(include={"algorithm", "issuer", "audience"})
+    return scope.call("JWT", scope.secret(auth.secret_env), **rules, leeway=auth.leeway_seconds or None)
+
+
+def write_token_checks(scope: Scope) -> Iterator[str]:
+    """Calls on the bus carry no token, so an agent shows its own once, when the project is built."""
+    agents = scope.wiring.agents
+    for agent in agents.values():
+        doors = {door.id: door for name in agent.gated if name in agent.callees and (door := agents[name].auth)}
+        for door in doors.values():
+            yield statement("", scope.call("check_token", agent.node.config.credentials_env, _jwt(scope, door.config)))
+
+
 def write_bridges(scope: Scope) -> Iterator[str]:
     """One for each agent with an address, or with bearer authentication, which gets a free port on loopback."""
     for agent in scope.wiring.agents.values():
@@ -64,14 +78,7 @@ def write_bridges(scope: Scope) -> Iterator[str]:
         address = urlsplit("//127.0.0.1:0" if config.transport == "runtime" else config.url)
         port = 80 if address.port is None else address.port
         ports = {"port": 0, "grpc_port": port} if config.transport == "grpc" else {"port": port}
-        jwt = auth and scope.call(
-            "JWT",
-            scope.secret(auth.secret_env),
-            algorithm=auth.algorithm,
-            issuer=auth.issuer,
-            audience=auth.audience,
-            leeway=auth.leeway_seconds or None,
-        )
+        jwt = auth and _jwt(scope, auth)
         options = {"host": address.hostname, **ports, "private": agent.name in scope.wiring.guarded or None, "jwt": jwt}
         bridge = Call("partial", scope.use("Bridge"), scope.variable(agent.name), **options)
         yield statement("", Call("bridges.append", bridge))

@@ -86,7 +86,12 @@ class Reachable(Address):
     url: Annotated[str, form("URL", group="Network", derived="runtime://{slug}")] = ""
     credentials_env: Annotated[
         EnvName | None,
-        form("Credentials variable", "Holds the outgoing credential.", group="Network", when={"transport": NETWORKED}),
+        form(
+            "Credentials variable",
+            "Holds its token for agents that ask for one.",
+            group="Network",
+            when={"transport": NETWORKED},
+        ),
     ] = None
     transport_options: Annotated[TransportOptions, form("Transport options", group="Network", widget="json")] = (
         TransportOptions()
