@@ -63,7 +63,7 @@ async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path):
         node("idle", "tool", "Idle"),
         node("rules", "module", "Rules", module_type="policy", rules={"pay": "require_approval"}),
     ]
-    nodes = [each | {"x": 300 * bool(place), "y": 100 * place} for place, each in enumerate(nodes)]
+    nodes = [each | {"x": 300 * bool(place), "y": 150 * place} for place, each in enumerate(nodes)]
     blueprint = document(*nodes, *(edge(each["id"], "till") for each in nodes[1:]))
     (tmp_path / "till.json").write_text(json.dumps(blueprint))
     with Shell(tmp_path) as shell:
@@ -72,6 +72,11 @@ async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path):
         await page.get_by_label("Send a prompt").fill("Refund it.", timeout=60_000)
         await page.keyboard.press("Enter")
         await expect(page.locator(".node[data-activity=waiting] b")).to_have_text(["Till", "Refund"])
+        await expect(page.get_by_role("button", name="Deny")).to_be_visible()
+        await page.wait_for_function("""() => {
+            const box = (selector) => document.querySelector(selector).getBoundingClientRect();
+            return box("[data-node=rules]").bottom < box(".canvas-reply").top;
+        }""")
         await studio.press("Deny")
         await expect(page.locator(".node[data-activity=completed] b")).to_have_text(["Till", "Model"])
         await expect(page.locator(".node[data-activity=failed] b")).to_have_text(["Refund"])

@@ -7,6 +7,7 @@ from playwright.async_api import expect
 
 from protolink_studio.blueprint import Wiring, catalog, load_blueprint, validate_blueprint
 from protolink_studio.page import static_page
+from protolink_studio.server import Generated
 from tests.studio.conftest import plain_script
 from tests.studio.making import SAMPLES, document, edge, largest, node
 
@@ -234,6 +235,18 @@ async def test_generate_run_logs_and_stop(studio):
     await page.reload()
     await studio.press("Stop")
     await expect(page.locator(".run-status")).to_have_text("Stopped")
+
+
+async def test_why_a_project_failed_stays_until_the_next_click(studio):
+    page, alert = studio.page, studio.page.get_by_role("alert")
+    await page.clock.install()
+    await studio.open(generator=lambda _: Generated("project.py", "raise SystemExit('Set DOOR_KEY.')"))
+    await studio.press("Run")
+    await expect(alert).to_have_text("The project failed. Set DOOR_KEY.")
+    await page.clock.fast_forward(60_000)
+    await expect(alert).to_be_visible()
+    await studio.node("Assistant").click()
+    await expect(alert).to_have_count(0)
 
 
 async def test_the_router_mounts_views_and_the_theme_is_kept(studio):

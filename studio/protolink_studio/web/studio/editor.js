@@ -44,11 +44,9 @@ export class Editor {
     const showEmpty = () => empty.toggleAttribute("hidden", store.blueprint.nodes.length > 0);
     store.addEventListener("change", showEmpty);
     this.session.addEventListener("report", () => this.canvas.markProblems(this.session.findings));
-    let wasRunning = false;
     this.session.addEventListener("status", () => {
-      const { running, status } = this.session;
-      if (wasRunning && status.state === "failed") toast(`The project failed. ${status.logs.at(-1) ?? ""}`, "bad");
-      wasRunning = running;
+      const { state, logs } = this.session.status;
+      if (state === "failed") toast(`The project failed. ${logs.at(-1) ?? ""}`, "bad");
     });
     showEmpty();
   }

@@ -39,13 +39,21 @@ export function emptyState(name, title, text, actions) {
   return h("div", { class: "empty" }, icon(name), h("h2", {}, title), h("p", {}, text), row);
 }
 
-/** A passing message. It is a popover, so that it shows above a dialog. @param {string} text @param {"" | "bad"} [tone] */
+/**
+ * A passing message. An error then waits for a click or a key, since its reader may have looked away.
+ * It is a popover, so that it shows above a dialog.
+ * @param {string} text @param {"" | "bad"} [tone]
+ */
 export function toast(text, tone = "") {
   document.querySelector(".toast")?.remove();
   const element = h("div", { class: `toast ${tone}`, role: tone ? "alert" : "status", popover: "manual" }, text);
   document.body.append(element);
   element.showPopover();
-  setTimeout(() => element.remove(), 3000 + 50 * text.length);
+  const remove = () => element.remove();
+  const removeOnInput = () => {
+    for (const type of ["pointerdown", "keydown"]) addEventListener(type, remove, { once: true, capture: true });
+  };
+  setTimeout(tone ? removeOnInput : remove, 3000 + 50 * text.length);
 }
 
 /** An action whose failure is shown to the user. @param {() => unknown} action */

@@ -39,14 +39,23 @@ export class Viewport extends EventTarget {
     this.#set(this.x + point.x * (this.zoom - zoom), this.y + point.y * (this.zoom - zoom), zoom);
   }
 
-  /** @param {Box} box */
-  fit(box) {
-    const { clientWidth: width, clientHeight: height } = this.frame;
+  /** @param {Box} box @param {number} [covered] The pixels at the foot of the frame to leave free. */
+  fit(box, covered = 0) {
+    const [width, height] = [this.frame.clientWidth, this.frame.clientHeight - covered];
     const zoom = Math.max(
       MIN_ZOOM,
       Math.min(1, (width - 1.5 * MARGIN) / box.width, (height - 2 * MARGIN) / box.height),
     );
     this.#set(width / 2 - (box.x + box.width / 2) * zoom, height / 2 - (box.y + box.height / 2) * zoom, zoom);
+  }
+
+  /** If all of a box is in sight, keep it so when a panel covers the foot of the frame. @param {Box} box @param {number} covered */
+  keepClear(box, covered) {
+    const { clientWidth: width, clientHeight: height } = this.frame;
+    const [left, top] = [this.x + box.x * this.zoom, this.y + box.y * this.zoom];
+    const [right, bottom] = [left + box.width * this.zoom, top + box.height * this.zoom];
+    const inSight = left >= 0 && top >= 0 && right <= width && bottom <= height;
+    if (inSight && bottom > height - covered) this.fit(box, covered - MARGIN / 2);
   }
 
   /** Pan just enough to show a box. @param {Box} box */

@@ -86,10 +86,5 @@ export function palette(editor) {
     else if (file) reporting(() => editor.importFile(file))();
   });
   draw();
-  return h(
-    "aside",
-    { class: "palette", "aria-label": "Palette" },
-    box,
-    list,
-  );
+  return h("aside", { class: "palette", "aria-label": "Palette" }, box, list);
 }

@@ -5,6 +5,7 @@ import { canChat } from "../../mesh/page.js";
 import { iconButton } from "../../ui/components.js";
 import { fill, h, sync } from "../../ui/dom.js";
 import { lightUp } from "../canvas/activity.js";
+import { bounds } from "../canvas/geometry.js";
 
 /** @import { Registered } from "../../mesh/types.js" */
 /** @import { Editor } from "../editor.js" */
@@ -31,6 +32,9 @@ export function promptPanel(editor) {
     target,
   );
   const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, starting, box.element);
+  new ResizeObserver(() => {
+    if (reply.offsetHeight) editor.canvas.viewport.keepClear(bounds(store.blueprint.nodes), panel.offsetHeight + 16);
+  }).observe(panel);
 
   function dismiss() {
     turn.abort();
