@@ -39,6 +39,8 @@ class Briefing(Struct, omit_defaults=True):
     past_tokens: int = 0
     known: tuple[int, ...] = ()
     """The task's earlier messages that the conversation holds already."""
+    added: tuple[str, ...] = ()
+    """The task's earlier inferences whose turns were just added to it, so that no resume adds them again."""
 
 
 async def brief(host: Host, llm: LLM, task: Task, prompt: str, instruction: str | None) -> Briefing:

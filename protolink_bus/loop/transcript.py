@@ -42,6 +42,7 @@ class Transcript:
         for earlier in list(execution.before_end):
             if isinstance(earlier, Transcript) and earlier.over:
                 await patiently(execution.host, earlier)
+                briefing.added += (earlier._key,)
         conversations = Conversations(home_of(execution.host))
         self.bookmark = await patiently(execution.host, lambda: conversations.bookmark(session))
         earlier_messages = await self.earlier()
@@ -56,7 +57,9 @@ class Transcript:
         self.turn.messages, self.turn.prompt_index = [*context, *passages, prompt], len(context) + len(passages)
         if briefing.conversation is not None:
             self.bookmark, self.past_tokens = briefing.conversation, briefing.past_tokens
-            self._execution.before_end.append(self)
+            hooks = self._execution.before_end
+            left = [each for each in hooks if not (isinstance(each, Transcript) and each._key in briefing.added)]
+            self._execution.before_end = [*left, self]
 
     def add_reply(self, message: ChatMessage) -> None:
         self.turn.messages.append(message)

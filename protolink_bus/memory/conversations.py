@@ -4,14 +4,13 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct, field, structs
 
 from protolink_bus.data.ids import new_id, now
 from protolink_bus.data.values import encode
 from protolink_bus.errors import ConflictError, NotFoundError
 from protolink_bus.llm import ChatMessage
-from protolink_bus.memory.home import for_each
+from protolink_bus.memory.home import AT_ONCE, Stamped, for_each, load
 from protolink_bus.mesh.subjects import topic
 from protolink_bus.storage import Storage
 
@@ -52,7 +51,7 @@ class Bookmark(Struct, omit_defaults=True):
     """The turn that holds the newest summary."""
 
 
-class _Head(Struct):
+class _Head(Stamped):
     session_id: str
     bookmark: Bookmark
     updated_at: datetime = field(default_factory=now)
@@ -82,8 +81,13 @@ class Conversations:
         if (number := bookmark.summarized) is not None:
             turn = await self._turn(_turn_key(session, bookmark, number))
             summary, start = (turn.summary, turn.start) if turn else (None, number + 1)  # it has expired
-        turns = await self._turns(session, bookmark, start)
-        return Past(summary, {number: turn.shown() for number, turn in turns.items()})
+        turns: dict[int, Turn] = {}
+        for end in range(bookmark.turns, start, -AT_ONCE):  # newest first, so as to stop at those that have expired
+            page = await self._turns(session, structs.replace(bookmark, turns=end), max(start, end - AT_ONCE))
+            if not page:
+                break
+            turns |= page
+        return Past(summary, {number: turns[number].shown() for number in sorted(turns)})
 
     async def add(self, session: str, turn: Turn, seen: Bookmark) -> None:
         """Put a turn at the end, once. `seen` is what its task read, so any other attempt put it after that."""
@@ -127,12 +131,10 @@ class Conversations:
             await for_each(self._storage.delete, await self._storage.keys(prefix))
 
     async def _head(self, key: str) -> tuple[_Head | None, int]:
-        entry = await self._storage.get(key)
-        return (msgspec.json.decode(entry.value, type=_Head), entry.revision) if entry else (None, 0)
+        return await load(self._storage, key, _Head)
 
     async def _turn(self, key: str) -> Turn | None:
-        entry = await self._storage.get(key)
-        return msgspec.json.decode(entry.value, type=Turn) if entry else None
+        return (await load(self._storage, key, Turn))[0]
 
     async def _turns(self, session: str, bookmark: Bookmark, start: int) -> dict[int, Turn]:
         keys = [_turn_key(session, bookmark, number) for number in range(start, bookmark.turns)]

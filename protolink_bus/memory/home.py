@@ -7,16 +7,27 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
+import msgspec
+
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
 from protolink_bus.storage import Entry, Storage, StorageError
+from protolink_bus.storage.base import FormatError, check_format
 from protolink_bus.storage.jetstream import JetStreamStorage
 
 if TYPE_CHECKING:
     from protolink_bus.runtime.host import Host
 
 T = TypeVar("T")
-_AT_ONCE = 64
+K = TypeVar("K")
+AT_ONCE = 64
+FORMAT = 1
+
+
+class Stamped(msgspec.Struct, kw_only=True):
+    """What we keep in a store says its own format, since the store may be of the user's making."""
+
+    format: int = FORMAT
 
 
 class Folder(Storage):
@@ -37,6 +48,17 @@ class Folder(Storage):
 
     async def _keys(self, prefix: str) -> list[str]:
         return [key.removeprefix(self._prefix) for key in await self._storage.keys(self._prefix + prefix)]
+
+
+async def load(storage: Storage, key: str, kind: type[T]) -> tuple[T | None, int]:
+    """A key's value and revision, or None and 0."""
+    if (entry := await storage.get(key)) is None:
+        return None, 0
+    try:
+        check_format(msgspec.json.decode(entry.value, type=Stamped).format, f"the key {key!r}", FORMAT)
+        return msgspec.json.decode(entry.value, type=kind), entry.revision
+    except msgspec.DecodeError as error:
+        raise FormatError(f"The stored value of {key!r} is damaged: {error}.") from None
 
 
 def home(mesh: Mesh, agent: str, storage: Storage | None) -> Storage:
@@ -63,15 +85,15 @@ async def patiently(host: "Host", work: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await work()
-        except StorageError:
-            if time.monotonic() > deadline:
+        except StorageError as error:
+            if isinstance(error, FormatError) or time.monotonic() > deadline:
                 raise
         await asyncio.sleep(pause)
         pause = min(2 * pause, 2)
 
 
-async def for_each(work: Callable[[str], Awaitable[T]], keys: Sequence[str]) -> list[T]:
+async def for_each(work: Callable[[K], Awaitable[T]], keys: Sequence[K]) -> list[T]:
     done: list[T] = []
-    for start in range(0, len(keys), _AT_ONCE):
-        done += await asyncio.gather(*map(work, keys[start : start + _AT_ONCE]))
+    for start in range(0, len(keys), AT_ONCE):
+        done += await asyncio.gather(*map(work, keys[start : start + AT_ONCE]))
     return done

@@ -2,23 +2,25 @@
 
 No write spans a store and a journal. So each write leaves a mark beside the value, in the same compare-and-set. A
 resume that finds its own mark knows that the write happened, whoever has written since. Later writes drop the marks of
-steps that their journals have recorded.
+steps that their journals have recorded, and a listing drops the deleted keys that have no other marks.
 """
 
 import asyncio
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from protolink_bus.data.events import RunEvent
 from protolink_bus.data.values import encode, plain
 from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.memory.conversations import state_prefix
-from protolink_bus.memory.home import Folder, for_each, home_of, lock, patiently
-from protolink_bus.mesh.history import RESULTS, History
+from protolink_bus.memory.home import Folder, Stamped, for_each, home_of, load, lock, patiently
+from protolink_bus.mesh.history import RESULTS
 from protolink_bus.runtime.steps import Step
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
@@ -30,7 +32,8 @@ MAX_KEY_BYTES = 512
 _MARKS_TOLERATED = 8
 """Dropping another task's mark takes a look at its journal, so it is done for several at once."""
 _DELETED_FOR = 30 * 86400
-"""How long a deleted key keeps its marks."""
+"""How long a deleted key keeps its marks, at most."""
+_RESERVED_FOR = 60
 
 
 class _Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -40,11 +43,13 @@ class _Mark(msgspec.Struct, frozen=True, array_like=True):
     step: str
     proposal: int
     """Names the event in that task's journal which holds the value that was written."""
+    seq: int
+    """That journal had no result for the step up to here."""
 
 
-class _Cell(msgspec.Struct):
+class _Cell(Stamped):
     value: Any = msgspec.UNSET
-    marks: list[_Mark] = []
+    marks: list[_Mark] = msgspec.field(default_factory=list)
 
 
 class State:
@@ -103,8 +108,10 @@ class Scope:
     def keys(self, prefix: str = "") -> Any:
         async def read(step: Step) -> list[str]:
             keys = await self._storage.keys(prefix)
-            cells = await for_each(self._read, keys)
-            return [key for key, (cell, _) in zip(keys, cells, strict=True) if cell.value is not msgspec.UNSET]
+            cells = dict(zip(keys, await for_each(self._read, keys), strict=True))
+            deleted = {key: found for key, found in cells.items() if found[0].value is msgspec.UNSET}
+            await self._forget(deleted)
+            return [key for key in keys if key not in deleted]
 
         return self._either_way(self._step("keys", prefix, None, read))
 
@@ -148,8 +155,8 @@ class Scope:
         )
 
     async def _read(self, key: str) -> tuple[_Cell, int]:
-        entry = await self._storage.get(key)
-        return (msgspec.json.decode(entry.value, type=_Cell), entry.revision) if entry else (_Cell(), 0)
+        cell, revision = await load(self._storage, key, _Cell)
+        return cell or _Cell(), revision
 
     async def _write(self, key: str, change: Callable[[Any], Any], ttl: float | None, tell: bool, step: Step) -> Any:
         execution, history = self._execution, self._execution.history
@@ -163,7 +170,13 @@ class Scope:
                 value = change(cell.value)
                 if value is msgspec.UNSET and cell.value is value:
                     return None
-                mark = _Mark(id, history.task_id, history.agent, step.key, history.sequence + 1)
+                if not revision:
+                    # A key can be absent twice, but has no revision twice: a worker that freezes below writes nothing.
+                    try:
+                        revision = await self._storage.put(key, encode(cell), expected=0, ttl=_RESERVED_FOR)
+                    except ConflictError:
+                        continue
+                mark = _Mark(id, history.task_id, history.agent, step.key, history.sequence + 1, history.seq)
                 if value is not msgspec.UNSET:
                     execution.emit("step.recorded", {"result": value, "instant": True}, f"{step.key}/{mark.proposal}")
                 marks = await self._needed(cell.marks, recorded)
@@ -178,20 +191,36 @@ class Scope:
                 else:
                     return value if tell else None
 
+    async def _forget(self, deleted: Mapping[str, tuple[_Cell, int]]) -> None:
+        """Or else each listing would read every key that was ever deleted. Only expiry can remove at a revision."""
+
+        async def expire(key: str) -> None:
+            with suppress(ConflictError):
+                await self._storage.put(key, encode(_Cell()), expected=deleted[key][1], ttl=0.001)
+
+        needed = set(await self._needed([mark for cell, _ in deleted.values() for mark in cell.marks], {}))
+        if done := [key for key, (cell, _) in deleted.items() if cell.marks and needed.isdisjoint(cell.marks)]:
+            await self._execution.writer.stored()  # our own results count only once they are stored
+            await for_each(expire, done)
+
     async def _needed(self, marks: list[_Mark], recorded: dict[_Mark, bool]) -> list[_Mark]:
         """The marks of steps that may be run again. `recorded` keeps what was found out, for the next attempt."""
-        own, journals = self._execution.history, self._execution.host.mesh.journals
+        own, mesh = self._execution.history, self._execution.host.mesh
 
-        async def look_up(mark: _Mark) -> None:
-            head = await journals.head(mark.task_id, mark.agent)
-            history = await journals.load(mark.task_id, mark.agent) if head and not head.state.ended else None
-            recorded[mark] = history is None or _has_result(history, mark)
+        async def is_recorded(mark: _Mark) -> bool:
+            head = await mesh.journals.head(mark.task_id, mark.agent)
+            if head is None or head.state.ended:
+                return True
+            async for _, entry in mesh.journals.entries(mesh.subjects.journal(mark.task_id, mark.agent), mark.seq):
+                if any(_is_result(event, mark) for event in entry.events):
+                    return True
+            return False
 
-        recorded |= {mark: _has_result(own, mark) for mark in marks if mark.task_id == own.task_id}
+        recorded |= {mark: _is_result(own.steps.get(mark.step), mark) for mark in marks if mark.task_id == own.task_id}
         if len(unknown := [mark for mark in marks if mark not in recorded]) >= _MARKS_TOLERATED:
-            await asyncio.gather(*map(look_up, unknown))
+            recorded |= zip(unknown, await for_each(is_recorded, unknown), strict=True)
         return [mark for mark in marks if not recorded.get(mark)]
 
 
-def _has_result(history: History, mark: _Mark) -> bool:
-    return mark.step in history.steps and history.steps[mark.step].type in RESULTS
+def _is_result(event: RunEvent | None, mark: _Mark) -> bool:
+    return event is not None and event.step == mark.step and event.type in RESULTS

@@ -119,8 +119,9 @@ class JetStreamStorage(Storage):
         page = await self._bus.read(self._stream, f"{self._home}.>", self._swept, _SWEEP_BATCH)
         self._swept = page[-1].seq if len(page) == _SWEEP_BATCH else 0
         for message in page:
-            if not _is_live(message):
-                await self._remove(message)
+            with suppress(FormatError):  # a damaged entry is for its reader to report
+                if not _is_live(message):
+                    await self._remove(message)
 
     async def _remove(self, message: Stored) -> None:
         """Only frees room, so a user whose rights end at writing its own keys can do without."""

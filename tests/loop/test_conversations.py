@@ -4,6 +4,8 @@ import pytest
 
 from protolink_bus import Agent, Budget, CapabilityPolicy, Message, MockLLM, Part, Task
 from protolink_bus.errors import ModelError, NotFoundError
+from protolink_bus.llm import ChatMessage
+from protolink_bus.memory.conversations import Conversations, Turn
 from protolink_bus.storage import MemoryStorage, SQLiteStorage, StorageError
 from tests.loop.scripts import assert_paired, call, events, seen, session
 
@@ -121,6 +123,39 @@ async def test_a_handlers_inferences_are_turns_and_are_added_once_across_resumes
     await client.wait(task.id, until_end=True)
     assert seen(llm) == ["one", "re one", "two", "re two", "three"]
     assert len(await client.export_conversation("chat", "s")) == len(llm.calls) == 3
+
+
+async def test_a_resume_does_not_bring_deleted_turns_back(client, serve, until):
+    agent = Agent("chat", llm=echoing())
+
+    @agent.handler
+    async def talk(task, run):
+        for prompt in "one", "two", "three":
+            await run.infer(prompt)
+        await run.ask("Done?")
+
+    worker = await serve(agent, linger=0)
+    task = await client.send_task("chat", "go", **session())
+    await until(lambda: not worker._running)
+    assert len(await client.export_conversation("chat", "s")) == 2
+    await client.delete_conversation("chat", "s")
+    await client.reply(task.id, "yes")
+    await client.wait(task.id, until_end=True)
+    assert [turn.messages[0].content for turn in await client.export_conversation("chat", "s")] == ["three"]
+
+
+async def test_turns_that_have_expired_are_not_asked_for(monkeypatch):
+    conversations = Conversations(storage := MemoryStorage())
+    for number in range(1000):
+        turn = Turn(id=str(number), task_id="t", messages=[ChatMessage("user", "hi")])
+        await conversations.add("s", turn, await conversations.bookmark("s"))
+    for key in await storage.keys("turns/"):
+        if int(key.rpartition("-")[2]) < 900:
+            await storage.delete(key)
+    bookmark, asked, get = await conversations.bookmark("s"), [], storage.get
+    monkeypatch.setattr(storage, "get", lambda key: asked.append(key) or get(key))
+    assert list((await conversations.read("s", bookmark)).turns) == list(range(900, 1000))
+    assert len(asked) < 200
 
 
 class Flaky(MemoryStorage):

@@ -1,12 +1,14 @@
 import asyncio
 import json
+import uuid
 
 import pytest
 
-from protolink_bus import Agent, Run, Task
+from protolink_bus import Agent, AgentClient, Run, Task, Worker
 from protolink_bus.errors import TaskFailedError
 from protolink_bus.storage import MemoryStorage, StorageError
 from tests.loop.scripts import session
+from tests.storage.waiting import until_gone
 
 SCOPES = ["conversation", "tools", "task", "flow"]
 
@@ -77,13 +79,16 @@ async def test_racing_workers_lose_no_update(client, serve):
 
 
 class Trap(MemoryStorage):
-    """Stops the first writer just before or just after its put."""
+    """Stops the first writer of a value just before or just after its put."""
 
     def __init__(self, when):
         super().__init__()
         self.when, self.sprung, self.released = when, asyncio.Event(), asyncio.Event()
 
-    async def _put(self, *arguments):
+    async def _put(self, key, value, *arguments):
+        arguments = key, value, *arguments
+        if b'"value"' not in value:
+            return await super()._put(*arguments)
         when, self.when = self.when, None
         await self.hold(when == "before")
         revision = await super()._put(*arguments)
@@ -121,6 +126,92 @@ async def test_a_write_cut_short_counts_once_though_others_write_meanwhile(clien
     assert (await client.wait(task_id)).result == own_count
     assert await client.ask("counter", count()) == 32
     assert len(json.loads((await storage.get("counter/state/tools/n")).value)["marks"]) <= 9
+
+
+async def test_a_writer_that_stalls_at_a_new_key_does_not_undo_what_came_after():
+    storage, url, stalled = MemoryStorage(), f"memory://{uuid.uuid4().hex}", []
+    agent = Agent("a", storage=storage)
+
+    async def keep_for_later(*arguments):
+        if b'"value"' in arguments[1] and not stalled:
+            stalled.append(arguments)
+            raise StorageError("No answer yet.")
+        return await MemoryStorage._put(storage, *arguments)
+
+    @agent.handler
+    async def work(task, run):
+        await run.state.tools.set("job", 1)
+        await run.state.tools.delete("job")
+        return await run.state.tools.keys()
+
+    storage._put = keep_for_later
+    async with Worker(agent, url=url), AgentClient(url) as client:
+        assert await client.ask("a", "go") == []
+    await until_gone(storage, "a/state/tools/job")
+    assert await storage._put(*stalled[0]) is None
+
+
+async def test_deleted_keys_do_not_pile_up(client, serve, until):
+    agent = Agent("a", storage=(storage := MemoryStorage()))
+
+    @agent.handler
+    async def work(task, run):
+        await run.state.tools.set(task.id, 1)
+        listed = await run.state.tools.keys()
+        await run.state.tools.delete(task.id)
+        return listed == [task.id]
+
+    async def few_are_left():
+        return len(await storage.keys()) <= 8
+
+    await serve(agent)
+    assert all([await client.ask("a", "go") for _ in range(30)])
+    await until(few_are_left)
+
+
+async def test_a_delete_that_was_cut_short_is_not_repeated_after_others_list_and_write(client, serve):
+    storage, resume = Trap(None), asyncio.Event()
+    agent = Agent("a", storage=storage)
+
+    async def hold_the_first_delete(key, value, *rest):
+        revision = await MemoryStorage._put(storage, key, value, *rest)
+        await storage.hold(b'"value"' not in value and b'"marks":[[' in value and not storage.sprung.is_set())
+        return revision
+
+    @agent.tool
+    def churn(key: str, keep: bool, run: Run) -> list:
+        run.state.tools.set(key, 2)
+        if not keep:
+            run.state.tools.delete(key)
+        return run.state.tools.keys()
+
+    @agent.handler
+    async def work(task, run):
+        if storage.sprung.is_set():
+            await resume.wait()
+        await run.state.tools.set("job", 1)
+        await run.state.tools.delete("job")
+        return await run.state.tools.get("job")
+
+    storage._put = hold_the_first_delete
+    first = await serve(agent, drain_timeout=0)
+    task_id = await client.submit("a", "go")
+    await storage.sprung.wait()
+    await first.stop()
+    await serve(agent)
+    for key in [*"abcdefghijklmnop", "job"]:
+        await client.ask("a", Task.create_tool_call("churn", {"key": key, "keep": key == "job"}))
+    resume.set()
+    assert (await client.wait(task_id)).result == 2
+
+
+@pytest.mark.parametrize(("stored", "cause"), [(b'{"format":2,"marks":{}}', "format 2.*Upgrade"), (b"7", "damaged")])
+async def test_what_we_cannot_read_is_refused_at_once_and_left_alone(client, serve, stored, cause):
+    revision = await (storage := MemoryStorage()).put("counter/state/tools/n", stored)
+    await serve(counter(storage=storage), outage_timeout=3600)
+    with pytest.raises(TaskFailedError, match=cause):
+        await client.ask("counter", count())
+    assert await storage.get("counter/state/tools/n") == (stored, revision)
 
 
 async def test_a_put_whose_answer_is_lost_counts_once(client, serve):

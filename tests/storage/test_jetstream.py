@@ -34,9 +34,10 @@ async def test_expired_values_are_swept_though_nobody_asks_for_them(client):
     for number in range(100):
         await storage.put(f"doomed/{number}", BIG if number == 99 else b"")
     await until_gone(storage, "doomed/99")
+    await client.mesh.bus.append(client.mesh.subjects.storage_stream, storage._subject("junk"), b"not ours")
     for _ in range(50):
         await storage.put("kept", b"", ttl=3600)
-    assert await held(client) == (1, 0)
+    assert await held(client) == (2, 0)
 
 
 async def test_a_permission_limits_writes_to_one_agents_keys(tmp_path):
