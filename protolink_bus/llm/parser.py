@@ -19,12 +19,23 @@ THINKING = re.compile(r"\s*<(think|thinking)>")
 _OBJECT = re.compile(r"""\{(?=\s*+(?:["'\u201c]|\w++\s*+:|//))""")
 _OBJECT_OR_END_OF_THINKING = re.compile(rf"{_OBJECT.pattern}|(?<!`)</think(?:ing)?>")
 _END_OF_THINKING = re.compile(r"^</think(?:ing)?>", re.MULTILINE)
+_QUOTED_THINKING = re.compile(r"`\w*+\s*+<think(?:ing)?>")
 _TYPED_ACTION = re.compile(r"""\btype["'\u201d]?\s*+:\s*+["'\u201c]?(?:tool_call|agent_call|final)\b""")
 _UNTYPED_CALL = re.compile(r"""\{\s*+["']?(?:type|name|tool|function|tool_calls)["']?\s*+(?::|$)""")
-_CALL_TAG = re.compile(r"(?<!`)(?:<tool_call>|\[TOOL_CALLS\]|<function=)")
-_WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|TOOL_CALLS)*+")
+CALL_TAG = re.compile(
+    r"(?<!`)(?:<\|?(?:tool_call(?:_start)?|function_call|python_tag)\|?>|<function=|\[TOOL_(?:CALLS|REQUEST)]|```tool_c)"
+)
+_WRAPPING = re.compile(
+    r"(?:[\s,;\[\]]|```(?:json)?|</?\|?(?:tool|function|python_tag)\w*+\|?>|(?:END_)?TOOL_[A-Z]++|functools)*+"
+)
+_CALL_AS_CODE = re.compile(rf"{_WRAPPING.pattern}(?P<name>[\w.-]++)\((?:\w++=|\{{).*\){_WRAPPING.pattern}", re.DOTALL)
 _ARGUMENT_KEYS = ("args", "arguments", "parameters", "input")
+_HAS_ARGUMENTS = re.compile(r"""\b(?:args|arguments|parameters|params|\w*input)["']?\s*+:""")
 _CALL_KEYS = {"type", "id", "thought", "name", "tool", *_ARGUMENT_KEYS}
+_SYNONYMS = {
+    **dict.fromkeys(("tool_name", "function", "action"), "name"),
+    **dict.fromkeys(("params", "tool_input", "action_input"), "args"),
+}
 
 _Call = tuple[str, dict[str, Any]]
 _Action = str | list[_Call]
@@ -57,6 +68,10 @@ def check_native(message: ChatMessage, request: Request) -> Reply:
     text = _without_thinking(message.content)
     if text is None:
         return Reply(ChatMessage("assistant", message.content), problem=CUT_OFF)
+    # Some chat templates open the thinking themselves, so only its end shows.
+    closing = _END_OF_THINKING.search(text)
+    if closing and "<think" not in text[: closing.start()] and not _in_fence(text, closing.start()):
+        text = text[closing.end() :].lstrip()
     if message.tool_calls:
         calls: dict[str, ToolCall] = {}
         for call in message.tool_calls:
@@ -65,16 +80,40 @@ def check_native(message: ChatMessage, request: Request) -> Reply:
         return Reply(replace(message, content=text, tool_calls=list(calls.values())))
     if not (bare := text.strip()):
         return Reply(ChatMessage("assistant"), problem=EMPTY)
-    if request.tools:
-        # A server leaves in the text any call that it did not recognise. One that is only quoted stays text.
-        if _CALL_TAG.match(bare) or bare.endswith("</tool_call>"):
-            return parse_reply(bare, request)
-        whole = load_strict_object(bare)
-        if whole and any(key in whole for key in _ARGUMENT_KEYS) and _is_call(whole, request):
-            reply = parse_reply(bare, request)
-            if any(call.name == tool.name for call in reply.message.tool_calls for tool in request.tools):
-                return reply
+    if request.tools and (reply := _left_in_text(bare, request)):
+        return reply
     return Reply(replace(message, content=text if request.output_schema is None else _bare_json(text)))
+
+
+def _left_in_text(text: str, request: Request) -> Reply | None:
+    """A server leaves in the text any call that it did not recognise. One that is quoted among prose stays text."""
+    tag = CALL_TAG.search(text)
+    tagged = tag and text[: tag.start()][-1:] in "\n" and not _in_fence(text, tag.start())
+    if tagged or text.endswith("</tool_call>") or _is_call_as_code(text, request):
+        return parse_reply(text, request)
+    start = text.find("{")
+    if start < 0 or not _WRAPPING.fullmatch(text, 0, start) or not _HAS_ARGUMENTS.search(text):
+        return None
+    reply = parse_reply(text, request)
+    if reply.problem:
+        named = any(f'"{tool.name}"' in text for tool in request.tools)
+        return reply if named and _UNTYPED_CALL.match(text, start) else None
+    offered = any(_offered(call.name, request) for call in reply.message.tool_calls)
+    return reply if offered and _WRAPPING.fullmatch(text, text.rindex("}") + 1) else None
+
+
+def _in_fence(text: str, position: int) -> bool:
+    return text.count("```", 0, position) % 2 == 1
+
+
+def _is_call_as_code(text: str, request: Request) -> bool:
+    """Whether all of the text is such as `[add(a=1, b=2)]`, which some models are trained to write."""
+    code = _CALL_AS_CODE.fullmatch(text)
+    return bool(code and _offered(code["name"], request))
+
+
+def _offered(name: Any, request: Request) -> bool:
+    return any(tool.name == name for tool in request.tools)
 
 
 def may_be(kind: str, schema: Mapping[str, Any]) -> bool:
@@ -111,7 +150,8 @@ def _search(reply: str, request: Request) -> _Action:
     problem = None
     side_by_side = True
     begin = position = last_end = 0
-    while landmark := (_OBJECT if begin else _OBJECT_OR_END_OF_THINKING).search(text, position):
+    first = _OBJECT if _QUOTED_THINKING.search(text.partition("</think")[0]) else _OBJECT_OR_END_OF_THINKING
+    while landmark := (_OBJECT if begin else first).search(text, position):
         start = landmark.start()
         end = object_end(text, start) if landmark[0] == "{" else None
         if end is None:
@@ -139,7 +179,7 @@ def _search(reply: str, request: Request) -> _Action:
     if found:
         return _choose(found, side_by_side)
     barely_begun = text.rstrip().endswith("{") and _WRAPPING.fullmatch(text, begin, text.rindex("{"))
-    if request.tools and (barely_begun or _CALL_TAG.search(text, begin)):
+    if request.tools and (barely_begun or CALL_TAG.search(text, begin) or _is_call_as_code(text[begin:], request)):
         raise _UnusableError(MALFORMED)
     return text[begin:].lstrip() if begin else text
 
@@ -167,7 +207,7 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
     """None for an object that is only data."""
     kind = value.get("type")
     if kind == "tool_call":
-        return [_call(value)]
+        return [_call(_usual(value, request))]
     if kind in ("final", "final_answer"):
         content = value.get("content")
         if content is None and not ("content" in value and may_be("null", request.output_schema or {})):
@@ -184,8 +224,18 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
     # Models fall back on the shapes that they were trained on.
     listed = value.get("tool_calls")
     entries = listed if isinstance(listed, list) and listed else [value]
-    entries = [entry.get("function", entry) if isinstance(entry, dict) else entry for entry in entries]
+    entries = [_usual(entry, request) if isinstance(entry, dict) else entry for entry in entries]
     return [_call(entry) for entry in entries] if all(_is_call(entry, request) for entry in entries) else None
+
+
+def _usual(value: dict[str, Any], request: Request) -> dict[str, Any]:
+    """A call out of its envelope, under the usual keys. Data has the rarer keys too, so they need a tool's name."""
+    for envelope in "tool_call", "function_call", "function":
+        if isinstance(inner := value.get(envelope), dict) and "tool" not in value:
+            value = inner
+    renamed = {_SYNONYMS.get(key, key): each for key, each in value.items()}
+    sure = request.output_schema is None and _offered(_tool_name(renamed), request)
+    return renamed if sure and any(key in renamed for key in _ARGUMENT_KEYS) else value
 
 
 def _is_call(value: Any, request: Request) -> bool:
@@ -194,7 +244,7 @@ def _is_call(value: Any, request: Request) -> bool:
         return False
     name = _tool_name(value)
     signs = (
-        any(tool.name == name for tool in request.tools),
+        _offered(name, request),
         any(key in value for key in _ARGUMENT_KEYS),
         value.keys() <= _CALL_KEYS,
     )

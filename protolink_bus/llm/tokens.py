@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 
 from protolink_bus.llm.chat import Reply
-from protolink_bus.llm.parser import THINKING
+from protolink_bus.llm.parser import CALL_TAG, THINKING
 
 _LOOKAHEAD = 80
 _MARKUP = re.compile(r"[{<`\[]")
 _ACTION = re.compile(
-    r"""(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*(?:["'\u201c]|\w+\s*:|//)|<tool_call>|\[TOOL_CALLS]|<function=|</think"""
+    r"""(?:```(?:json)?\s*)?(?:\[\s*)?\{\s*(?:["'\u201c]|\w+\s*:|//)|<tools>|</think|""" + CALL_TAG.pattern
 )
 _FINAL = re.compile(r'(?:```(?:json)?\s*)?\{\s*"type"\s*:\s*"final"\s*,\s*"content"\s*:\s*"')
 # Up to the closing quote, or an escape (or pair of them) that has not all arrived.

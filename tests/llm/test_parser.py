@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from protolink_bus.errors import InvalidArgumentsError
-from protolink_bus.llm import AGENT_CALL, Request, ToolSpec, parse_reply
+from protolink_bus.llm import AGENT_CALL, ChatMessage, Request, ToolSpec, parse_reply
 from protolink_bus.llm.actions import action_schema
+from protolink_bus.llm.parser import check_native
 from protolink_bus.llm.tokens import TokenFilter
 from protolink_bus.tools.tool import Tool
 
@@ -67,6 +68,11 @@ def outcome(text):
         '{"tool_calls": [{"type": "function", "function": {"name": "scale", "arguments": {"value": 3, "by": 4}}}]}',
         '{"type": "scale", "args": {"value": 3, "by": 4}}',
         '{"action": "tool_call", "tool": "scale", "args": {"value": 3, "by": 4}, "why": "asked"}',
+        '{"function": "scale", "arguments": {"value": 3, "by": 4}}',
+        '{"tool_name": "scale", "params": {"value": 3, "by": 4}}',
+        '{"action": "scale", "action_input": {"value": 3, "by": 4}}',
+        '{"tool_call": {"name": "scale", "arguments": {"value": 3, "by": 4}}}',
+        '{"type": "tool_call", "function": {"name": "scale", "arguments": {"value": 3, "by": 4}}}',
         f"I will send {CALL}. Here it is: {CALL}",
     ],
 )
@@ -116,10 +122,69 @@ def test_nothing_runs_and_nothing_is_answered(text):
         'The file starts with {"name": "app", and goes on.',
         '{"name": "scale", "description": "Multiplies.", "calls": 3}',
         "[1, 2]",
+        '{"action": "buy", "params": {"shares": 3}}',
+        '{"action": "scale"}',
+        "Some models write `<think>a draft</think>` first.",
+        "So:\n```xml\n<think>\nA draft.\n</think>\n```\nThat is all.",
+        "Use scale(value=3, by=4)",
+        "shrink(value=3)",
     ],
 )
 def test_what_is_not_an_action_is_the_answer(text):
-    assert outcome(text) == text
+    assert outcome(text) == natively(text).message.content == text
+
+
+NAMED = '{"name": "scale", "arguments": {"value": 3, "by": 4}}'
+
+
+def natively(text):
+    return check_native(ChatMessage("assistant", text), REQUEST)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "```json\n{0}\n```",
+        "{0}\n{0}",
+        "[{0}, {0}]",
+        "<|python_tag|>{0}; {0}",
+        "functools[{0}]",
+        "<tools>\n{0}\n</tools>",
+        "[TOOL_REQUEST]{0}[END_TOOL_REQUEST]",
+        "One moment.\n<tool_call>{0}",
+        "Perhaps scale it.\n</think>\n\n{0}",
+    ],
+)
+def test_a_call_that_the_server_left_in_the_text_runs(form):
+    calls = natively(form.format(NAMED)).message.tool_calls
+    assert [(call.name, call.args) for call in calls] == [SCALE] * form.count("{0}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NAMED[:-1],
+        NAMED.replace("3", "three"),
+        "[scale(value=3, by=4)]",
+        'scale({"value": 3, "by": 4})',
+        "```tool_code\nprint(scale(3, 4))\n```",
+        "<|tool_call_start|>[scale(3, 4)]<|tool_call_end|>",
+        "One moment.\n<function=scale>\n<parameter=value>\n3\n</parameter>\n</function>",
+    ],
+)
+def test_a_call_that_cannot_be_read_is_no_answer(text):
+    assert natively(text).problem and outcome(text) is RETRY
+
+
+@pytest.mark.parametrize(
+    "form", ["```json\n{}\n```\nThat is the form.", "So:\n```\n<tool_call>{}\n```", "It writes <tool_call>{} first."]
+)
+def test_a_call_that_is_only_quoted_does_not_run_natively(form):
+    assert natively(form.format(NAMED)).message == ChatMessage("assistant", form.format(NAMED))
+
+
+def test_thinking_that_the_template_opened_is_not_part_of_a_native_answer():
+    assert natively("3 times 4.\n</think>\n\nIt is 12.").message.content == "It is 12."
 
 
 def test_arguments_in_the_wrong_place_are_not_dropped():
@@ -170,7 +235,8 @@ def test_no_truncated_call_runs_or_passes_for_an_answer(text, opening):
 
 @pytest.mark.parametrize("unit", ['{"a":', "{a:1}", "'", "{ ", "</think>", '{"a": \n</think>', "{a:b}", '"\\'])
 def test_much_junk_is_read_without_a_call(unit):
-    assert not parse_reply("x " + unit * (250_000 // len(unit)), REQUEST).message.tool_calls
+    junk = unit * (250_000 // len(unit))
+    assert not parse_reply(f"x {junk}", REQUEST).message.tool_calls and not natively(junk).message.tool_calls
 
 
 def streamed(text, size):
