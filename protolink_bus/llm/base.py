@@ -66,6 +66,10 @@ class LLM(ABC):
         for name, value in options.items():
             if name in ("context_window", "max_concurrency") and value is not None:
                 check_count(name, value)
+            if name == "max_parse_failures":
+                check_count(name, value, least=0)
+            if name == "model_params" and not isinstance(value, Mapping):
+                raise UsageError(f"model_params must be a dict, not a {type(value).__name__}.")
             if name.endswith("_per_million") and not (isinstance(value, int | float) and 0 <= value < float("inf")):
                 raise UsageError(f"{name} must be a number, 0 or more, not {value!r}.")
             if name == "retry" and not isinstance(value, RetryPolicy):

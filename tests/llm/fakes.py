@@ -129,6 +129,13 @@ def check_calls(names, steps):
     assert not waiting, "a call without a result"
 
 
+def check_schemas(body):
+    for tool in body.get("tools", ()):
+        schema = tool.get("input_schema") or tool.get("function", tool)["parameters"]
+        assert schema.get("type") == "object" and "properties" in schema, "object schema missing properties"
+        assert not schema.keys() & {"oneOf", "allOf", "anyOf"}, "no oneOf, allOf, or anyOf at the top level"
+
+
 def check_chat(body, provider):
     names, steps = [tool["function"]["name"] for tool in body.get("tools", ())], []
     extra = {"deepseek": "reasoning_content", "openrouter": "reasoning_details"}.get(provider)
@@ -197,6 +204,7 @@ class Fake:
         check, events = APIS[request.path]
         try:
             check(body, self.provider)
+            check_schemas(body)
         except AssertionError as refusal:
             return error(400, f"The fake refuses this: {refusal}")
         entry = self.script.pop(0) if self.script else Say("Hi there.")

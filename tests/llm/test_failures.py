@@ -69,6 +69,9 @@ async def test_what_waiting_does_not_cure(fake, model, provider, entry):
         ("openai", error(400, "Too long.", code="context_length_exceeded")),
         ("anthropic", error(400, "prompt is too long: 200001 tokens > 200000 maximum")),
         ("vllm", error(400, "This model's maximum context length is 4096 tokens.")),
+        ("vllm", error(400, "The decoder prompt (length 5951) is longer than the maximum model length of 4096.")),
+        ("lmstudio", [{"error": {"message": "However, the model is loaded with context length of only 4096 tokens"}}]),
+        ("lmstudio", error(400, "The number of tokens to keep is greater than the context length")),
     ],
 )
 async def test_an_overlong_conversation_has_its_own_error(fake, model, provider, entry):
@@ -137,6 +140,12 @@ def test_a_key_that_no_header_can_hold_is_refused_unquoted():
     with pytest.raises(UsageError, match="api_key") as raised:
         create_llm("openai", api_key="sk-one\nsk-two")
     assert "sk-" not in str(raised.value)
+
+
+@pytest.mark.parametrize("option", ["timeout", "max_parse_failures", "model_params", "context_window"])
+def test_an_option_of_the_wrong_type_is_named_at_once(option):
+    with pytest.raises(UsageError, match=option):
+        create_llm("ollama", **{option: "5"})
 
 
 def test_retry_policy():

@@ -68,6 +68,14 @@ async def test_refused_tool_names_are_mapped_both_ways(fake, model, api):
 
 
 @every_api
+async def test_any_schema_that_mcp_allows_is_accepted_and_shown(fake, model, api):
+    either = ADD.parameters | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    await model(api).respond(asking("Go.", ToolSpec("bare", "", {"type": "object"}), ToolSpec("either", "", either)))
+    sent = fake.bodies[0]["tools"][1]
+    assert '{"oneOf":[{"required":["a"]},' in sent.get("function", sent)["description"] and "oneOf" in either
+
+
+@every_api
 @pytest.mark.parametrize(("say", "problem"), [(Say("Half", [SUM], "length"), CUT_OFF), (Say(" "), EMPTY)])
 async def test_an_unusable_reply_has_a_problem_and_no_calls(fake, model, api, say, problem):
     fake.script = [say]
@@ -168,6 +176,18 @@ async def test_images_and_files(fake, model, api):
     sent = json.dumps(fake.bodies[0])
     assert r"File t.csv:\na,b" in sent
     assert all((file.url or base64.b64encode(file.data).decode()) in sent for file in files if not file.filename)
+
+
+async def test_a_file_of_unknown_type_is_text_or_an_error_that_names_it(fake, model):
+    def attaching(data):
+        return Request([ChatMessage("user", "", [Attachment("application/octet-stream", data, None, "notes.md")])])
+
+    llm = model("ollama")
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        await llm.respond(attaching("Grüße".encode(encoding)))
+        assert fake.bodies.pop()["messages"][0]["content"] == "File notes.md:\nGrüße"
+    with pytest.raises(ModelError, match=r"notes\.md.*binary"):
+        await llm.respond(attaching(b"\0\1"))
 
 
 @pytest.mark.parametrize("api", ["anthropic", "ollama"])

@@ -35,9 +35,9 @@ DIALECTS = {
         ),
         wants_back="signatures",
     ),
-    "grok": Dialect(Service("https://api.x.ai/v1", ("XAI_API_KEY",), "grok-4", 128_000), output_schema="always"),
+    "grok": Dialect(Service("https://api.x.ai/v1", ("XAI_API_KEY",), "grok-4.5", 128_000), output_schema="always"),
     "deepseek": Dialect(
-        Service("https://api.deepseek.com", ("DEEPSEEK_API_KEY",), "deepseek-chat", 128_000),
+        Service("https://api.deepseek.com", ("DEEPSEEK_API_KEY",), "deepseek-flash", 128_000),
         output_schema="never",
         wants_back="reasoning_content",
     ),

@@ -19,7 +19,8 @@ from protolink_bus.llm.errors import (
 _KINDS: dict[type[ModelError], str] = {
     UnparsedCallError: r"tool_use_failed|(error|failed to) pars(e|ing) (tool call|input at)",
     ContextOverflowError: r"context_length_exceeded|exceed_context_size|prompt is too long"
-    r"|maximum (context|prompt) length|exceeds? (the )?(available |maximum )?context|input token count.{0,40}exceeds",
+    r"|maximum (context|prompt|model) length|exceeds? (the )?(available |maximum |model's )?context"
+    r"|(greater|longer) than the (model's )?context length|context length of only|input token count.{0,40}exceeds",
     ToolsUnsupportedError: r"does not support (tools|tool calling|function calling)|enable-auto-tool-choice"
     r"|requires --jinja|support tool use|(tool|function) calling`? is not (supported|enabled)|tools are not supported",
     SchemaUnsupportedError: r"response_format|output_config|text\.format|json.schema|grammar|structured output",

@@ -9,10 +9,14 @@ from msgspec.structs import replace
 
 from protolink_bus.errors import ModelError
 from protolink_bus.llm.chat import Attachment, ChatMessage, Request, ToolCall, ToolSpec
+from protolink_bus.llm.lenient_json import dump
+from protolink_bus.tools.textfile import UnreadableError, decode
 
 ANY_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-_TEXT_TYPE = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml)(;.*)?")
+# Python knows no type for many text files, such as .md and .toml, and no API takes a file of unknown type.
+_TEXT_TYPE = re.compile(r"text/.*|application/(.*\+|x-)?(json|xml|yaml|toml|sql|sh|javascript|octet-stream)(;.*)?")
+_NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "enum", "not")
 _NO_RESULT = "This call was interrupted, and has no result."
 
 
@@ -40,8 +44,7 @@ def portable(request: Request, call_id: re.Pattern[str] = ANY_CALL_ID) -> Reques
             attachments = [*before.attachments, *message.attachments]
             message = ChatMessage("user", f"{before.content}\n\n{message.content}", attachments)
         messages.append(message)
-    tools = tuple(ToolSpec(wire_name(tool.name), tool.description, tool.parameters) for tool in request.tools)
-    return replace(request, messages=messages, tools=tools)
+    return replace(request, messages=messages, tools=tuple(map(_portable_tool, request.tools)))
 
 
 def as_base64(attachment: Attachment) -> str:
@@ -55,6 +58,14 @@ def as_url(attachment: Attachment) -> str:
 def cannot_take(provider: str, attachment: Attachment) -> ModelError:
     how = "by URL" if attachment.url else "as a file"
     return ModelError(f"{provider} cannot take {attachment.media_type} {how} ({attachment.filename or 'unnamed'}).")
+
+
+def _portable_tool(tool: ToolSpec) -> ToolSpec:
+    """APIs refuse a whole request unless each schema's root is a plain object with `properties`. MCP asks for less."""
+    parameters = {"type": "object", "properties": {}} | tool.parameters
+    rules = {key: parameters.pop(key) for key in _NOT_AT_ROOT if key in parameters}
+    description = f"{tool.description}\nThe arguments must also fit: {dump(rules)}" if rules else tool.description
+    return ToolSpec(wire_name(tool.name), description, parameters)
 
 
 def _paired(messages: list[ChatMessage], call_id: re.Pattern[str]) -> Iterator[ChatMessage]:
@@ -94,9 +105,9 @@ def _with_text_files_inline(message: ChatMessage) -> ChatMessage:
             others.append(file)
             continue
         try:
-            texts.append(f"File {file.filename or file.media_type}:\n{file.data.decode('utf-8-sig')}")
-        except UnicodeDecodeError:
-            raise ModelError(f"The attached file {file.filename or file.media_type} is not UTF-8 text.") from None
+            texts.append(f"File {file.filename or file.media_type}:\n{decode(file.data)[0]}")
+        except UnreadableError as error:
+            raise ModelError(f"Cannot read the attached file {file.filename or file.media_type}: {error}.") from None
     return replace(message, content="\n\n".join(filter(None, texts)), attachments=others)
 
 

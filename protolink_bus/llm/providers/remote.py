@@ -20,6 +20,7 @@ from protolink_bus.llm.per_loop import PerLoop
 from protolink_bus.llm.providers.draft import BAD_CALL, Draft
 from protolink_bus.llm.providers.failures import StreamError, to_model_error
 from protolink_bus.llm.providers.history import ANY_CALL_ID, portable, wire_name
+from protolink_bus.options import check_seconds
 
 Json = dict[str, Any]
 
@@ -74,7 +75,7 @@ class RemoteLLM(LLM):
         words = [self._key, parts.password or "", *" ".join(self._headers.values()).split()]
         self._secrets = sorted({word for word in words if len(word) > 3} - {"Bearer"}, key=len, reverse=True)
 
-        self.timeout = options.pop("timeout", 600.0)
+        self.timeout = check_seconds("timeout", options.pop("timeout", 600.0))
         self.context_window = self.service.context_window if self._at_home else None
         self._clients = PerLoop(lambda: asyncio.ensure_future(asyncio.to_thread(self._connect_alone)))
         common: Options = options
