@@ -81,18 +81,22 @@ class TextFile:
         """This file with other text. A line that stays keeps its ending; a new one gets the commonest."""
         endings: defaultdict[str, deque[str]] = defaultdict(deque)
         counts: Counter[str] = Counter()
-        for line, ending in split_lines(self.text):
+        for line, ending in (old := split_lines(self.text)):
             if ending:
                 endings[line].append(ending)
                 counts[ending] += 1
-        text = text.removeprefix(self.bom)
+        new = split_lines(text.removeprefix(self.bom))
+        # A reader is not shown whether the last line ends. Adding a newline is meant only if nothing else changes.
+        same_last_line = old and new and old[-1][0] == new[-1][0] != ""
+        if same_last_line and (old[-1][1] or [line for line, _ in old] != [line for line, _ in new]):
+            new[-1] = old[-1]
         if counts:
             usual = counts.most_common(1)[0][0]
-            text = "".join(
-                line + (ending if ending in ("", "\r") else endings[line].popleft() if endings[line] else usual)
-                for line, ending in split_lines(text)
-            )
-        return TextFile(text, self.encoding, self.bom)
+            new = [
+                (line, ending if ending in ("", "\r") else endings[line].popleft() if endings[line] else usual)
+                for line, ending in new
+            ]
+        return TextFile("".join(map("".join, new)), self.encoding, self.bom)
 
     def write(self, path: Path) -> None:
         """Replace the file in one step, so that a crash leaves either the old text or the new."""

@@ -1,6 +1,7 @@
 """File tools that cannot leave one folder."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
@@ -104,7 +105,7 @@ class Workspace:
         Args:
             pattern: Plain text, not a regular expression. If it is all lower case, it matches in any case.
             path: The folder or file to search, relative to the workspace.
-            glob: Only files with such a name, such as *.py.
+            glob: Only files with such a name, such as *.py or *.{js,ts}.
         """
         unread: list[str] = []
         with _explained("search", path):
@@ -164,6 +165,8 @@ class Workspace:
         # Replacing a file asks only its folder for permission.
         if not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
             raise ValueError("it is read-only")
+        if _is_numbered(content) and old.text and not _is_numbered(old.text):
+            raise ValueError("the text still has the line numbers of read_file; send it without them")
         return target, old, old.rewritten(content)
 
     def _confirm_write(self, path: str, content: str) -> dict[str, Any]:
@@ -178,8 +181,15 @@ class Workspace:
         return {"path": self._name(target), "lines": len(split_lines(file.text))}
 
 
+def _is_numbered(text: str) -> bool:
+    return text.startswith("1\t") and text.partition("\n")[2].startswith("2\t")
+
+
 def _fits(name: str, glob: str) -> bool:
-    return fnmatch(f"/{name}", f"*/{glob.replace('**/', '')}")
+    glob = glob.replace("**/", "").removeprefix("./") or "*"
+    choice = re.fullmatch(r"([^{]*)\{([^}]*)\}(.*)", glob)
+    globs = [choice[1] + each + choice[3] for each in choice[2].split(",")] if choice else [glob]
+    return any(fnmatch(f"/{name}", f"*/{each}") for each in globs)
 
 
 @contextmanager

@@ -51,7 +51,9 @@ async def test_write_list_search_and_read(use):
         {"path": "new/b.py", "line": 2, "text": "y = Add(x)"},
         {"path": "src/a.py", "line": 1, "text": "def add(a, b):"},
     ]
-    for narrower in {"pattern": "Add("}, {"glob": "b.py"}, {"glob": "new/**/*.py"}, {"path": "new/b.py"}:
+    assert len((await use("search_in_files", pattern="add(", glob=""))["matches"]) == 2
+    globs = [{"glob": glob} for glob in ("b.py", "new/**/*.py", "./new/*", "b.{js,py}")]
+    for narrower in {"pattern": "Add("}, {"path": "new/b.py"}, *globs:
         found = await use("search_in_files", **{"pattern": "add("} | narrower)
         assert [match["path"] for match in found["matches"]] == ["new/b.py"]
 
@@ -93,6 +95,33 @@ async def test_a_write_keeps_the_mode_newlines_and_bom(use, root, encoding, newl
     await use("write_file", path="run.sh", content="é\nc\n")
     assert file.read_bytes() == f"\ufeffé{newline}c{newline}".encode(encoding)
     assert file.stat().st_mode & 0o777 == 0o751
+
+
+@pytest.mark.parametrize(
+    ("old", "content", "new"),
+    [
+        (b"a\r\nb\r\n", "c\nb", b"c\r\nb\r\n"),
+        (b"a\r\nb", "c\nb\n", b"c\r\nb"),
+        (b"a\r\nb", "a\nb\n", b"a\r\nb\r\n"),
+        (b"a\nb", "a\nb\nc\n", b"a\nb\nc\n"),
+        (b"a\nb\n", "c", b"c"),
+        (b"a\nb\n", "", b""),
+    ],
+)
+async def test_an_edit_elsewhere_leaves_the_end_of_the_file_alone(use, root, old, content, new):
+    (root / "f").write_bytes(old)
+    await use("write_file", path="f", content=content)
+    assert (root / "f").read_bytes() == new
+
+
+async def test_line_numbers_are_not_written_into_a_file(use, root):
+    before = (root / "src/a.py").read_text()
+    with pytest.raises(ToolError, match="line numbers"):
+        await use("write_file", path="src/a.py", content=await use("read_file", path="src/a.py"))
+    assert (root / "src/a.py").read_text() == before
+    for table in "1\ta\n2\tb\n", "1\ta\n2\tc\n":
+        await use("write_file", path="ids.tsv", content=table)
+        assert (root / "ids.tsv").read_text() == table
 
 
 @settings(derandomize=True, deadline=None)
