@@ -140,7 +140,8 @@ async def _answers(client: Client) -> bool:
     try:
         await client.session.send_request(types.PingRequest(), types.EmptyResult)
     except MCPError as error:
-        return not _is_lost(error)  # Newer servers have no ping, and saying so is an answer.
+        # Newer servers have no ping, and saying so is an answer. Many answer 400, not 404, to a session that is gone.
+        return not _is_lost(error) and "session" not in error.message.lower()
     except RuntimeError:
         return False
     return True

@@ -2,12 +2,14 @@
 
 import asyncio
 import importlib
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from protolink_bus.errors import UsageError, suggest
+from protolink_bus.options import check_seconds
 from protolink_bus.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -40,6 +42,10 @@ class MCPServer:
     ) -> None:
         if bool(command) == bool(url):
             raise UsageError("An MCP server needs either a command or a url.")
+        if command and "://" in str(command):
+            raise UsageError("An MCP server's address goes in url=, and its arguments in a list after the command.")
+        if command and " " in str(command) and not os.path.dirname(str(command).split(" ")[0]):
+            raise UsageError('The command of an MCP server is one program, as in MCPServer("npx", ["-y", "a-server"]).')
         if (url and (args or env or cwd)) or (command and headers):
             raise UsageError("For an MCP server, args, env and cwd go with a command, and headers with a url.")
         if url and urlsplit(url).scheme not in ("http", "https"):
@@ -47,8 +53,9 @@ class MCPServer:
         if isinstance(args, str) or isinstance(capabilities, str):
             raise UsageError("The args and capabilities of an MCP server are lists, not one string.")
         self.command, self.args, self.env, self.cwd = command, [str(each) for each in args], dict(env or {}), cwd
-        self.url, self.headers = url, dict(headers or {})
-        self.timeout, self.trusted, self.capabilities, self.prefix = timeout, trusted, capabilities, prefix
+        self.url, self.headers = url, {name: str(value).strip() for name, value in (headers or {}).items()}
+        self.timeout = check_seconds("The timeout of an MCP server", timeout)
+        self.trusted, self.capabilities, self.prefix = trusted, capabilities, prefix
 
     def __repr__(self) -> str:
         # Arguments, and all of a URL but its host, may hold a key.

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from aiohttp import web
 
 from protolink_bus.errors import InvalidArgumentsError, OutcomeUnknownError, ToolError, UsageError
 from protolink_bus.tools import MCPServer
+from tests.web_server import serve
 
 EXAMPLE = str(Path(__file__).with_name("mcp_example.py"))
 
@@ -36,7 +38,7 @@ class Http:
 
     def options(self):
         url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/mcp?token=hush"
-        return {"url": url, "headers": {"Authorization": "Bearer key"}}
+        return {"url": url, "headers": {"Authorization": "Bearer key\n"}}
 
     def stop(self):
         self.process.kill()
@@ -123,11 +125,51 @@ async def test_a_child_gets_only_its_env_is_restarted_when_idle_and_ends_with_th
     assert not psutil.pid_exists(int(second))
 
 
+async def test_a_server_that_answers_400_to_a_forgotten_session_is_joined_again():
+    """As the reference server on the TypeScript SDK does after a restart."""
+    sessions = [1]
+
+    async def handle(request):
+        message = await request.json() if request.method == "POST" else {}
+        if "id" not in message:
+            return web.Response(status=202 if message else 405)
+        reply, session = {"jsonrpc": "2.0", "id": message["id"]}, str(sessions[-1])
+        if message["method"] != "initialize" and request.headers.get("Mcp-Session-Id") != session:
+            refusal = {"code": -32000, "message": "Bad Request: No valid session ID provided"}
+            return web.json_response(reply | {"error": refusal}, status=400)
+        about = {"name": "old", "version": "1"}
+        result = {
+            "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about},
+            "tools/list": {"tools": [{"name": "session", "inputSchema": {"type": "object"}}]},
+            "tools/call": {"content": [{"type": "text", "text": session}]},
+        }.get(message["method"], {})
+        return web.json_response(reply | {"result": result}, headers={"Mcp-Session-Id": session})
+
+    async with serve(handle) as server, MCPServer(url=f"http://127.0.0.1:{server.port}/mcp").open() as tools:
+        assert await use(tools, "session") == "1"
+        sessions.append(2)
+        assert await use(tools, "session") == "2"
+
+
 @pytest.mark.parametrize(("trusted", "error"), [(False, OutcomeUnknownError), (True, ToolError)])
 async def test_a_call_times_out(http, tmp_path, trusted, error):
     async with MCPServer(**http.options(), timeout=0.3, trusted=trusted).open() as tools:
         with pytest.raises(error, match=r"within 0\.3 s"):
             await use(tools, "hang_once", log=str(tmp_path / "log"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"command": "http://127.0.0.1/mcp?key=hush"}, "url="),
+        ({"command": "npx -y a/server --key hush"}, "one program"),
+        ({"command": "npx", "timeout": None}, "timeout"),
+    ],
+)
+def test_a_slip_in_the_options_is_named_and_no_secret(options, cause):
+    with pytest.raises(UsageError, match=cause) as caught:
+        MCPServer(**options)
+    assert "hush" not in str(caught.value)
 
 
 async def test_a_failure_to_open_names_its_cause_and_no_secret(http):
