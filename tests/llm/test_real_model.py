@@ -29,7 +29,7 @@ async def model(local_model):
     made = []
 
     def make(provider, name="smollm2", params=(), **options):
-        params = {"temperature": 0, "max_tokens": 100, **dict(params)}
+        params = {"temperature": 0, "max_tokens": 300, **dict(params)}
         options = {"context_window": 4096, **options}
         made.append(create_llm(provider, name, base_url=local_model, model_params=params, **options))
         return made[-1]
@@ -55,7 +55,7 @@ async def test_plain_and_streamed_answers(model, api):
 @pytest.mark.parametrize("api", APIS)
 async def test_tool_round_trip(model, api):
     llm, request = model(api), asking("Add 17 and 25.", (ADD,))
-    reply = await llm.respond(request)
+    reply = await llm.generate(request, None)  # `respond` would also find a call that came as text
     [call] = reply.message.tool_calls
     assert (call.name, call.args) == ("add", {"a": 17, "b": 25})
     request.messages += [reply.message, ChatMessage("tool", "42", call_id=call.id, name="add")]
@@ -118,7 +118,8 @@ async def test_a_model_that_takes_no_tools_is_found_out(model, local_model):
     async with ollama.AsyncClient(local_model) as client:
         await client.create("toolless", from_="smollm2", template=template)
     llm, tokens = model("ollama", "toolless"), []
-    reply = await llm.respond(asking("Add 17 and 25.", (ADD,)), tokens.append)
+    # Left free, this model may write until it is cut off. The schema leaves it only short replies.
+    reply = await llm.respond(asking("Add 17 and 25.", (ADD,), CITY), tokens.append)
     assert llm.supports_tool_calling is False and reply.problem is None
     assert "".join(tokens) == reply.message.content
 

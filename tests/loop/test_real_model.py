@@ -20,7 +20,7 @@ def settings(nats):
 
 @pytest.mark.parametrize("api", APIS)
 async def test_a_streamed_answer_and_a_second_turn(client, serve, model, api):  # noqa: F811
-    await serve(Agent("a", llm=model(api, params={"max_tokens": 300}), **PLAIN))
+    await serve(Agent("a", llm=model(api), **PLAIN))
     first = await client.send_task("a", "What is the capital of France?", **session())
     assert "Paris" in first.raise_for_state().result
     task_id = await client.submit("a", "What is the capital of Italy?", **session())
@@ -57,7 +57,8 @@ async def test_a_typed_answer(client, serve, model, api):  # noqa: F811
 
 
 async def test_a_conversation_outgrows_the_window_and_goes_on(client, serve, model):  # noqa: F811
-    llm = model("ollama", context_window=1024, params={"max_tokens": 200})
+    # Each reply is one sentence. After a summary, this model may otherwise list shelves until it is cut off.
+    llm = model("ollama", context_window=1024, params={"max_tokens": 200, "stop": [".", "<|im_end|>"]})
     await serve(Agent("a", llm=llm, **PLAIN))
     for number in range(5):
         notes = " ".join(f"Shelf {number}-{n} holds {n * 37} jars." for n in range(22))
