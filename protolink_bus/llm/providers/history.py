@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from protolink_bus.errors import ModelError
 from protolink_bus.llm.chat import Attachment, ChatMessage, Request, ToolCall, ToolSpec
 from protolink_bus.llm.lenient_json import dump
-from protolink_bus.tools.textfile import UnreadableError, decode
 
 ANY_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -99,6 +98,8 @@ def _paired(messages: list[ChatMessage], call_id: re.Pattern[str]) -> Iterator[C
 
 def _with_text_files_inline(message: ChatMessage) -> ChatMessage:
     """Any model can read a text file, whatever its API says about files."""
+    from protolink_bus.tools.textfile import UnreadableError, decode  # `tools` loads pydantic, which slows each command
+
     texts, others = [message.content], []
     for file in message.attachments:
         if file.data is None or not _TEXT_TYPE.fullmatch(file.media_type):
