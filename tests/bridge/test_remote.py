@@ -246,6 +246,7 @@ async def test_patience_counts_from_the_cut_however_long_the_task_was_quiet(scri
 
 async def test_patience_ends(scripted, client, monkeypatch):
     monkeypatch.setattr("protolink_bridges.outbound.relay.PATIENCE", 0.1)
+    monkeypatch.setattr("protolink_bridges.outbound.agent._CANCEL_WITHIN", 0.1)
     await scripted(old_task("working"), *[503] * 20)
     assert "HTTP 503" in (await client.send_task("shop", "Buy.")).error
 
