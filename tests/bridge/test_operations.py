@@ -194,3 +194,9 @@ async def test_a_delegates_denial_is_told_but_not_its_crash(expose, client):
     await client.wait(id)
     assert "Too much." in text((await call("GetTask", id=id))["status"]["message"])
     assert text((await call.send("no number"))["status"]["message"]) == "The agent failed (ValueError)."
+
+
+async def test_the_root_agent_can_have_a_further_path(expose, http):
+    address = (await expose(crew.helper(), root="helper", root_path="/v1/desk")).bridge.address
+    assert (await (await http.get(f"{address}/v1/desk/.well-known/agent-card.json")).json())["name"] == "helper"
+    assert state(await Caller(http, f"{address}/v1/desk").send("Hello")) == "completed"

@@ -25,7 +25,12 @@ _PREFLIGHT = {
 
 
 def build(
-    service: Service, push: Push, ready: Callable[[], bool], hosts: Collection[str], origins: Collection[str]
+    service: Service,
+    push: Push,
+    ready: Callable[[], bool],
+    hosts: Collection[str],
+    origins: Collection[str],
+    root_path: str,
 ) -> web.Application:
     @lru_cache(64)
     def known(host: str) -> bool:
@@ -92,7 +97,7 @@ def build(
     if origins:
         app.on_response_prepare.append(allow_origin)
     app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *probe_routes(ready)])
-    for prefix in "/agents/{agent:[^/]+}", "":
+    for prefix in dict.fromkeys(["/agents/{agent:[^/]+}", "", root_path]):
         app.add_routes([*http.routes(service, prefix), *websocket.routes(service, prefix)])
         app.router.add_get(f"{prefix}/.well-known/agent-card.json", card)
     return app

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import re
 import socket
 import ssl
 from collections.abc import Collection, Mapping
@@ -42,6 +43,7 @@ class Bridge:
         host: str = "127.0.0.1",
         port: int = 8000,
         root: str | None = None,
+        root_path: str = "",
         private: bool = False,
         public_url: str | None = None,
         grpc_port: int | None = None,
@@ -69,6 +71,8 @@ class Bridge:
             raise UsageError("The limits on bodies and streams must be above 0, and the rate 0 (none) or more.")
         if not (0 <= port < 2**16 and 0 <= (grpc_port or 0) < 2**16):
             raise UsageError("A port is a number from 0 to 65535.")
+        if not re.fullmatch(r"(/[\w.~-]+)*", root_path):
+            raise UsageError(f"root_path looks like /v1/desk, in letters, digits and . _ ~ -, unlike {root_path!r}.")
         public = urlsplit(public_url or "")
         if public_url and not (public.scheme in ("http", "https") and public.hostname):
             raise UsageError(f"The public URL must begin with http:// or https://, and {public_url!r} does not.")
@@ -83,6 +87,7 @@ class Bridge:
         self._limits = Limits(RATE_OFF_LOOPBACK * bool(outside) if rate is None else rate, max_streams)
         self._only = [getattr(each, "name", each) for each in agents]
         self._root = root or (self._only[0] if len(self._only) == 1 else None)
+        self._root_path = root_path
         self._private = [*self._only] if private else []
         self._only += [root] if root and self._only else []
         self._origins = {each.rstrip("/").lower() for each in allowed_origins}
@@ -112,7 +117,9 @@ class Bridge:
                     grpc.serve(service, self.host, self.grpc_port, self._tls, grace)
                 )
                 directory.grpc_address = with_port(self._name, self.grpc_port or 0)
-            application = app.build(service, push, lambda: client.connected, self._hosts, self._origins)
+            application = app.build(
+                service, push, lambda: client.connected, self._hosts, self._origins, self._root_path
+            )
             # Tasks live on the bus, so a handler can be cancelled as soon as its client has left.
             runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=grace)
             await runner.setup()
