@@ -22,6 +22,7 @@ from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentClient
 from protolink_bus.addresses import as_address, is_loopback, with_port
 from protolink_bus.errors import MissingExtraError, UsageError
+from protolink_bus.health import listen
 
 RATE_OFF_LOOPBACK = 100.0
 
@@ -98,7 +99,7 @@ class Bridge:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            tls, listener = self._tls_context(), stack.enter_context(self._listen())
+            tls, listener = self._tls_context(), stack.enter_context(listen("The bridge", self.host, self.port))
             self.port = listener.getsockname()[1]
             own = f"{'https' if tls else 'http'}://{with_port(self._name, self.port)}"
             self.address = (self._public_url or own).rstrip("/")
@@ -130,14 +131,6 @@ class Bridge:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
-
-    def _listen(self) -> socket.socket:
-        try:
-            return socket.create_server(
-                (self.host, self.port), family=socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            )
-        except OSError as error:
-            raise UsageError(f"The bridge cannot listen on {with_port(self.host, self.port)}: {error}.") from None
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if not self._tls:
