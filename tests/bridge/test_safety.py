@@ -126,6 +126,13 @@ async def test_metadata_sets_no_budget_permission_or_owner(expose, client):
     assert stored.context.metadata["a2a_caller"] == "anonymous"
 
 
+async def test_metadata_does_not_replace_the_declared_output(expose):
+    call = await expose(Agent("counter", llm=MockLLM(["7"]), output=int))
+    task = await call.send({"text": "Count.", "metadata": {"output_schema": {"type": "string"}, "mine": 1}})
+    assert task["artifacts"][0]["parts"] == [{"data": 7}]
+    assert task["history"][0]["parts"][0]["metadata"] == {"mine": 1}
+
+
 async def test_a_failure_shows_neither_its_traceback_nor_its_text(expose):
     task = await (await expose(crew.helper())).send("crash")
     assert text(task["status"]["message"]) == "The agent failed (ValueError)."

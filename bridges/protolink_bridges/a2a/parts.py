@@ -5,15 +5,17 @@ from protolink_bus import Part
 
 
 def from_a2a(part: a2a.Part) -> Part:
+    # In the mesh, that key replaces the type of answer that an agent has declared, which no outsider may do.
+    metadata = {key: value for key, value in part.metadata.items() if key != "output_schema"}
     if part.text is not None:
         kind, content = "text", part.text
     elif part.raw is not None:
-        return Part("file", part.raw, part.media_type or "application/octet-stream", part.filename, part.metadata)
+        return Part("file", part.raw, part.media_type or "application/octet-stream", part.filename, metadata)
     elif part.url is not None:
         kind, content = "uri", part.url
     else:
         kind, content = "json", part.data
-    return Part(kind, content, part.media_type, part.filename, part.metadata)
+    return Part(kind, content, part.media_type, part.filename, metadata)
 
 
 def to_a2a(part: Part) -> a2a.Part:
