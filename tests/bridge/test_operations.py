@@ -200,3 +200,9 @@ async def test_the_root_agent_can_have_a_further_path(expose, http):
     address = (await expose(crew.helper(), root="helper", root_path="/v1/desk")).bridge.address
     assert (await (await http.get(f"{address}/v1/desk/.well-known/agent-card.json")).json())["name"] == "helper"
     assert state(await Caller(http, f"{address}/v1/desk").send("Hello")) == "completed"
+
+
+async def test_an_agents_url_in_a_browser_leads_to_its_card(expose, http):
+    response = await http.get((await expose(crew.helper())).url)
+    assert (response.status, response.headers["Allow"]) == (405, "POST")
+    assert "agent-card.json" in await response.text()

@@ -50,6 +50,10 @@ def build(
             return await handler(request)
         except web.HTTPNotFound:
             return http.refuse(A2AError(Reason.METHOD_NOT_FOUND, "There is no such route. /agents lists the agents."))
+        except web.HTTPMethodNotAllowed as error:  # as when an agent's URL is opened in a browser
+            hint = "/agents lists the agents, and each has its card at /agents/NAME/.well-known/agent-card.json"
+            error.text = f"This path takes {', '.join(sorted(error.allowed_methods))}. {hint}.\n"
+            raise
         except web.HTTPException:
             raise
         except Exception as error:
