@@ -1,9 +1,9 @@
 """Serves agents for one test, and lets it swap models, stub peers, move the clock and cause crashes."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Self
 from unittest.mock import patch
 
@@ -17,7 +17,9 @@ from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Wake
 from protolink_bus.errors import UsageError
 from protolink_bus.llm import MockLLM
+from protolink_bus.mesh.queues import Queued
 from protolink_bus.runtime.run import Run
+from protolink_bus.runtime.steps import Steps
 from protolink_bus.runtime.worker import Servable, Worker
 from protolink_bus.testing.crashes import Crashes
 from protolink_bus.tools.tool import Tool, call_function
@@ -32,6 +34,7 @@ class MeshTester:
         """What another client or worker needs to join it."""
         self.client = AgentClient(**self.settings, approval_handler=self._decide)
         self._workers: list[Worker] = []
+        self._stubs: set[str] = set()
         self._stack = AsyncExitStack()
         self._approver: Callable[[ApprovalRequest], Any] | None = None
         self._crashes: Crashes | None = None
@@ -47,8 +50,9 @@ class MeshTester:
             raise AssertionError(f"These steps never ran, so there was no crash: {', '.join(self._crashes.planned)}.")
 
     async def serve(self, *agents: Servable, **settings: Any) -> Worker:
-        """Start a worker for these agents and flows."""
+        """Start a worker for these agents and flows, but for those of them that have a stub."""
         self._workers.append(worker := Worker(*agents, **self.settings | settings))
+        worker.agents = [each for each in worker.agents if each.name not in self._stubs]
         return await self._stack.enter_async_context(worker)
 
     def swap_model(self, agent: Agent, replies: Sequence[Any]) -> MockLLM:
@@ -60,20 +64,23 @@ class MeshTester:
 
         `result` is its answer, a function from the task to its answer, or an exception to fail with.
         """
+        if any(each.name == name for worker in self._workers if worker.ready for each in worker.agents):
+            raise UsageError(f"{name!r} is served already, and would share its tasks with a stub. Stub it first.")
         agent, received = Agent(name, tools=[Tool(each, name=key) for key, each in tools.items()]), []
 
         @agent.handler
         async def answer(task: Task, run: Run) -> Any:
             received.append(task)
-            if isinstance(result, Exception):
+            if isinstance(result, Exception) or (isinstance(result, type) and issubclass(result, Exception)):
                 raise result
             return await call_function(result, task) if callable(result) else result
 
         await self.serve(agent)
+        self._stubs.add(name)
         return received
 
     def answer_approvals(self, decision: bool | Callable[[ApprovalRequest], Any] = True) -> list[ApprovalRequest]:
-        """Answer the approvals of the tasks that `client` waits for, and give the list of those that were asked."""
+        """Answer approvals while `client`, `idle` or `skip` waits, and give the list of those that were asked."""
         asked: list[ApprovalRequest] = []
 
         async def approver(request: ApprovalRequest) -> Any:
@@ -106,6 +113,8 @@ class MeshTester:
                 while quiet < 3:  # a message may be on its way
                     quiet = quiet + 1 if await self._is_idle() else 0
                     await asyncio.sleep(0.001)
+                    if quiet == 3 and await self._answer_open_approvals():
+                        quiet = 0
         except TimeoutError:
             raise UsageError(f"Some task is still at work after {timeout:g} s.") from None
 
@@ -114,24 +123,40 @@ class MeshTester:
         depths = [await self.client.queue_depth(station.host.agent.name) for station in stations]
         return not any(depths) and not any(station.at_work for station in stations)
 
+    async def _answer_open_approvals(self) -> bool:
+        waiting = dict.fromkeys(each.task_id for each in await self.client.approvals()) if self._approver else ()
+        return any([await self.client._decide(await self.client.get_task(id)) for id in waiting])
+
     async def skip(self, duration: float | timedelta) -> None:
-        """Let the tasks come to rest, move the process's clock on, and let them do what has become due."""
+        """Move the process's clock on, from one timer to the next, and let the tasks come to rest at each."""
         await self.idle()
-        length = duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
-        self._stack.enter_context(patch.object(ids, "skipped", (ids.skipped or timedelta()) + length))
+        left = duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+        self._stack.enter_context(patch.object(ids, "skipped", ids.skipped or timedelta()))
+        rung: set[int] = set()
+        while left > timedelta():
+            dues = [due for _, _, due in self._timers_in_memory()] + [due async for _, due in self._stored_timers(rung)]
+            stride = max(min([left, *(due - ids.now() for due in dues)]), timedelta())
+            left, ids.skipped = left - stride, (ids.skipped or timedelta()) + stride
+            # Neither the event loop nor the bus knows that the clock has moved.
+            for steps, key, due in self._timers_in_memory():
+                if due <= ids.now():
+                    steps.signal(key)
+            for timer, due in [each async for each in self._stored_timers(rung)]:
+                if due <= ids.now():
+                    rung.add(timer.seq)
+                    await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
+            await self.idle()
+
+    def _timers_in_memory(self) -> list[tuple[Steps, str, datetime]]:
+        running = (each.steps for worker in self._workers for each in worker._running.values())
+        return [(steps, key, due) for steps in running for key, (_, due) in steps.waits.items() if due]
+
+    async def _stored_timers(self, but: set[int]) -> AsyncIterator[tuple[Queued, datetime]]:
         mesh = self.client.mesh
-        timers = [
-            each async for each in mesh.bus.scan(mesh.subjects.tasks_stream, f"{mesh.subjects.prefix}.tasks.*.wake.>")
-        ]
-        for worker in self._workers:
-            for execution in worker._running.values():
-                for key, (_, due) in list(execution.steps.waits.items()):
-                    if due and due <= ids.now():
-                        execution.steps.signal(key)
-        for timer in timers:
-            if (queued := await mesh.queues.read(timer)) and isinstance(queued.body, Wake):
-                await mesh.queues.wake(queued.agent, queued.task_id, Wake())
-        await self.idle()
+        async for each in mesh.bus.scan(mesh.subjects.tasks_stream, f"{mesh.subjects.prefix}.tasks.*.wake.>"):
+            queued = None if each.seq in but else await mesh.queues.read(each)
+            if queued and isinstance(queued.body, Wake) and queued.body.due:
+                yield queued, queued.body.due
 
     async def events(self, task: Task | str, *types: str) -> list[RunEvent]:
         """The stored events of a task's tree so far, or only those of these types."""

@@ -3,6 +3,8 @@ from datetime import timedelta
 import pytest
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
+from protolink_bus.errors import UsageError
+from protolink_bus.flows import Pipeline
 from protolink_bus.testing import MeshTester
 
 
@@ -40,6 +42,35 @@ async def test_stub_approve_crash_and_skip(any_mesh, linger):
     assert (await mesh.client.wait(task.id)).result == 3
     assert (effects, [each.prompt for each in asked]) == (["order 7", "survey"], ["7"])
     assert [each.payload["reason"] for each in await mesh.events(task, "task.resumed")].count("crash") == 1
+
+
+@pytest.mark.parametrize("linger", [0, 60])
+async def test_a_skip_passes_through_every_timer_and_approval_on_its_way(any_mesh, linger):
+    agent, days = Agent("nagger", policy=CapabilityPolicy({"mail": "require_approval"})), []
+
+    @agent.handler
+    async def nag(task, run):
+        began = run.now()
+        while True:
+            await run.sleep(timedelta(days=2))
+            await run.step("mail", days.append, (run.now() - began).days, capabilities=["mail"])
+
+    any_mesh.answer_approvals()
+    await any_mesh.serve(agent, linger=linger)
+    await any_mesh.client.submit("nagger", "Go.")
+    await any_mesh.skip(timedelta(days=7))
+    assert days == [2, 4, 6]
+
+
+async def test_a_stub_takes_the_place_of_a_flows_member(mesh):
+    flow = Pipeline([Agent("first", llm="mock"), Agent("second", llm="mock")], name="flow")
+    await mesh.stub("second", KeyError)
+    await mesh.serve(flow)
+    assert [(await mesh.client.send_task("flow", "Go.")).failure.attributes["cause"] for _ in range(4)] == [
+        "KeyError"
+    ] * 4
+    with pytest.raises(UsageError, match="Stub it first"):
+        await mesh.stub("first")
 
 
 async def test_a_crash_during_an_effect_leaves_its_outcome_unknown(mesh):
