@@ -126,7 +126,8 @@ def report(task: Task, args: Namespace | None = None) -> Exit:
             if artifact.kind == "partial":
                 note(("Partial answer: ", "dim"), *(as_text(part.content) for part in artifact.parts))
         why = task.error or task.status_message or "Its worker has yet to stop it."
-        note((f"The task is {task.state}: ", "red"), why)
+        ending = "failed" if task.state == "failed" else f"is {task.state}"
+        note((f"The task {ending}: ", "red"), why)
         if task.state == "failed":
             note((f"Details: {hint(args, 'task', 'get', task.id)}", "dim"))
     return Exit.of(task)

@@ -51,7 +51,8 @@ def test_piped_lines_are_the_turns_of_one_conversation(chatty):
 
 
 def test_a_turn_that_was_left_waiting_is_taken_up_at_a_terminal(chatty):
-    assert "approvals approve" in chatty("chat", "payer", "--session", "s", stdin=b"pay\nagain\n", status=3).stderr
+    said = chatty("chat", "payer", "--session", "s", stdin=b"pay\nagain\n", status=3).stderr
+    assert "approvals approve" in said and "1 later line of the input went unsent" in said
     terminal = chatty.terminal("chat", "payer", "--session", "s")
     for answer in "y", "n":
         terminal.expect("till wants to run pay.*Approve\\?")

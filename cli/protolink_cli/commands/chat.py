@@ -13,6 +13,7 @@ from protolink_cli.running import Exit, run_async
 from protolink_cli.terminal.chat import ChatView
 from protolink_cli.terminal.output import note
 from protolink_cli.terminal.prompts import ask_person, at_terminal, read_line
+from protolink_cli.terminal.text import plural
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -51,6 +52,8 @@ async def _chat(args: Namespace, piped: Iterator[str] | None) -> Exit:
             else:
                 continue
             status = max(status, report(task, args))
+    if unsent := sum(bool(line.strip()) for line in piped or ()):
+        note((f"{plural(unsent, 'later line')} of the input went unsent.", "yellow"))
     return Exit.COMPLETED if status is Exit.FAILED and not piped else status
 
 
