@@ -42,8 +42,17 @@ class Dev:
 
 @pytest.fixture(autouse=True)
 def project(tmp_path):
+    (tmp_path / "drafts").mkdir()
     (tmp_path / "echo.py").write_text(AGENT)
     (tmp_path / "words.py").write_text("WORD = 'one'")
+
+
+def save(path, text, times=None):
+    """In one move. On a busy machine, an empty file and the whole one could pass for two saves."""
+    (draft := path.parent / "drafts" / path.name).write_text(text)
+    if times:
+        os.utime(draft, ns=times)
+    draft.rename(path)
 
 
 def fetch(url):
@@ -59,20 +68,17 @@ async def test_a_save_goes_live_and_a_broken_one_is_survived(shell, tmp_path):
     async with AgentClient(dev.places["url"]) as client:
         waiting = await client.send_task("echo", "wait")
         before = words.stat()
-        words.write_text("WORD = 'two'")
-        os.utime(words, ns=(before.st_atime_ns, before.st_mtime_ns))  # bytecode of the old text would pass as fresh
+        save(words, "WORD = 'two'", (before.st_atime_ns, before.st_mtime_ns))  # the old bytecode would pass as fresh
         assert dev.next()["status"] == "serving"
         assert await client.ask("echo", "hi") == "two!"
 
         for text, cause in ("WORD = (", "words.py, line 1: SyntaxError"), ("from more import WORD", "'more'"):
-            words.write_text(text)
+            save(words, text)
             said = dev.next()
             assert said["status"] == "failed" and cause in said["error"]
             assert await client.ask("echo", "hi") == "two!"
-        (tmp_path / "more.tmp").write_text("WORD = 'three'")
-        (tmp_path / "more.tmp").rename(tmp_path / "more.py")
-        while (said := dev.next())["status"] != "serving":
-            assert "'more'" in said["error"]
+        save(tmp_path / "more.py", "WORD = 'three'")
+        assert dev.next()["status"] == "serving"
         await client.reply(waiting.id, "yes")
         assert (await client.wait(waiting.id)).result == "three!"
 
@@ -85,9 +91,9 @@ async def test_a_first_version_that_is_broken_or_hangs_is_replaced(shell, tmp_pa
     (tmp_path / "words.py").write_text("1 / 0")
     dev = Dev(shell)
     assert dev.next()["status"] == "down"
-    (tmp_path / "words.py").write_text("open('hanging', 'w').close()\nimport time; time.sleep(600)")
+    save(tmp_path / "words.py", "open('hanging', 'w').close()\nimport time; time.sleep(600)")
     await until((tmp_path / "hanging").exists)
-    (tmp_path / "words.py").write_text("WORD = 'one'")
+    save(tmp_path / "words.py", "WORD = 'one'")
     assert dev.next()["status"] == "serving"
     family = psutil.Process(dev.process.pid).children(recursive=True)
     dev.process.kill()

@@ -69,17 +69,18 @@ async def test_work_that_is_held_up_is_named(empty, nats, until):
             unknown = await client.send_task("a", Task.create_tool_call("post"))
             await client.mesh.cursors.save("billing", "1.1")
 
-            async def is_blocked():
-                return (await client.get_task(blocked.id)).status_message
+            async def at_rest():  # until it has parked, the sleeper counts as at work
+                found = await diagnose(**nats, stuck_after=0, retention=0.001)
+                slow = told(found, "tasks", "warning")
+                return blocked.id in told(found, "tasks", "problem") and stuck in slow and asleep not in slow and found
 
-            await until(is_blocked)
-            found = await diagnose(**nats, stuck_after=0, retention=0.001)
+            found = await until(at_rest)
             patient = await diagnose(**nats)
             assert blocked.id in (await asyncio.to_thread(empty, "doctor", status=1)).stdout
     assert "'gone'" in told(found, "queues", "problem")
     assert workers.id in told(found, "queues", "warning")
-    assert blocked.id in told(found, "tasks", "problem") and "'old'" in told(found, "tasks", "problem")
-    assert [each in told(found, "tasks", "warning") for each in (stuck, unknown.id, asleep)] == [True, True, False]
+    assert "'old'" in told(found, "tasks", "problem")
+    assert unknown.id in told(found, "tasks", "warning")
     assert "'billing'" in told(found, "consumers", "warning")
     assert stuck not in told(patient, "tasks", "warning") and told(patient, "consumers", "ok")
 
@@ -117,14 +118,14 @@ async def test_a_stream_that_drops_messages_and_a_server_with_no_jetstream(serve
 
 @pytest.mark.skipif(cluster.VERSION < (2, 10, 27), reason="This server is too old for a cluster.")
 async def test_a_dead_server_of_a_cluster_is_named(tmp_path, until):
-    async def faults():
-        return told(await diagnose(url=three.url), "streams", "problem")
+    async def streams(status):
+        return told(await diagnose(url=three.url), "streams", status)
 
     with cluster.running(tmp_path) as three:
         async with AgentClient(three.url):
-            assert "Copies of each: 3" in told(await diagnose(url=three.url), "streams", "ok")
+            assert "Copies of each: 3" in await until(lambda: streams("ok"))
         three.servers["c"].kill()
-        assert "its copy on" in await until(faults, timeout=90)
+        assert "its copy on" in await until(lambda: streams("problem"), timeout=90)
 
 
 async def test_a_user_is_told_its_rights(tmp_path):
