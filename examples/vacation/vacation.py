@@ -53,7 +53,7 @@ SCRIPT = [
     call("weather", "forecast", city="Lisbon"),
     call("hotel", "search", city="Lisbon"),
     call("hotel", "book", city="Lisbon", name="Casa Azul", nights=3),
-    lambda messages: messages[-1].content,
+    lambda messages: messages[-1].content.partition("\n")[2],  # what the hotel said, without its heading
 ]
 
 advisor = Agent(

@@ -32,7 +32,8 @@ def read_decisions(output: list[Part], given: list[Part]) -> list[dict[str, Any]
         said = [each.content for each in output if each.type in ("text", "json", "infer_output")]
         read = [each.content for each in given if each.type != "file"]
         copies = [as_data(each) for each in read]
-        found = [each for each in map(as_data, said) if _is_decision(each) and each not in copies]
+        whole = (as_data(each, among_prose=False) for each in said)  # among prose, it may be a quotation
+        found = [each for each in whole if _is_decision(each) and each not in copies]
         found = found or [{"route_key": key} for key in _own_tags(said, read)]
     return list({as_text(each["route_key"]).strip().casefold(): each for each in found}.values())
 

@@ -49,6 +49,9 @@ class Flow(Node):
     def __init__(
         self, *, name: str | None = None, description: str = "", inject_context: bool = True, **options: Any
     ) -> None:
+        if misplaced := sorted(options.keys() & {"output", "retries", "timeout"}):
+            owner = "the agent of its last step" if misplaced[0] == "output" else "a Step"
+            raise UsageError(f"A flow has no option {misplaced[0]!r}: give it to {owner}.")
         self.name, self.description, self.inject_context = name, description, inject_context
         self._label = name or type(self).__name__.strip("_").lower()
         self._options = {"role": "flow", **options}

@@ -1,6 +1,7 @@
 """What a function in a flow is given: the task, the run, or the previous output as its annotated type."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -16,6 +17,8 @@ from protolink_bus.errors import FlowError, UsageError
 from protolink_bus.flows.visit import Visit
 from protolink_bus.runtime.run import Run
 from protolink_bus.tools.signature import BYTES_AS_BASE64, describe
+
+_FENCE = re.compile(r"^```\w*[ \t\r]*$", re.MULTILINE)
 
 
 class Parameters:
@@ -103,12 +106,14 @@ def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> A
     return {"task": Task, "run": Run}.get(parameter.name, Any)
 
 
-def as_data(value: Any) -> Any:
-    """A value, or the JSON in it if it is a model's text, with or without a code fence."""
+def as_data(value: Any, *, among_prose: bool = True) -> Any:
+    """A value, or the JSON in it if it is a model's text: all of that, or its one code fence."""
     if isinstance(value, str):
         text = value.strip()
-        if text.startswith("```"):
-            text = text.strip("`").removeprefix("json")
+        if among_prose and len(pieces := _FENCE.split(text)) == 3:
+            text = pieces[1]
+        elif text.startswith("```"):
+            text = re.sub(r"(?i)^json", "", text.strip("`"))
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(text)
     return value

@@ -40,13 +40,18 @@ async def given(kind, output):
         (bytes, b"\xff\x00", b"\xff\x00"),
         (Decimal, "0.12345678901234567890123", Decimal("0.12345678901234567890123")),
         (list[Item], '```json\n[{"count": "2"}]\n```', [Item(2)]),
+        (list[int], "```JSON [1] ```", [1]),
+        (list[int], "Here you are:\r\n```json\r\n[1]\r\n```\r\nAnything else?", [1]),
     ],
 )
 async def test_the_output_comes_as_the_annotated_type(kind, output, wanted):
     assert (await given(kind, output))[1] == [wanted]
 
 
-@pytest.mark.parametrize(("kind", "output"), [(list[str], "Sorry, I cannot."), (int, "many"), (Item, {"size": 1})])
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [(list[str], "Sorry, I cannot."), (int, "many"), (int, "```\n1\n```\nor\n```\n2\n```"), (Item, {"size": 1})],
+)
 async def test_an_output_that_does_not_fit_fails_the_step_before_it_runs(kind, output):
     task, got = await given(kind, output)
     assert not got

@@ -181,6 +181,8 @@ async def test_flows_nest_a_hundred_deep_and_no_deeper():
         (lambda: Pipeline([]).validate(), "no members"),
         (lambda: Pipeline(["a", "b"], max_steps=1).validate(), "max_steps"),
         (lambda: Pipeline(["a"], nmae="x"), "Did you mean 'name'"),
+        (lambda: Pipeline(["a"], output=int), "agent of its last step"),
+        (lambda: Pipeline(["a"], retries=2), "give it to a Step"),
         (lambda: Pipeline(["a"]).served_agents(), "name="),
         (lambda: (flow := Pipeline()).add_step(flow).validate(), "contains itself"),
         (lambda: Pipeline([Pipeline(["a"], budget=Budget(max_steps=1))]).validate(), "needs a name"),
