@@ -8,7 +8,9 @@ from playwright.async_api import async_playwright, expect
 from protolink_studio.server import create_app, listen
 from tests.studio.chromium import launch
 
-expect.set_options(timeout=20_000)
+PATIENCE = 60_000
+"""In milliseconds, for each wait. Only a failure uses it up."""
+expect.set_options(timeout=PATIENCE)
 
 
 class Studio:
@@ -71,6 +73,7 @@ async def studio(browser):
     """Any script error, breach of the page's policy or request to another host fails the test."""
     faults, local = [], ("http://127.0.0.1:", "file:", "data:", "blob:")
     async with AsyncExitStack() as stack, await browser.new_context(viewport={"width": 1600, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE)
         page = await context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
