@@ -44,6 +44,10 @@ def _notes(wiring: Wiring, name: str, node: Node) -> Notes:
         yield "", "is not attached to anything"
     if node.kind == "llm" and node.config.provider != "mock" and node.config.model == MOCK_MODEL:
         yield "model", f"{MOCK_MODEL} is the mock's model, not one of {node.config.provider}"
+    if node.kind == "llm" and node.config.provider == "mock" and (script := node.config.advanced.sequential_responses):
+        for field, reply in node.config.model_dump(include={"default_response"}, exclude_defaults=True).items():
+            if reply not in script and {"type": "final", "content": reply} not in script:
+                yield field, "never gives its Reply, since it has scripted replies under Advanced"
     if node.kind == "llm" and (profile := node.config.advanced.metrics_profile):
         unused = (
             [key for key in profile if key not in node.config.profile] if isinstance(profile, dict) else ["its value"]
@@ -119,6 +123,8 @@ def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
         yield "", "has no members: join an agent or a flow to it"
     if flow.routes and (hidden := [name for name in flow.members if name not in flow.routes.values()]):
         yield "", f"can never choose {labels(hidden)}: a later route has the same key"
+    if flow.routes and not any(flow.name in each.members for each in wiring.flows.values()):
+        yield "", "has no step before it to choose a route: put it in a pipeline, after an agent"
     if flow.entry is None:
         return
     if flow.node.config.entry_node not in (None, flow.entry, wiring.nodes[flow.entry].id):

@@ -46,7 +46,8 @@ class Reader:
         self._counting: asyncio.Task[None] | None = None
 
     async def agents(self) -> list[dict[str, Any]]:
-        cards = await self.client.discover(down=True, hidden=True)
+        """Those that are up come first: each name that was ever served stays registered."""
+        cards = sorted(await self.client.discover(down=True, hidden=True), key=lambda card: not card.replicas)
         depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
         return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
 

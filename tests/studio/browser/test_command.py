@@ -9,7 +9,7 @@ from playwright.async_api import expect
 from tests.cli.shell import Shell
 from tests.studio.making import document, edge, node
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 
 
 async def open_studio(studio, shell, nats, *args):
@@ -36,7 +36,7 @@ async def test_build_generate_run_and_chat(studio, nats, tmp_path):
         await studio.press("Close")
         await studio.press("Run")
 
-        await page.get_by_label("Send a prompt").fill("Write a note.", timeout=60_000)
+        await page.get_by_label("Send a prompt").fill("Write a note.")
         await page.keyboard.press("Enter")
         await expect(page.locator(".canvas-reply .answer .prose:visible")).to_have_text("The final text.")
         await expect(page.locator(".node[data-activity=completed]")).to_have_count(5)
@@ -49,12 +49,16 @@ async def test_build_generate_run_and_chat(studio, nats, tmp_path):
         await expect(page.locator(".answer .prose:visible")).to_have_text("The final text.")
 
         await page.locator(".rail").get_by_text("Studio").click()
+        edited = page.get_by_text("Your edits take effect")
+        await expect(edited).to_be_hidden()
+        await studio.press("Add Tool")
+        await expect(edited).to_be_visible()
         await studio.press("Stop")
         await expect(page.locator(".canvas-prompt")).to_be_hidden()
         await expect(page.locator(".node[data-activity]")).to_have_count(0)
 
 
-async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path):
+async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path, until):
     page, replies = studio.page, [{"type": "tool_call", "tool": "refund", "args": {}}, "Not refunded."]
     nodes = [
         node("till", "agent", "Till"),
@@ -69,14 +73,16 @@ async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path):
     with Shell(tmp_path) as shell:
         await open_studio(studio, shell, nats, "till.json")
         await studio.press("Run")
-        await page.get_by_label("Send a prompt").fill("Refund it.", timeout=60_000)
+        await page.get_by_label("Send a prompt").fill("Refund it.")
         await page.keyboard.press("Enter")
         await expect(page.locator(".node[data-activity=waiting] b")).to_have_text(["Till", "Refund"])
         await expect(page.get_by_role("button", name="Deny")).to_be_visible()
-        await page.wait_for_function("""() => {
-            const box = (selector) => document.querySelector(selector).getBoundingClientRect();
-            return box("[data-node=rules]").bottom < box(".canvas-reply").top;
-        }""")
+
+        async def the_answer_covers_no_node():
+            lowest = await studio.node("Rules").bounding_box()
+            return lowest["y"] + lowest["height"] < (await page.locator(".canvas-reply").bounding_box())["y"]
+
+        await until(the_answer_covers_no_node)
         await studio.press("Deny")
         await expect(page.locator(".node[data-activity=completed] b")).to_have_text(["Till", "Model"])
         await expect(page.locator(".node[data-activity=failed] b")).to_have_text(["Refund"])

@@ -11,7 +11,7 @@ from protolink_studio.server import Generated
 from tests.studio.conftest import plain_script
 from tests.studio.making import SAMPLES, document, edge, largest, node
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 HOSTILE = '</script><img src=x onerror="alert(1)"> $& {slug}'
 FERRY, RECIPE = SAMPLES / "ferry_desk.studio.json", SAMPLES / "recipe_loop.studio.json"
 
@@ -203,6 +203,8 @@ async def test_import_keeps_the_meaning_and_a_bad_file_loses_nothing(studio):
         await studio.load(content)
         await expect(studio.page.get_by_role("alert")).to_contain_text(words)
     assert validate_blueprint(await studio.export()) == load_blueprint(FERRY)
+    await studio.load(document(node("m", "llm", model_params={"seed": 2**63 - 1})))
+    await expect(studio.page.locator("dialog .notice")).to_contain_text("Rounded seed")
 
 
 async def test_a_full_blueprint_with_no_layout_is_arranged_and_takes_no_more(studio):

@@ -14,7 +14,7 @@ from protolink_studio.mesh import take_snapshot
 from protolink_studio.page import static_page
 from tests.studio.shop import ask, use
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 HOSTILE = '</script><img src=x onerror="alert(1)"> <b>bold</b>'
 
 
@@ -74,6 +74,7 @@ async def test_the_registry_follows_replicas_and_queues(studio, bus):
     for _ in range(3):
         await bus.client.submit("echo", "later")
     await expect(card).to_contain_text(re.compile("Down.*detect_encoding.*3 queued"))
+    await expect(page.locator(".agent h2")).to_have_text(["other", "echo"])
     await page.get_by_label("Find an agent").fill("DETECT")
     await expect(page.locator(".agent h2")).to_have_text(["echo"])
 

@@ -49,9 +49,9 @@ class LLMConfig(Section):
 
     provider: Annotated[Provider, form("Provider")] = "mock"
     model: Annotated[str, form("Model", "Leave it blank for the provider's default.")] = ""
-    default_response: Annotated[str, form("Reply", "What the mock answers.", widget="text", when=_MOCK)] = (
-        "Studio mock response"
-    )
+    default_response: Annotated[
+        str, form("Reply", "What the mock answers, unless Advanced has scripted replies.", widget="text", when=_MOCK)
+    ] = "Studio mock response"
     api_key_env: Annotated[
         EnvName | None,
         form(

@@ -31,6 +31,11 @@ export function adopt(json) {
   const secrets = [];
   const raw = withoutSecrets(json, [], secrets);
   const notes = [...new Set(secrets)].map((key) => `Left out ${key}: secrets belong in environment variables.`);
+  JSON.stringify(raw, (key, value) => {
+    if (Number.isInteger(value) && !Number.isSafeInteger(value))
+      notes.push(`Rounded ${key} to ${value}: a browser keeps only 15 digits of a number.`);
+    return value;
+  });
   /** @type {Blueprint} */
   const blueprint = { version: 1, project: isObject(raw.project) ? raw.project : {}, nodes: [], edges: [] };
   const ids = adoptNodes(items(raw, "nodes"), blueprint, notes);

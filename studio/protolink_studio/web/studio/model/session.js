@@ -19,6 +19,7 @@ export class Session extends EventTarget {
   #store;
   #checked = "";
   #generated = "";
+  /** What this page last ran. @type {{id: string | null, content: string, names: Generated["names"]} | undefined} */ #ran;
   #checkTimer = 0;
   #pollTimer = 0;
 
@@ -40,9 +41,14 @@ export class Session extends EventTarget {
     return ["running", "stopping"].includes(this.status.state);
   }
 
-  /** Each node's name on the bus, by its id. */
+  /** Whether the blueprint has been edited since the running project was made from it. */
+  get editedSinceRun() {
+    return this.running && this.#ran?.id === this.status.run_id && this.#ran.content !== content(this.#store.blueprint);
+  }
+
+  /** Each node's name in the running project, by its id. */
   get names() {
-    return this.code?.names ?? this.report?.names ?? {};
+    return (this.#ran?.id === this.status.run_id ? this.#ran.names : this.report?.names) ?? {};
   }
 
   /** Errors first. */
@@ -73,7 +79,9 @@ export class Session extends EventTarget {
 
   /** @param {Blueprint} blueprint */
   async run(blueprint) {
-    this.#keep((await api("studio/run", { blueprint })).generated, blueprint);
+    const { generated, status } = await api("studio/run", { blueprint });
+    this.#ran = { id: status.run_id, content: content(blueprint), names: generated.names };
+    this.#keep(generated, blueprint);
     await this.#poll();
   }
 

@@ -17,6 +17,10 @@ export function promptPanel(editor) {
   const target = h("select", { "aria-label": "Send to" });
   const reply = h("div", { class: "canvas-reply", hidden: true });
   const starting = h("p", { class: "muted busy" }, "Waiting for an agent or a flow that takes prompts");
+  const edited = h("p", { class: "muted", role: "status" }, "Your edits take effect after Stop and Run.");
+  const showEdited = () => edited.toggleAttribute("hidden", !session.editedSinceRun);
+  store.addEventListener("change", showEdited);
+  for (const event of ["code", "status"]) session.addEventListener(event, showEdited);
   const box = composer(
     "Send a prompt",
     async (prompt, id) => {
@@ -31,7 +35,7 @@ export function promptPanel(editor) {
     },
     target,
   );
-  const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, starting, box.element);
+  const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, edited, starting, box.element);
   new ResizeObserver(() => {
     if (reply.offsetHeight) editor.canvas.viewport.keepClear(bounds(store.blueprint.nodes), panel.offsetHeight + 16);
   }).observe(panel);
@@ -58,7 +62,7 @@ export function promptPanel(editor) {
       ([label, name]) => new Option(label, name),
     );
     target.value = chosen && up.has(chosen) ? chosen : targets[0]?.[1];
-    [starting.hidden, box.element.hidden] = [targets.length > 0, !targets.length];
+    [starting.hidden, box.element.hidden] = [targets.length > 0 || session.editedSinceRun, !targets.length];
   }
 
   session.addEventListener("status", () => {
