@@ -117,13 +117,14 @@ async def test_artifacts_and_progress_come_once_however_late_one_joins(expose):
 
 
 async def test_a_reader_that_stalls_is_not_buffered_for_and_still_ends_right(expose, client):
-    agent, piece, pieces = Agent("flood"), "x" * 2**18, 256
+    agent, piece, pieces, reading = Agent("flood"), "x" * 2**18, 256, asyncio.Event()
 
     @agent.handler
     async def flood(task, run):
         async def pour():
             for _ in range(pieces):
                 run.stream(piece)
+                await reading.wait()  # or the flood could push the first piece out before the bridge has read it
                 await asyncio.sleep(0.001)
 
         await run.step("pour", pour)
@@ -132,6 +133,7 @@ async def test_a_reader_that_stalls_is_not_buffered_for_and_still_ends_right(exp
     call = await expose(agent)
     async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
         screen = await Screen().follow(updates, lambda screen: screen.result)
+        reading.set()
         await client.wait(screen.id)
         rest = [each async for each in updates]
     assert len(rest) < pieces / 2
