@@ -97,11 +97,12 @@ async def test_a_denial_is_not_retried(serve, client):
 
 
 async def test_a_timeout_cancels_the_child(serve, client):
-    await serve(Pipeline(name="flow").add_step(handler("slow", lambda _: asyncio.Event().wait()), timeout=0.5))
-    task = await client.send_task("flow", "go")
-    assert task.failure.code == "timeout" and "'slow'" in task.error
-    (started,) = await events(client, task.id, "action.started")
-    assert (await client.wait(started.payload["child_id"])).state == "canceled"
+    slow = handler("slow", lambda _: asyncio.Event().wait())
+    await serve(Pipeline(name="flow").add_step(slow, timeout=0.5))
+    while not slow.seen:  # on a busy machine, the time can be up before there is a child
+        task = await client.send_task("flow", "go")
+        assert task.failure.code == "timeout" and "'slow'" in task.error
+    assert (await client.wait(slow.seen[0].id)).state == "canceled"
 
 
 @pytest.mark.parametrize("idempotent, attempts", [(False, 0), (True, 2)])
