@@ -19,7 +19,7 @@ def log() -> Any:
     logfmt = structlog.processors.LogfmtRenderer(key_order=["event"], bool_as_flag=False)
 
     def render(logger: Any, method: str, fields: dict[str, Any]) -> Any:
-        return (logfmt(logger, method, fields),), {"extra": {"fields": fields}}
+        return (logfmt(logger, method, dict(fields)),), {"extra": {"fields": fields}}  # it takes the event out
 
     processors: list[Any] = [structlog.stdlib.filter_by_level, structlog.processors.format_exc_info, render]
     return structlog.wrap_logger(logging.getLogger("protolink_bus"), processors, structlog.stdlib.BoundLogger)

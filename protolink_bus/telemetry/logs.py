@@ -3,8 +3,9 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from protolink_bus.background import running
@@ -86,8 +87,14 @@ class Log:
             return logging.StreamHandler()
         from logging.handlers import WatchedFileHandler
 
+        class PrivateFileHandler(WatchedFileHandler):
+            def _open(self) -> Any:  # also after the file was rotated away
+                with suppress(UsageError):
+                    files.create(Path(self.baseFilename))
+                return super()._open()
+
         files.create(self.path)
-        return WatchedFileHandler(self.path, encoding="utf-8", errors="backslashreplace")
+        return PrivateFileHandler(self.path, encoding="utf-8", errors="backslashreplace")
 
     def _wanted(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING and record.name.partition(".")[0].rstrip("0123456789") in _CHATTY:

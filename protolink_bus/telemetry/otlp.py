@@ -4,6 +4,7 @@ import asyncio
 import base64
 import importlib
 import os
+import re
 import ssl
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -53,8 +54,14 @@ class OTLP(Exporter):
         given = (_pairs(_variable("HEADERS")) if self._from_environment else {}) | dict(headers or {})
         self._headers = {name: value.strip() for name, value in given.items()}
         for name, value in self._headers.items():
-            if not (name + value).isprintable():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):  # not shown, since it may hold the key
+                raise UsageError(
+                    "A header's name is malformed. OTEL_EXPORTER_OTLP_HEADERS takes name=value,name=value."
+                )
+            if not value.isprintable():
                 raise UsageError(f"The header {name!r} has a character that HTTP cannot carry.")
+        if "@" in urlsplit(self.url).netloc and "authorization" in map(str.lower, self._headers):
+            raise UsageError(f"{self._host} is given both a user in its URL and an Authorization header. Keep one.")
         self.capture_payloads = capture_payloads
         self._resource = {"service.name": "protolink-bus", **_pairs(os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""))}
         if service_name := service_name or os.environ.get("OTEL_SERVICE_NAME"):
@@ -183,7 +190,8 @@ def _pairs(text: str) -> dict[str, str]:
 
 
 def _traces_url(base: str) -> str:
-    return f"{base.strip().rstrip('/').removesuffix('/v1/traces')}/v1/traces"
+    address, mark, query = base.strip().partition("?")
+    return f"{address.rstrip('/').removesuffix('/v1/traces')}/v1/traces{mark}{query}"
 
 
 def _checked_host(url: str) -> str:

@@ -10,8 +10,8 @@ from opentelemetry.proto.trace.v1 import trace_pb2 as pb
 
 from protolink_bus.telemetry.spans import Span
 
-REQUEST_BYTES = 2**20
-"""A request is closed once it is past this, well within what collectors take."""
+REQUEST_BYTES = 2**19
+"""A request is closed once it is past this. A proxy such as nginx takes only 1 MiB by default."""
 
 _KINDS = {"internal": pb.Span.SPAN_KIND_INTERNAL, "client": pb.Span.SPAN_KIND_CLIENT}
 

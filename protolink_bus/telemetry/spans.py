@@ -52,7 +52,7 @@ class Span(Struct, omit_defaults=True):
 
 
 def spans_of(history: History, payloads: bool) -> list[Span]:
-    """The task's span, then its steps'. Without `payloads` they hold nothing that a user, model or tool wrote."""
+    """The task's span, then its steps'. Without `payloads` they hold only names, ids, times and counts."""
     return _Trace(history, payloads).build()
 
 

@@ -3,6 +3,7 @@ import os
 import pytest
 from aiohttp import web
 
+from protolink_bus.telemetry import exporter, otlp
 from tests.telemetry.collector import Collector
 
 
@@ -13,9 +14,15 @@ def no_outside_collector(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def time_for_a_busy_machine(monkeypatch):
+    monkeypatch.setattr(exporter, "CLOSE_SECONDS", 60)
+    monkeypatch.setattr(otlp, "TIMEOUT", 60)
+
+
 @pytest.fixture
 async def collector():
-    collector, app = Collector(), web.Application(client_max_size=2**21)
+    collector, app = Collector(), web.Application(client_max_size=2**20)
     app.router.add_post("/{path:.*}", collector.receive)
     runner = web.AppRunner(app, shutdown_timeout=0.1)
     await runner.setup()

@@ -65,3 +65,11 @@ def test_off_writes_nowhere(capsys):
     assert capsys.readouterr() == ("", "")
     with pytest.raises(UsageError, match="level is one of"):
         Log(level="loud")
+
+
+def test_a_file_stays_private_when_it_is_rotated(tmp_path):
+    with Log(tmp_path / "a.log", format="json") as log:
+        log.path.rename(tmp_path / "a.log.1")
+        get_logger().info("later")
+    assert [line["event"] for line in lines(log)] == ["later"]
+    assert log.path.stat().st_mode & 0o077 == 0

@@ -176,7 +176,7 @@ async def test_feed_misses_nothing_and_goes_on_where_it_stopped(serve, client, c
 
 
 async def test_presets_sign_in_and_never_get_another_collectors_headers(serve, client, collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/own/")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/own/?key=k")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-own=a%20b, x-more=c=")
     monkeypatch.setenv("OTEL_SERVICE_NAME", "shop")
     monkeypatch.setenv("LANGSMITH_API_KEY", "ls-key\n")
@@ -190,6 +190,7 @@ async def test_presets_sign_in_and_never_get_another_collectors_headers(serve, c
     await worker.stop()
     headers = {request.path: request.headers for request in collector.requests}
     own, langfuse, langsmith = (headers[f"/{path}/v1/traces"] for path in ("own", "api/public/otel", "otel"))
+    assert "/own/v1/traces?key=k" in [request.path_qs for request in collector.requests]
     assert (own["x-own"], own["x-more"]) == ("a b", "c=")
     assert base64.b64decode(langfuse["Authorization"].removeprefix("Basic ")) == b"pk:sk"
     assert (langsmith["x-api-key"], langsmith["Langsmith-Project"]) == ("ls-key", "demo")
@@ -198,10 +199,16 @@ async def test_presets_sign_in_and_never_get_another_collectors_headers(serve, c
     assert collector.resource["service.name"] == "shop"
 
 
-async def test_a_wrong_set_up_is_named_at_the_start(serve, tmp_path):
+async def test_a_wrong_set_up_is_named_at_the_start(serve, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="LANGFUSE_PUBLIC_KEY"):
         Langfuse()
     with pytest.raises(UsageError, match="URL such as"):
         OTLP("localhost:4318")
     with pytest.raises(UsageError, match="Cannot write"):
         await serve(Agent("a"), sinks=[TraceFile(tmp_path)])
+    with pytest.raises(UsageError, match="Keep one"):
+        OTLP("http://me:secret@127.0.0.1:4318", headers={"Authorization": "Bearer secret"})
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Basic secret==")
+    with pytest.raises(UsageError, match="name=value") as caught:
+        OTLP()
+    assert "secret" not in str(caught.value)
