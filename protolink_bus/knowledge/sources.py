@@ -113,7 +113,10 @@ def _is_prose(text: str) -> bool:
 
 def _url_name(url: str) -> str:
     """Citations reach models and events, so a password or a query, which may hold a key, stays out."""
-    parts = urlsplit(url.strip())
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise KnowledgeError("A knowledge URL has a malformed host. Percent-encode any [ or ] in a password.") from None
     name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     return f"{name} ({_mark(parts.query.encode())})" if parts.query else name
 

@@ -230,6 +230,8 @@ async def test_a_url_is_cited_without_its_secrets_and_outlasts_its_server(docs):
     assert citation.startswith(f"{server.url}/hours") and citation.endswith(", Hours") and "hush" not in citation
     with pytest.raises(KnowledgeError, match="no connection"):
         await Knowledge(url).index()
+    with pytest.raises(KnowledgeError, match="malformed host"):
+        await Knowledge(url.replace("me:hush", "me:[hush")).index()
 
 
 def topics(texts):
