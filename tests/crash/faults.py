@@ -28,15 +28,15 @@ def label(subject, data):
 class Crash:
     """`kill -9` just before or just after the process's nth commit: an append, a delete, an ack or a nak.
 
-    Every commit is noted in the file `commits`. With no `number`, that is all.
+    Every commit is noted in the file `commits`. With no `number`, that is all. With `named`, only those so named count.
     """
 
-    def __init__(self, number=None, side="before"):
-        self.number, self.side, self.count, self.doomed = number, side, 0, False
+    def __init__(self, number=None, side="before", named=""):
+        self.number, self.side, self.named, self.count, self.doomed = number, side, named, 0, False
 
     def _due(self, what):
         """Whether to die once this commit is through. Until then, no other gets out."""
-        self.count += 1
+        self.count += self.named in what
         with open(processes._folder / "commits", "a") as file:
             file.write(f"{what}\n")
         self.doomed = self.count == self.number

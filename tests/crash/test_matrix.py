@@ -221,10 +221,13 @@ async def play(scenario, crash, url, folder, linger):
 async def test_a_crash_at_any_commit_changes_nothing(server, tmp_path, scenario, linger, points):
     room, hit = asyncio.Semaphore(AT_ONCE), {"before": [], "after": []}
 
-    async def crash_at(number, side):
+    async def crash_at(number, side, named=""):
         async with room:
-            commits, died = await play(scenario, Crash(number, side), server.url, tmp_path, linger)
+            commits, died = await play(scenario, Crash(number, side, named), server.url, tmp_path, linger)
         hit[side] += commits[-1:] if died else []
+
+    def missed():
+        return [(side, point) for side in hit for point in points if not any(point in each for each in hit[side])]
 
     commits, _ = await play(scenario, Crash(), server.url, tmp_path, linger)
     async with asyncio.TaskGroup() as group:
@@ -232,6 +235,6 @@ async def test_a_crash_at_any_commit_changes_nothing(server, tmp_path, scenario,
             for side in hit:
                 group.create_task(crash_at(number, side))
     # Events are batched a little differently from run to run, so a number does not always name the same commit.
-    for labels in hit.values():
-        assert len(labels) >= 0.7 * len(commits)
-    assert [point for point in points if not any(point in each for each in hit["before"] + hit["after"])] == []
+    for _ in range(10):
+        await asyncio.gather(*(crash_at(1, side, point) for side, point in missed()))
+    assert missed() == []
