@@ -111,15 +111,16 @@ class Bus(ABC):
     async def get(self, stream: str, seq: int) -> Stored | None: ...
 
     @abstractmethod
-    async def last(self, stream: str, subject: str) -> Stored | None: ...
+    async def last(self, stream: str, subject: str) -> Stored | None:
+        """The server loses sight of a subject whose newest message is deleted, so delete the oldest first."""
 
     @abstractmethod
     async def read(self, stream: str, subject: str, after: int = 0, limit: int = 256) -> list[Stored]:
         """The next messages, in order. Fewer than `limit` means that there are no more."""
 
     @abstractmethod
-    async def subjects(self, stream: str, subject: str) -> list[str]:
-        """The matching subjects that hold a message."""
+    async def subjects(self, stream: str, subject: str) -> dict[str, int]:
+        """The matching subjects that hold a message, with how many."""
 
     @abstractmethod
     async def bounds(self, stream: str) -> tuple[int, int]:
@@ -154,7 +155,22 @@ class Bus(ABC):
                 return
             after = page[-1].seq
 
+    async def sift(self, stream: str, subject: str) -> AsyncIterator[Stored]:
+        """Every message now on a wildcard that matches a small part of a large stream.
+
+        Asked for one message more than there is, the server would read all the rest of the stream from its disk.
+        """
+        after, left = 0, sum((await self.subjects(stream, subject)).values())
+        while left and (page := await self.read(stream, subject, after, min(left, 256))):
+            for message in page:
+                yield message
+            after, left = page[-1].seq, left - len(page)
+
     async def clear(self, stream: str, subject: str) -> None:
-        """Remove the matching messages. One by one, since the server's purge takes milliseconds each time."""
-        for message in [each.seq async for each in self.scan(stream, subject)]:
-            await self.delete(stream, message)
+        """Remove the matching messages. One by one, since the server's purge takes milliseconds each time.
+
+        Each read starts from the top, where the server knows without a search that nothing is left.
+        """
+        deleted = 0
+        while (first := await self.read(stream, subject, limit=1)) and first[0].seq != deleted:  # deletes may be denied
+            await self.delete(stream, deleted := first[0].seq)

@@ -273,10 +273,10 @@ class MemoryBus(Bus):
                 return [each for each in tail if each and matches(subject, each.subject)]
             return [log.messages[seq] for seq in islice(log.after(subject, after), limit)]
 
-    async def subjects(self, stream: str, subject: str) -> list[str]:
+    async def subjects(self, stream: str, subject: str) -> dict[str, int]:
         with _lock:
             log = self._log(stream)
-            return [log.messages[each[0]].subject for each in log.index.find(subject.split("."))]
+            return {log.messages[each[0]].subject: len(each) for each in log.index.find(subject.split("."))}
 
     async def bounds(self, stream: str) -> tuple[int, int]:
         with _lock:

@@ -15,6 +15,7 @@ from protolink_bus.data.ids import check_name, child_id
 from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import START, Position, parse_cursor
+from protolink_bus.mesh.journals import Entries
 from protolink_bus.mesh.status import get_task
 from protolink_bus.mesh.subjects import place, token
 
@@ -47,8 +48,8 @@ class _Buffer:
         return events
 
 
-async def _stored(mesh: Mesh, subject: str, after: int) -> AsyncIterator[tuple[Position, RunEvent]]:
-    async for message, entry in mesh.journals.entries(subject, after):
+async def _stored(entries: Entries) -> AsyncIterator[tuple[Position, RunEvent]]:
+    async for message, entry in entries:
         for count, event in enumerate(entry.events, 1):
             event.cursor = f"{message.seq}.{count}"
             yield (message.seq, count), event
@@ -93,7 +94,7 @@ async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
             heard += tokens.take()
             if stale:
                 stale = False
-                async for position, event in _stored(mesh, f"{mesh.subjects.tree('journal', task_id)}.*.*", seq):
+                async for position, event in _stored(mesh.journals.tree_entries(task_id, seq)):
                     seq = position[0]
                     if event.task_id not in members:
                         continue
@@ -126,7 +127,7 @@ async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
             if not await bell.wait(pause):
                 if await _only_cancelled_remain(mesh, unfinished):
                     follow = False
-                stale, pause = True, min(pause * 2, POLL)
+                stale, pause = await mesh.journals.tree_has_grown(task_id, seq) or stale, min(pause * 2, POLL)
             elif not tokens:
                 stale = True
 
@@ -167,7 +168,7 @@ async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator
     position, bell = parse_cursor(after), Bell()
     async with bell.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
         while True:
-            async for reached, event in _stored(mesh, EVERYTHING, max(position[0] - 1, 0)):
+            async for reached, event in _stored(mesh.journals.entries(EVERYTHING, max(position[0] - 1, 0))):
                 if reached > position:
                     position = reached
                     yield event

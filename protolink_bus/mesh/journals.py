@@ -15,6 +15,8 @@ from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.subjects import Subjects, task_at, untoken
 
+Entries = AsyncIterator[tuple[Stored, Entry]]
+
 _decode = msgspec.json.Decoder(Entry).decode
 
 
@@ -43,9 +45,25 @@ class Journals:
             log().warning("skipped junk in a journal", subject=message.subject, cause=str(error))
             return None
 
-    async def entries(self, subject: str, after: int = 0) -> AsyncIterator[tuple[Stored, Entry]]:
+    def entries(self, subject: str, after: int = 0) -> Entries:
+        return self._decoded(self._bus.scan(self._stream, subject, after))
+
+    def tree_entries(self, task_id: str, after: int = 0) -> Entries:
+        """Those of the task's whole tree."""
+        subject = self._tree(task_id)
+        return self.entries(subject, after) if after else self._decoded(self._bus.sift(self._stream, subject))
+
+    async def tree_has_grown(self, task_id: str, after: int) -> bool:
+        """Cheap, where `tree_entries` would search all that the mesh has stored since."""
+        last = await self._bus.last(self._stream, self._tree(task_id))
+        return last is not None and last.seq > after
+
+    def _tree(self, task_id: str) -> str:
+        return f"{self._subjects.tree('journal', task_id)}.*.*"
+
+    async def _decoded(self, messages: AsyncIterator[Stored]) -> Entries:
         """Junk comes as an entry from no replica, since it still moves the fence."""
-        async for message in self._bus.scan(self._stream, subject, after):
+        async for message in messages:
             yield message, await self.decode(message) or Entry(TaskState.WORKING, [], replica="")
 
     async def head(self, task_id: str, agent: str | None = None) -> Entry | None:
@@ -61,17 +79,22 @@ class Journals:
 
     async def load(self, task_id: str, agent: str | None = None) -> History | None:
         """The fold of a whole journal. Its `events` are empty if it holds only junk, or is being expired."""
-        found = await self._fold(self._subjects.journal(task_id, agent))
+        subject = self._subjects.journal(task_id, agent)
+        if agent is None:  # the server finds the end of one subject at once, and that of a wildcard by searching
+            if not (first := await self._bus.read(self._stream, subject, limit=1)):
+                return None
+            subject = first[0].subject
+        found = await self._fold(self.entries(subject))
         return found[0] if found else None
 
     async def tree(self, task_id: str) -> list[History]:
         """The task's journal and those beneath it, in the order in which they began."""
-        found = await self._fold(f"{self._subjects.tree('journal', task_id)}.*.*")
+        found = await self._fold(self.tree_entries(task_id))
         return [each for each in found if each.events and task_id in each.lineage]
 
-    async def _fold(self, subject: str) -> list[History]:
+    async def _fold(self, entries: Entries) -> list[History]:
         found: dict[str, History] = {}
-        async for message, entry in self.entries(subject):
+        async for message, entry in entries:
             if (history := found.get(message.subject)) is None:
                 history = found[message.subject] = History(*locate(message.subject))
             if entry.replica and (history.events or (entry.events and entry.events[0].sequence == 1)):

@@ -6,10 +6,11 @@ import time
 from collections.abc import Collection
 
 from protolink_bus.bus import Stored
+from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
 from protolink_bus.mesh.journals import locate
-from protolink_bus.mesh.subjects import ROOT, token
+from protolink_bus.mesh.subjects import token
 
 
 class Retention:
@@ -26,10 +27,10 @@ class Retention:
             self._agents, self._seq, self._ended = (others, ours), 0, set()
         mesh, cutoff = self._mesh, time.time() - self._mesh.settings.retention
         unread = min((parse_cursor(each)[0] for each in (await mesh.cursors.all()).values()), default=math.inf)
-        subject = f"{mesh.subjects.prefix}.journal.*.{ROOT}.*"
         for root in list(self._ended):
             await self._expire(root, cutoff, unread)
-        while page := await mesh.bus.read(mesh.subjects.journal_stream, subject, self._seq, 64):
+        # With a filter for roots, the server would count all that match it for each page.
+        while page := await mesh.bus.read(mesh.subjects.journal_stream, EVERYTHING, self._seq):
             due = [each for each in page if each.time < cutoff and each.seq < unread]
             roots = [ended for message in due if (ended := await self._note(message))]
             await asyncio.gather(*(self._expire(root, cutoff, unread) for root in roots))
@@ -40,7 +41,7 @@ class Retention:
     async def _note(self, message: Stored) -> str | None:
         root, agent = locate(message.subject)
         others, ours = self._agents
-        tended = agent in ours or (others is not None and agent not in others)
+        tended = "~" not in root and (agent in ours or (others is not None and agent not in others))
         if tended and (entry := await self._mesh.journals.decode(message)) and entry.state.ended:
             self._ended.add(root)
             return root
@@ -49,7 +50,7 @@ class Retention:
     async def _expire(self, root: str, cutoff: float, unread: float) -> None:
         mesh, subjects = self._mesh, self._mesh.subjects
         seqs, ended = [], {}
-        async for message, entry in mesh.journals.entries(f"{subjects.tree('journal', root)}.*.*"):
+        async for message, entry in mesh.journals.tree_entries(root):
             if message.time >= cutoff or message.seq >= unread:
                 return
             seqs.append((locate(message.subject)[0] == root, message.seq))

@@ -71,7 +71,7 @@ async def test_what_is_not_there(bus, at):
     assert await bus.get(at.log, 2) is None
     assert await bus.last(at.log, at("log.b")) is None
     assert await bus.read(at.log, at("log.b")) == await bus.read(at.log, at("log.a"), after=1) == []
-    assert await bus.subjects(at.log, at("log.b.*")) == []
+    assert await bus.subjects(at.log, at("log.b.*")) == {}
     assert await bus.backlog(at.queue, "nobody") is None
     await bus.delete(at.log, 2)
     await bus.remove_consumer(at.queue, "nobody")
@@ -131,7 +131,24 @@ async def test_wildcards_select_alike_everywhere(bus, at, pattern, expected):
     subject = at(f"log.{pattern}")
     assert [each.data.decode() for each in await bus.read(at.log, subject)] == expected
     assert (await bus.last(at.log, subject)).data.decode() == expected[-1]
-    assert sorted(await bus.subjects(at.log, subject)) == sorted(at(f"log.{name}") for name in expected)
+    assert await bus.subjects(at.log, subject) == {at(f"log.{name}"): 1 for name in expected}
+    assert [each.data.decode() async for each in bus.sift(at.log, subject)] == expected
+    await bus.clear(at.log, subject)
+    assert len(await bus.read(at.log, at("log.>"))) == 6 - len(expected)
+
+
+async def test_sifting_never_asks_for_more_than_there_is(bus, at, monkeypatch):
+    await asyncio.gather(*(bus.append(at.log, at(f"log.{n % 2}.{n % 3}"), b"%d" % n) for n in range(1200)))
+    read, spare = bus.read, []
+
+    async def counting(stream, subject, after, limit):
+        page = await read(stream, subject, after, limit)
+        spare.append(limit - len(page))
+        return page
+
+    monkeypatch.setattr(bus, "read", counting)
+    assert [int(each.data) async for each in bus.sift(at.log, at("log.0.*"))] == list(range(0, 1200, 2))
+    assert spare == [0, 0, 0]
 
 
 async def test_reads_page_in_order_past_gaps(bus, at):

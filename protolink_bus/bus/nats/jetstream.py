@@ -51,6 +51,7 @@ class _Response(msgspec.Struct):
     message: _Message | None = None
     config: dict[str, Any] = {}
     state: dict[str, Any] = {}
+    cluster: dict[str, Any] = {}
     total: int = 0
     num_pending: int = 0
     delivered: dict[str, Any] = {}
@@ -108,6 +109,8 @@ class NatsBus(Bus):
         async for _ in self._attempts():
             if reply := await self._link.request(f"$JS.API.{operation}", data):
                 response = _decode(reply.data)
+                if self._replicated and response.state and not response.cluster.get("leader"):
+                    continue  # during an election any replica describes a stream, and it may lag
                 if not (error := response.error) or error.err_code in expect:
                     return response
                 if error.code != 503 or error.err_code in FULL | NOT_ENABLED:
@@ -297,11 +300,11 @@ class NatsBus(Bus):
         found += batch
         return at_end
 
-    async def subjects(self, stream: str, subject: str) -> list[str]:
-        found: list[str] = []
+    async def subjects(self, stream: str, subject: str) -> dict[str, int]:
+        found: dict[str, int] = {}
         while True:
             response = await self._api(f"STREAM.INFO.{stream}", {"subjects_filter": subject, "offset": len(found)})
-            found += (page := response.state.get("subjects") or {})
+            found |= (page := response.state.get("subjects") or {})
             if not page or len(found) >= response.total:
                 return found
 
