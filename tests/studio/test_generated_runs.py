@@ -155,6 +155,16 @@ async def test_only_a_valid_credential_lets_an_agent_call_one_that_wants_a_token
     assert [(each.agent, each.state) for each in tree] == [("lead", "completed"), ("safe", "completed")]
 
 
+@pytest.mark.parametrize("path", ["/v1/desk/", "/caf\u00e9"])
+async def test_an_agent_answers_at_the_path_of_its_url(start, capsys, path):
+    await start(document(*speaker("desk", "Welcome", transport="http", url=f"http://127.0.0.1:0{path}")))
+    url = capsys.readouterr().err.partition("A2A at ")[2].split()[0] + path.rstrip("/")
+    body = {"message": {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
+    async with aiohttp.ClientSession(headers={"A2A-Version": "1.0"}) as http:
+        assert (await (await http.get(f"{url}/.well-known/agent-card.json")).json())["name"] == "desk"
+        assert "Welcome" in await (await http.post(f"{url}/message:send", json=body)).text()
+
+
 async def test_a_models_prices_reach_the_charts(start):
     profile = {"input_cost_per_million": "2.5", "output_cost_per_million": 10, "currency": "EUR"}
     module = await start(

@@ -109,8 +109,8 @@ def _bridge_notes(agent: WiredAgent) -> Notes:
         return
     if not config.a2a:
         yield "transport", "speaks A2A at its address, in place of Protolink's own protocol"
-    if address.path.strip("/"):
-        yield "url", "the path of its url is not used: it is served at /"
+    if address.path.strip("/") and not config.path:
+        yield "url", "is served at /, since a path may hold only letters, digits and . _ ~ -"
     if not agent.auth and not re.fullmatch(r"localhost|::1|127(\.\d+){3}", address.hostname or ""):
         yield "url", "cannot start without an auth module, since its address is not loopback"
 

@@ -80,5 +80,5 @@ def write_bridges(scope: Scope) -> Iterator[str]:
         ports = {"port": 0, "grpc_port": port} if config.transport == "grpc" else {"port": port}
         jwt = auth and _jwt(scope, auth)
         options = {"host": address.hostname, **ports, "private": agent.name in scope.wiring.guarded or None, "jwt": jwt}
-        bridge = Call("partial", scope.use("Bridge"), scope.variable(agent.name), **options)
+        bridge = Call("partial", scope.use("Bridge"), scope.variable(agent.name), **options, root_path=config.path)
         yield statement("", Call("bridges.append", bridge))

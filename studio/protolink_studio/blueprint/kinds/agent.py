@@ -1,6 +1,8 @@
 """An agent: its card, its prompt and its memory."""
 
+import re
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
 
@@ -71,6 +73,12 @@ class AgentConfig(Reachable):
     discovery_ttl: Annotated[NonNegativeInt, form("Discovery cache", "In seconds.", group="Network")] = 0
     registry_heartbeat_interval: Annotated[Seconds | None, form("Heartbeat", "In seconds.", group="Network")] = None
     advanced: Reserved = Field(default={})
+
+    @property
+    def path(self) -> str | None:
+        """The path of its `url`, if it has one that a bridge can serve."""
+        path = urlsplit(self.url).path.rstrip("/")
+        return path if self.transport != "runtime" and re.fullmatch(r"(/[\w.~-]+)+", path) else None
 
     @field_validator("a2a")
     @classmethod
