@@ -1,7 +1,6 @@
 """The aiohttp application: the page, its files and the API."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
+from protolink_bus import health
 from protolink_bus.errors import (
     BusUnavailableError,
     ConflictError,
@@ -89,11 +89,7 @@ async def listen(app: web.Application, port: int = 8765, view: str = "") -> Asyn
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5, handler_cancellation=True)
     await runner.setup()
     try:
-        try:
-            await web.TCPSite(runner, guard.host, port).start()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise UsageError(f"Cannot listen on {guard.host}:{port}: {reason}.") from None
+        await web.SockSite(runner, health.listen("The dashboard", guard.host, port)).start()
         host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(guard.host, guard.host)
         query = {"token": guard.token} if guard.token else {}
         yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path=f"/{view}", query=query))
