@@ -110,7 +110,12 @@ event("outcome.unknown", "An action was cut short, and waits to be settled.", re
 event("outcome.settled", "It is to run again, has a result, or has failed.", answer=Answer)
 event("request.withdrawn", "An open request needs no answer any more.", request_id=str)
 
-event("workflow.node.started", "A flow came to a step. `path` leads there through the flows around it.", **node)
+event(
+    "workflow.node.started",
+    "A flow came to a step. `path` leads there through the flows around it. With `last`, its output is the result.",
+    **node,
+    last=optional(bool),
+)
 event("workflow.node.completed", "The step gave its output.", **node)
 event("workflow.node.retrying", "An attempt failed, and another follows.", **node, attempt=int, error=str)
 event("workflow.node.failed", "The step's last attempt failed.", **node, error=str)

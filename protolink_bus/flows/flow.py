@@ -88,7 +88,8 @@ class Flow(Node):
 
     async def handle(self, task: Task, run: Run) -> Task:
         """Run it as part of another agent's handler. Gives the task with all that its members produced."""
-        visit = Visit.first(task, run)
+        # Another agent's handler may yet change the output.
+        visit = Visit.first(task, run).replace(last=run._execution.host.agent is self._agent)
         trail = visit.trail
         try:
             output = await self._walk(visit if self.inject_context else visit.replace(guidance=None))

@@ -74,7 +74,7 @@ class Step:
         label = label or self.name
         visit = visit.replace(path=(*visit.path, label))
         with visit.run.scope(str(place)):
-            visit.emit("workflow.node.started", name=label)
+            visit.emit("workflow.node.started", name=label, **({"last": True} if visit.last else {}))
             try:
                 output = await self._with_retries(visit)
             except Exception as error:

@@ -75,6 +75,8 @@ class Visit(Struct, frozen=True):
     schema: dict[str, Any] | None = None
     """What the caller asked of the flow's result, for as long as this member's output will be that."""
     path: tuple[str, ...] = ()
+    last: bool = False
+    """Whether this member's output will be the task's result, so that its tokens may be shown as that."""
 
     @classmethod
     def first(cls, task: Task, run: Run) -> Self:
@@ -95,7 +97,7 @@ class Visit(Struct, frozen=True):
 
     def midway(self, guidance: str | None) -> Self:
         """For a member whose output is not the end."""
-        return structs.replace(self, guidance=guidance, schema=None)
+        return structs.replace(self, guidance=guidance, schema=None, last=False)
 
     @property
     def input(self) -> list[Part]:

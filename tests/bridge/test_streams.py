@@ -5,9 +5,10 @@ import aiohttp
 import pytest
 
 from protolink_bridges import Bridge
-from protolink_bus import Agent
+from protolink_bus import Agent, MockLLM
+from protolink_bus.flows import Pipeline
 from tests.bridge import crew
-from tests.bridge.calling import Caller, Refused, Screen, message, state
+from tests.bridge.calling import Caller, Refused, Screen, message, state, text
 from tests.bridge.crew import STORY, GatedLLM
 
 HALF = STORY[: len(STORY) // 2]
@@ -29,6 +30,57 @@ async def test_tokens_arrive_before_the_model_has_finished(expose):
     for update in rest:
         screen.show(update)
     assert (screen.result, screen.states[-1]) == (STORY, "completed")
+
+
+def chunks_of_result(updates):
+    artifacts = (each["artifactUpdate"]["artifact"] for each in updates if "artifactUpdate" in each)
+    return [text(each) for each in artifacts if each["artifactId"] == "result"]
+
+
+@pytest.mark.parametrize("options", [{}, {"name": "inner", "never_calls": ["nobody"]}], ids=["in line", "own task"])
+async def test_a_flow_streams_its_last_step_and_no_draft(expose, options):
+    drafter, teller = Agent("drafter", llm=MockLLM(["A draft."])), Agent("teller", llm=(llm := GatedLLM()))
+    call = await expose(Pipeline([drafter, Pipeline([drafter, teller], **options)], name="tale"))
+    screen, seen = Screen(), []
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        async for update in updates:
+            seen.append(update)
+            screen.show(update)
+            if halfway(screen):
+                llm.gate.set()
+    assert (screen.result, screen.states[-1]) == (STORY, "completed")
+    assert all(each in STORY for each in chunks_of_result(seen))
+
+
+async def test_a_flows_last_step_streams_after_an_answer(expose):
+    teller = Agent("teller", llm=(llm := GatedLLM()))
+
+    @teller.handler
+    async def tell(task, run):
+        return await run.infer(await run.ask("About what?"))
+
+    call = await expose(Pipeline([teller], name="tale"))
+    reply = message("Bridges.", taskId=(await call.send("Go."))["id"])
+    async with call.stream("SendStreamingMessage", message=reply) as updates:
+        screen = await Screen().follow(updates, halfway)
+        llm.gate.set()
+        assert (await screen.follow(updates)).result == STORY
+
+
+async def test_what_a_handler_or_a_function_may_yet_change_is_not_streamed(expose):
+    drafter, editor = Agent("drafter", llm=MockLLM(["A draft."])), Agent("editor")
+
+    async def shout(prompt, run):
+        return (await run.call("drafter", prompt)).result.upper()
+
+    @editor.handler
+    async def edit(task, run):
+        return (await Pipeline([drafter]).handle(task, run)).result.upper()
+
+    call = await expose(editor, drafter, Pipeline([shout], name="loud"))
+    for caller in call, Caller(call.http, call.url.replace("editor", "loud")):
+        async with caller.stream("SendStreamingMessage", message=message("Go.")) as updates:
+            assert chunks_of_result([each async for each in updates]) == ["A DRAFT."]
 
 
 async def test_a_client_resumes_through_another_bridge_after_a_kill(serve, bridge_process, bridge, http):

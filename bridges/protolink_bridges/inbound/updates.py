@@ -12,12 +12,34 @@ from protolink_bus import AgentClient, Artifact, RunEvent, Task
 _REQUEST_CHANGES = {"approval.decided", "question.answered", "outcome.settled", "request.withdrawn"}
 
 
-async def stored_events(client: AgentClient, task_id: str) -> tuple[list[RunEvent], str | None]:
+class _Speakers:
+    """The tasks whose tokens are the result: the task itself and, in a flow, the agent of its last step."""
+
+    def __init__(self, task_id: str) -> None:
+        self._at_last_step = {task_id: False}
+
+    def __contains__(self, task_id: str) -> bool:
+        return task_id in self._at_last_step
+
+    def see(self, event: RunEvent) -> None:
+        if event.type == "workflow.node.started" and event.task_id in self:
+            self._at_last_step[event.task_id] = event.payload.get("last", False)
+        elif event.type == "action.started" and self._at_last_step.get(event.task_id):
+            child, within_function = event.payload.get("child_id"), "/" in (event.step or "")
+            if child and not within_function:
+                self._at_last_step[child] = False
+
+
+async def stored_events(
+    client: AgentClient, task_id: str, speakers: _Speakers | None = None
+) -> tuple[list[RunEvent], str | None]:
     """The events that a task's history is made of, and the cursor after all that are stored."""
     dialogue, cursor = [], None
     async with aclosing(client.events(task_id, follow=False)) as events:
         async for event in events:
             cursor = event.cursor or cursor
+            if speakers:
+                speakers.see(event)
             if event.type.startswith("question."):
                 dialogue.append(event)
     return dialogue, cursor
@@ -34,14 +56,15 @@ async def follow(
     tokens: bool = True,
 ) -> AsyncGenerator[a2a.Update, None]:
     """`begin` gives the snapshot. It runs once we listen, so that it may set the task going and no token is missed."""
-    dialogue, cursor = ([], None) if new else await stored_events(client, task_id)
+    speakers = _Speakers(task_id)
+    dialogue, cursor = ([], None) if new else await stored_events(client, task_id, speakers)
     async with client.watch(task_id, after=cursor) as events:
         task = await begin()
         snapshot = views.describe(task, history_length, dialogue)
         yield a2a.Update(snapshot)
         if task.state.ended or (task.requests and not until_end):
             return
-        async with aclosing(_Reader(task, snapshot).changes(client, events, tokens)) as changes:
+        async with aclosing(_Reader(task, snapshot).changes(client, events, speakers if tokens else None)) as changes:
             async for update in changes:
                 yield update
                 if not until_end and update.status_update and update.status_update.status.state.interrupted:
@@ -61,16 +84,19 @@ class _Reader:
         self._length = 0
 
     async def changes(
-        self, client: AgentClient, events: AsyncIterator[RunEvent], tokens: bool
+        self, client: AgentClient, events: AsyncIterator[RunEvent], speakers: _Speakers | None
     ) -> AsyncGenerator[a2a.Update, None]:
         id = self._task.id
         async for event in events:
+            if speakers:
+                speakers.see(event)
+                if event.type == "llm.stream" and event.task_id in speakers and (chunk := self._chunk(event)):
+                    yield chunk
             if event.task_id == id:
                 if event.final:
                     break
-                if tokens or not event.type.startswith("llm."):
-                    for update in self._own(event):
-                        yield update
+                for update in self._own(event):
+                    yield update
             # Requests come from any depth, and only the whole tree tells whether any is still open.
             asks = event.type == "task.status" and event.payload["state"] == "input-required"
             if asks or (self._requests and (event.final or event.type in _REQUEST_CHANGES)):
@@ -81,16 +107,20 @@ class _Reader:
         for update in self._catch_up(await client.get_task(id)):
             yield update
 
+    def _chunk(self, event: RunEvent) -> a2a.Update | None:
+        text, offset = event.payload["text"], event.payload["offset"]
+        attempt = (event.task_id, event.step, event.payload["attempt"])
+        if not offset:
+            self._attempt, self._chunks, self._length = attempt, [], 0
+        elif (attempt, offset) != (self._attempt, self._length):  # past a gap, wait for the reply
+            return None
+        self._chunks.append(text)
+        self._length += len(text)
+        return self._update(self._result(text), append=bool(offset), last=False)
+
     def _own(self, event: RunEvent) -> Iterator[a2a.Update]:
         payload = event.payload
-        if event.type == "llm.stream":
-            attempt = (event.step, payload["attempt"])
-            if payload["offset"] == 0:
-                self._attempt = attempt
-                yield self._text(payload["text"], append=False)
-            elif (attempt, payload["offset"]) == (self._attempt, self._length):  # past a gap, wait for the reply
-                yield self._text(payload["text"], append=True)
-        elif event.type == "task.artifact":
+        if event.type == "task.artifact":
             made = msgspec.convert(payload["artifact"], Artifact)
             if made.parts and not views.held_back(made) and made.id not in self._artifacts:
                 yield self._whole(views.artifact(made, made.id))
@@ -112,13 +142,6 @@ class _Reader:
         status = views.status(task)
         self._state, self._requests = status.state, [each.id for each in task.requests]
         yield a2a.Update(status_update=a2a.StatusUpdate(task.id, self._context, status))
-
-    def _text(self, text: str, append: bool) -> a2a.Update:
-        if not append:
-            self._chunks, self._length = [], 0
-        self._chunks.append(text)
-        self._length += len(text)
-        return self._update(self._result(text), append, last=False)
 
     def _whole(self, artifact: a2a.Artifact) -> a2a.Update:
         self._artifacts.add(artifact.artifact_id)
