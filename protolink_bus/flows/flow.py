@@ -16,7 +16,7 @@ from protolink_bus.flows.guidance import Cards, profile
 from protolink_bus.flows.members import AgentNode, Node
 from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
 from protolink_bus.flows.step import Step
-from protolink_bus.flows.visit import DECISIONS, Output, Visit
+from protolink_bus.flows.visit import DECISIONS, OUTPUT_OF, Output, Visit
 from protolink_bus.llm import LLM
 from protolink_bus.runtime.run import Run
 
@@ -99,7 +99,8 @@ class Flow(Node):
             raise
         artifacts = list(trail.artifacts.values())
         if artifacts and artifacts[-1].parts is output.parts:
-            result = structs.replace(artifacts.pop(), kind="result")
+            own = {key: value for key, value in artifacts[-1].metadata.items() if key != OUTPUT_OF}
+            result = structs.replace(artifacts.pop(), kind="result", metadata=own)
         else:
             result = Artifact(output.parts)
         return structs.replace(

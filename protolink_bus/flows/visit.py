@@ -16,7 +16,7 @@ from protolink_bus.tools.tool import call_function
 
 FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 OUTPUT_OF = "output_of"
-"""In the metadata of the message that carries a step's output: that step's label."""
+"""In the metadata of a message or an artifact that carries a step's output: that step's label."""
 GIVEN = "given"
 """In the `flow_state` that a function sees: the parts that the step before it read."""
 DECISIONS = "route_decisions"
@@ -52,7 +52,8 @@ class Trail:
             self.messages.setdefault(message.id, message)
         for each in artifacts:
             if each.kind == "result":  # of a member, not of the flow
-                each = structs.replace(each, kind="output", name=each.name or source)
+                marked = each.metadata | {OUTPUT_OF: source}
+                each = structs.replace(each, kind="output", name=each.name or source, metadata=marked)
             self.artifacts.setdefault(each.id, each)
 
     def merge(self, branch: "Trail") -> None:

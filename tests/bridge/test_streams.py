@@ -49,7 +49,21 @@ async def test_a_flow_streams_its_last_step_and_no_draft(expose, options):
             if halfway(screen):
                 llm.gate.set()
     assert (screen.result, screen.states[-1]) == (STORY, "completed")
-    assert all(each in STORY for each in chunks_of_result(seen))
+    assert "A draft." not in str([seen, await call("GetTask", id=screen.id)])
+
+
+async def test_a_draft_that_a_flow_refuses_never_reaches_the_caller(expose):
+    drafter = Agent("drafter", llm=MockLLM(["A draft."]))
+
+    def check(draft, run):
+        run.artifact("Checked.", "report")
+        raise ValueError
+
+    call = await expose(Pipeline([drafter, check], name="checked"))
+    async with call.stream("SendStreamingMessage", message=message("Go.")) as updates:
+        screen = await Screen().follow(updates)
+    assert (list(screen.artifacts.values()), screen.states[-1]) == (["Checked."], "failed")
+    assert [each["name"] for each in (await call("GetTask", id=screen.id))["artifacts"]] == ["report"]
 
 
 async def test_a_flows_last_step_streams_after_an_answer(expose):

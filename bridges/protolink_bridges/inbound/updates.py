@@ -122,7 +122,7 @@ class _Reader:
         payload = event.payload
         if event.type == "task.artifact":
             made = msgspec.convert(payload["artifact"], Artifact)
-            if made.parts and not views.held_back(made) and made.id not in self._artifacts:
+            if views.for_callers(made) and not views.held_back(made) and made.id not in self._artifacts:
                 yield self._whole(views.artifact(made, made.id))
         elif event.type == "task.status" and payload["state"] == "working" and self._state is a2a.State.SUBMITTED:
             self._state = a2a.State.WORKING

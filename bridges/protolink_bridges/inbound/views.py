@@ -53,9 +53,14 @@ def _dialogue(task: Task, events: Iterable[RunEvent]) -> Iterable[a2a.Message]:
 
 
 def artifacts(task: Task) -> list[a2a.Artifact]:
-    shown = [each for each in task.artifacts if each.parts and (task.state.ended or not held_back(each))]
+    shown = [each for each in task.artifacts if for_callers(each) and (task.state.ended or not held_back(each))]
     last = next((each for each in reversed(shown) if held_back(each)), None)
     return [artifact(each, RESULT if each is last else each.id) for each in shown]
+
+
+def for_callers(made: Artifact) -> bool:
+    """A flow keeps each step's answer, which may be just what a later step has taken out or refused."""
+    return bool(made.parts) and (held_back(made) or "output_of" not in made.metadata)
 
 
 def held_back(made: Artifact) -> bool:
