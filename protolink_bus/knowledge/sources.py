@@ -52,9 +52,6 @@ class Document:
             if isinstance(self.origin, OSError):
                 raise self.origin
             if isinstance(self.origin, Path):
-                # Reading it would drop this process's locks on it, and later writes could be lost.
-                if os.path.exists(f"{os.path.realpath(self.origin).removesuffix('-shm')}-wal"):
-                    raise UnreadableError("it belongs to a SQLite database")
                 return Content(read_bytes(self.origin, MAX_BYTES), _TYPES.get(self.origin.suffix.lower(), "text/plain"))
         except OSError as error:
             raise UnreadableError(error.strerror) from None

@@ -36,7 +36,7 @@ def read(data: bytes, media_type: str, charset: str | None = None, errors: str =
         raise UnreadableError("it is an office file or an archive; only text, Markdown, HTML and PDF are read")
     if media_type not in HTML_TYPES:
         return Readable("text", [decode(data, charset, errors)[0]])
-    if not charset and (declared := _DECLARED_CHARSET.search(data[:4096])):
+    if not charset and (declared := _DECLARED_CHARSET.search(re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", data[:4096]))):
         charset = declared[1].decode()
     return read_html(decode(data, charset, errors)[0])
 

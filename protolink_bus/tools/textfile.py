@@ -32,6 +32,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise UnreadableError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a regular file")
     if status.st_size > limit:
         raise UnreadableError(f"it has {status.st_size:,} bytes, and the limit is {limit:,}")
+    # Closing it would drop this process's locks on it, and later writes could be lost.
+    if os.path.exists(f"{os.path.realpath(path).removesuffix('-shm')}-wal"):
+        raise UnreadableError("it belongs to a SQLite database")
     return path.read_bytes()
 
 

@@ -48,7 +48,8 @@ async def test_current_datetime():
         await use(current_datetime, timezone="Europe/Olso")
 
 
-PAGE = """<meta charset=windows-1252><title>Café  menu</title><style>p {}</style><nav>Home</nav><h1>Today</h1>
+PAGE = """<!-- <meta charset=koi8-r> --><meta charset=windows-1252>
+<title>Café  menu</title><style>p {}</style><nav>Home</nav><h1>Today</h1>
 <p>So<b>up</b> &amp;
 bread<script>if (a<b) go()</script><table><tr><td>Tea<td>2 €<tr><td>Pie</td> <td>3</table><pre>a\n  b</pre>AT&T"""
 
