@@ -17,6 +17,8 @@ from protolink_bus.tools.tool import call_function
 FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 OUTPUT_OF = "output_of"
 """In the metadata of a message or an artifact that carries a step's output: that step's label."""
+SAID_BY = "said_by"
+"""In the metadata of a member's own message: its step's label."""
 GIVEN = "given"
 """In the `flow_state` that a function sees: the parts that the step before it read."""
 DECISIONS = "route_decisions"
@@ -49,7 +51,8 @@ class Trail:
 
     def add(self, source: str, artifacts: Iterable[Artifact], messages: Iterable[Message] = ()) -> None:
         for message in messages:
-            self.messages.setdefault(message.id, message)
+            marked = {SAID_BY: source} | message.metadata
+            self.messages.setdefault(message.id, structs.replace(message, metadata=marked))
         for each in artifacts:
             if each.kind == "result":  # of a member, not of the flow
                 marked = each.metadata | {OUTPUT_OF: source}

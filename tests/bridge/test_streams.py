@@ -5,8 +5,8 @@ import aiohttp
 import pytest
 
 from protolink_bridges import Bridge
-from protolink_bus import Agent, MockLLM
-from protolink_bus.flows import Pipeline
+from protolink_bus import Agent, Message, MockLLM, Task
+from protolink_bus.flows import Pipeline, Step
 from tests.bridge import crew
 from tests.bridge.calling import Caller, Refused, Screen, message, state, text
 from tests.bridge.crew import STORY, GatedLLM
@@ -64,6 +64,18 @@ async def test_a_draft_that_a_flow_refuses_never_reaches_the_caller(expose):
         screen = await Screen().follow(updates)
     assert (list(screen.artifacts.values()), screen.states[-1]) == (["Checked."], "failed")
     assert [each["name"] for each in (await call("GetTask", id=screen.id))["artifacts"]] == ["report"]
+
+
+async def test_what_a_flows_member_says_never_reaches_the_caller(expose):
+    drafter = Agent("drafter")
+
+    @drafter.handler
+    async def draft(task, run):
+        return Task(messages=[Message.agent("A draft.")])
+
+    call = await expose(Pipeline([drafter, Step(lambda draft: "Redacted.", name="redact")], name="redacted"))
+    answer = str(await call("SendMessage", message=message("Go.")))
+    assert "Redacted." in answer and "A draft." not in answer
 
 
 async def test_a_flows_last_step_streams_after_an_answer(expose):

@@ -31,8 +31,13 @@ def describe(task: Task, history_length: int | None = None, events: Iterable[Run
     if history_length != 0:
         first, *later = task.messages
         history = [message(task, first), *_dialogue(task, events)]
-        history += [message(task, each) for each in later if each.role == "agent" and each.parts]
+        history += [message(task, each) for each in later if _is_own(each)]
     return a2a.Task(task.id, status(task), context_id(task), artifacts(task), history[-(history_length or 0) :])
+
+
+def _is_own(said: Message) -> bool:
+    """Whether the agent itself said it, and not a member of its flow."""
+    return said.role == "agent" and bool(said.parts) and "said_by" not in said.metadata
 
 
 def message(task: Task, said: Message) -> a2a.Message:
@@ -81,7 +86,7 @@ def status(task: Task) -> a2a.Status:
         code = (failure.code == "task_failed" and failure.attributes.get("cause")) or failure.code  # a delegate's
         text = failure.message if code in _FOR_CALLERS else f"The agent failed ({code})."
         said = note(task, f"{task.id}:end", text)
-    elif task.state.ended and (last := task.messages[-1]).role == "agent" and last.parts:
+    elif task.state.ended and _is_own(last := task.messages[-1]):
         said = message(task, last)
     elif task.status_message:
         said = note(task, f"{task.id}:waiting", "The task is stored, and waits for a worker that can run it.")
