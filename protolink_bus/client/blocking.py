@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Self
 
 from protolink_bus.client.client import AgentClient
@@ -50,7 +52,23 @@ class BlockingClient:
     def __getattr__(self, name: str) -> Any:
         if self._loop is None and not name.startswith("_") and hasattr(AgentClient, name):
             raise UsageError("The client is not open: use `with BlockingClient(url) as client`.")
-        method = getattr(self._client, name)
+        return self._blocking(getattr(self._client, name))
+
+    @contextmanager
+    def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[Any]]:
+        watching = self._client.watch(task_id, after=after)
+        events: Any = self._wait(watching.__aenter__())
+        try:
+            yield self._iterate(events)
+        finally:
+            self._wait(watching.__aexit__(None, None, None))
+
+    def storage(self, namespace: str, *, ttl: float | None = None) -> Any:
+        storage = self._client.storage(namespace, ttl=ttl)
+        methods = ("get", "put", "delete", "keys")
+        return SimpleNamespace(**{name: self._blocking(getattr(storage, name)) for name in methods})
+
+    def _blocking(self, method: Any) -> Any:
         if not inspect.ismethod(method):
             return method
 

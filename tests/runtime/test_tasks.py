@@ -174,6 +174,20 @@ async def test_the_blocking_client(settings, serve):
     assert await asyncio.to_thread(script) == ("sync", True)
 
 
+async def test_the_blocking_client_watches_and_stores(settings, serve):
+    await serve(Agent("poet", llm=MockLLM(["Rain on tin."])))
+
+    def script():
+        task = Task.create_infer("Go.")
+        with BlockingClient(**settings) as client, client.watch(task.id) as events:
+            client.submit("poet", task)
+            poems = client.storage("poems")
+            poems.put("rain", b"tin")
+            return [event.final for event in events][-1], poems.get("rain").value
+
+    assert await asyncio.to_thread(script) == (True, b"tin")
+
+
 async def test_a_named_consumer_goes_on_where_it_stopped(client, serve):
     await serve(echo_agent())
     for text in "ab":
