@@ -138,8 +138,10 @@ class AgentClient:
         task = await self.get_task(task_id)
         if not task.state.ended:
             await self.mesh.cancels.send(task.agent or "", Cancel(task_id, reason and reason[:10_000]))
-            with suppress(WaitTimeoutError):  # its worker is stuck, and the cancel is stored all the same
+            try:
                 task = await self.wait(task_id, timeout=CANCEL_WAIT, until_end=True)
+            except WaitTimeoutError:  # its worker is stuck or has just died, and the cancel is stored all the same
+                task = await self.get_task(task_id)
             if task.state is TaskState.CANCELED:  # there may be no worker to tell its caller or its parent
                 self._results.resolve(task_id, None)
                 await status.wake_parent(self.mesh, task_id)

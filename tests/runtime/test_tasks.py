@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from protolink_bus import Agent, BlockingClient, InMemoryEventSink, MockLLM, Run, Task
-from protolink_bus.errors import ConflictError, NotFoundError, TaskFailedError, UsageError
+from protolink_bus.errors import ConflictError, NotFoundError, TaskFailedError, UsageError, WaitTimeoutError
 
 
 def echo_agent(calls=None):
@@ -75,6 +75,17 @@ async def test_a_task_waits_for_an_agent_that_is_down(client, serve):
     assert await client.discover() == []
     await serve(echo_agent())
     assert (await client.wait(task_id)).result == "later"
+
+
+async def test_a_cancel_that_stops_waiting_gives_the_task_as_it_is_then(client, serve, monkeypatch):
+    await (await serve(echo_agent())).stop()
+    task_id = await client.submit("echo", say("never"))
+
+    async def too_late(*args, **kwargs):
+        raise WaitTimeoutError
+
+    monkeypatch.setattr(client, "wait", too_late)
+    assert (await client.cancel_task(task_id)).state == "canceled"
 
 
 async def test_a_large_argument_round_trips(client, serve):
