@@ -85,6 +85,7 @@ class Run(Injected):
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("run.step takes a name, a function and its arguments: run.step('load', load, day).")
+        capabilities = [capabilities] if isinstance(capabilities, str) else capabilities
         result = await calls.call_step(self._execution, name, function, args, kwargs, idempotent, capabilities)
         return restore(result, _returns(function))
 

@@ -64,6 +64,18 @@ async def test_an_unanswered_approval_expires(client, serve, linger):
     assert (task.error, saved) == ("Nobody approved 'save' in time.", [])
 
 
+async def test_one_capability_given_as_text_binds_a_step(client, serve):
+    agent, ran = Agent("clerk", policy=CapabilityPolicy({"files.write": "deny"})), []
+
+    @agent.handler
+    async def handle(task, run):
+        await run.step("write", ran.append, 1, capabilities="files.write")
+
+    await serve(agent)
+    assert (await client.send_task("clerk", "go")).error == "The policy does not allow 'write' (files.write)."
+    assert not ran
+
+
 async def test_permissions_only_narrow(client, serve):
     boss = Agent("boss")
 
