@@ -7,7 +7,7 @@ import msgspec
 
 from protolink_bus.background import Background
 from protolink_bus.bus.watch import POLL
-from protolink_bus.data.context import RunContext
+from protolink_bus.data.context import RunContext, merged
 from protolink_bus.data.ids import check_name, new_id, short_hash
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import canonical, encode, plain
@@ -26,10 +26,6 @@ def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
         task = Task.create_infer(task)
     elif not isinstance(task, Task):
         raise UsageError(f"Send a Task or a prompt, not {type(task).__name__}.")
-    if context is not None and not isinstance(context, RunContext):
-        raise UsageError(
-            f"context is a RunContext, such as RunContext(session_id='a'), not a {type(context).__name__}."
-        )
     if not (new := task._take_unused_id()):
         check_name("A task's id", task.id)
         if "~" in task.id:
@@ -43,14 +39,8 @@ def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
         metadata=task.metadata,
         flow_state=task.flow_state,
         created_at=task.created_at,
-        context=_merged(task.context or RunContext(), context),
+        context=merged(task.context, context),
     ), new
-
-
-def _merged(own: RunContext, given: RunContext | None) -> RunContext:
-    """A new tree starts from what callers set. The rest is the runtime's, and stays behind."""
-    names = ("session_id", "trace_id", "workspace_uri", "permissions", "budget", "metadata")
-    return RunContext(**{name: getattr(given, name, None) or getattr(own, name) for name in names})
 
 
 async def submit(mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None) -> bool:

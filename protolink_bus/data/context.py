@@ -97,3 +97,16 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
         if budget is None and not permissions:
             return self
         return structs.replace(self, limits=(*self.limits, Limit(self.run_id or "", since, budget, permissions)))
+
+
+def merged(own: RunContext | None, given: RunContext | None) -> RunContext:
+    """What a caller set, on a task and beside it. The rest is the runtime's, and stays behind."""
+    for each in own, given:
+        if not isinstance(each, RunContext | None):
+            raise UsageError(
+                f"context is a RunContext, such as RunContext(session_id='a'), not a {type(each).__name__}."
+            )
+        if each and not isinstance(each.budget, Budget | None):
+            raise UsageError(f"budget is a Budget, such as Budget(max_steps=20), not a {type(each.budget).__name__}.")
+    names, own = ("session_id", "trace_id", "workspace_uri", "permissions", "budget", "metadata"), own or RunContext()
+    return RunContext(**{name: getattr(given, name, None) or getattr(own, name) for name in names})

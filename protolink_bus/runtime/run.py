@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from protolink_bus.data import ids
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.content import Artifact, Part
-from protolink_bus.data.context import RunContext
+from protolink_bus.data.context import RunContext, merged
 from protolink_bus.data.requests import Question
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import canonical, plain, restore
@@ -105,9 +105,10 @@ class Run(Injected):
 
         The child inherits this run's context. A budget or permissions in `context`, or the task's, narrow it.
         """
-        if context is None and isinstance(task, Task) and task.context and not task.context.run_id:
-            context = task.context
         task = task if isinstance(task, Task) else Task.create_infer(task)
+        own = None if getattr(task.context, "run_id", None) else task.context
+        if own is not None or context is not None:
+            context = merged(own, context)
         child = await calls.call_agent(self._execution, getattr(agent, "name", agent), task, context)
         return child.raise_for_state() if check else child
 

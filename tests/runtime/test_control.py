@@ -89,6 +89,22 @@ async def test_permissions_only_narrow(client, serve):
     assert (await client.ask("boss", "go"), saved) == ("a", ["x"])
 
 
+async def test_no_budget_is_lost_on_the_way_to_a_task(client, serve):
+    boss, model = Agent("boss"), MockLLM(["Done."])
+
+    @boss.handler
+    async def handle(task, run):
+        budget = Budget(max_llm_calls=0) if task.prompt == "beside a context" else {"max_calls": 0}
+        await run.call("poet", Task.create_infer("go", budget=budget), context=RunContext(session_id="a"))
+
+    await serve(boss, Agent("poet", llm=model))
+    assert "max_llm_calls is 0" in (await client.send_task("boss", "beside a context")).error
+    assert "budget is a Budget" in (await client.send_task("boss", "misspelt")).error
+    with pytest.raises(ValueError, match="budget is a Budget"):
+        await client.submit("poet", "go", context=RunContext(budget={"max_calls": 0}))
+    assert not model.calls
+
+
 async def test_racing_children_spend_a_budget_exactly(client, serve):
     boss, thinker = Agent("boss"), Agent("thinker", llm=(llm := MockLLM(["ok"])), delegates=[])
 
