@@ -59,12 +59,12 @@ class History:
             self.apply(event)
 
     def apply(self, event: RunEvent) -> None:
+        if fold := _FOLDS.get(event.type):  # first, so that an event which it refuses leaves no trace
+            fold(self, event)
         self.sequence = event.sequence
         self.updated_at = event.timestamp
         if event.step is not None:
             self.steps[event.step] = event
-        if fold := _FOLDS.get(event.type):
-            fold(self, event)
 
     @property
     def lineage(self) -> tuple[str, ...]:

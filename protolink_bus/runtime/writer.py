@@ -37,8 +37,9 @@ class Writer:
         """Add an event. It is written in the next turn of the loop, with whatever has joined it by then."""
         history = self._history
         event = RunEvent(type, history.task_id, history.agent, history.sequence + 1, now(), payload, step, final)
-        self._events.append((type, encode(event)))
+        data = encode(event)
         history.apply(event)
+        self._events.append((type, data))
         if not self._writing:
             self._schedule()
         return event

@@ -25,6 +25,20 @@ async def test_a_watcher_gets_every_piece_that_a_step_streams(client, serve):
     assert pieces == [(0, "on"), (2, "ce")]
 
 
+async def test_a_malformed_artifact_fails_its_task_and_spoils_no_journal(client, serve):
+    agent = Agent("pager")
+
+    @agent.handler
+    async def handle(task, run):
+        run.artifact("first page", name=1)
+
+    await serve(agent)
+    task = await client.send_task("pager", "go")
+    assert "`$.name`" in task.error
+    assert (await client.get_task(task.id)).state == "failed"
+    assert [event.sequence async for event in client.events(task.id)] == [1, 2, 3]
+
+
 async def test_a_parked_task_that_is_canceled_can_stop_what_it_began(client, serve):
     agent, stopped = Agent("booker"), []
     agent.on_abort(lambda task_id, results: stopped.append((task_id, results)))
