@@ -46,7 +46,9 @@ async def start(
     if limits or execution.reuse or execution.host.agent.policy or f"{step.key}/approval" in execution.history.steps:
         await _authorize(execution, step, preview)
     if limits:
-        await charge(execution, step.key, Usage(steps=1, tool_calls=int(action.kind == "tool.call")))
+        # An action that has begun in this stay is repeated with no crash between, and so is a new call.
+        key = f"{step.key} {step.attempt}" if step.begun else step.key
+        await charge(execution, key, Usage(steps=1, tool_calls=int(action.kind == "tool.call")))
     step.attempt = f"{execution.host.replica[-8:]}{execution.history.sequence}"
     step.pinned, step.begun = not idempotent, False
     payload = {"kind": action.kind, "name": action.name, "idempotent": idempotent, "attempt": step.attempt, **more}

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from protolink_bus import Agent, Budget, CapabilityPolicy, MockLLM, Run, RunContext, Task
+from protolink_bus import RETRY, Agent, Budget, CapabilityPolicy, MockLLM, Run, RunContext, Task
 from protolink_bus.errors import ConflictError, OutcomeUnknownError, WaitTimeoutError
 
 LINGER = pytest.mark.parametrize("linger", [0, 5], ids=["parked", "in memory"])
@@ -269,6 +269,20 @@ async def test_a_stopping_worker_finishes_its_effect_and_hands_over(client, serv
     await serve(agent, lease=60)
     assert (await client.wait(task_id, timeout=20)).state == "completed"
     assert log == [0, 1]
+
+
+async def test_each_retry_that_reconcile_orders_is_charged(client, serve):
+    agent, calls = Agent("payer", budget=Budget(max_tool_calls=3)), []
+
+    @agent.tool(reconcile=lambda: RETRY)
+    def pay() -> None:
+        calls.append(1)
+        if len(calls) < 10:
+            raise OutcomeUnknownError("The bank did not answer.")
+
+    await serve(agent)
+    task = await client.send_task("payer", Task.create_tool_call("pay"))
+    assert (len(calls), task.failure and task.failure.code) == (3, "budget_exceeded")
 
 
 async def test_a_failing_task_sees_its_effect_through_and_drops_repeatable_work(client, serve):
