@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache, partial
@@ -117,27 +117,28 @@ class Run(Injected):
         task = prompt if isinstance(prompt, Task) else Task.create_infer(prompt)
         return await self._execution.host.agent._infer(self._execution, task, output, instruction)
 
-    async def ask(self, question: str, *, timeout: float | None = None) -> Any:
+    async def ask(self, question: str, *, timeout: float | timedelta | None = None) -> Any:
         """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`."""
         execution, inside = self._execution, scope.get()[0]
+        seconds = None if timeout is None else _length(timeout).total_seconds()
         if inside and any(each.pinned for each in inside.enclosing()):
             raise UsageError("A tool or step that asks must be idempotent=True: it starts again after the reply.")
 
         async def work(step: Step) -> Any:
             async def request() -> tuple[Question, None]:
-                return Question(prompt=question, **requests.envelope(execution, key, digest, timeout)), None
+                return Question(prompt=question, **requests.envelope(execution, key, digest, seconds)), None
 
             key, digest = f"{step.key}/question", ids.short_hash(question.encode())
             answer = await requests.ask(execution, key, request)
             if answer.verdict == "expire":
-                raise WaitTimeoutError(f"Nobody replied within {timeout} s to: {question}")
+                raise WaitTimeoutError(f"Nobody replied within {seconds:g} s to: {question}")
             return answer.value
 
         return await self._steps.run(self._steps.key("ask", question), "ask", work, "step.completed")
 
     async def sleep(self, duration: float | timedelta) -> None:
         """Wait for seconds or for weeks, holding no worker."""
-        length = duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+        length = _length(duration)
 
         async def work(step: Step) -> None:
             key, execution = f"{step.key}/timer", self._execution
@@ -148,16 +149,19 @@ class Run(Injected):
         # The length is no part of the key: code that sleeps until a given time computes another on a resume.
         await self._steps.run(self._steps.key("sleep"), "sleep", work, "timer.fired")
 
-    async def wait_for(self, work: Coroutine[Any, Any, T], timeout: float | timedelta) -> T:
+    async def wait_for(self, work: Awaitable[T], timeout: float | timedelta | None) -> T:
         """`asyncio.wait_for` with a stored timer, which goes on while the task is parked or its worker is down."""
+        if timeout is None:
+            return await work
         key = self._steps.key("race")
 
         async def sleep() -> None:
             with labelled(key):
                 await self.sleep(timeout)
 
-        attempt, timer = asyncio.create_task(work), asyncio.create_task(sleep())
+        attempt, timer = asyncio.ensure_future(work), asyncio.create_task(sleep())
         try:
+            _length(timeout)  # a timer that fails must not pass for one that has fired
             await asyncio.wait([attempt, timer], return_when=asyncio.FIRST_COMPLETED)
             if self._remember(["in time", key], attempt.done):
                 timer.cancel()
@@ -233,6 +237,13 @@ class Run(Injected):
             return record()
 
         return asyncio.run_coroutine_threadsafe(on_loop(), self._execution.host.loop).result()
+
+
+def _length(duration: float | timedelta) -> timedelta:
+    try:
+        return duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"A length of time is seconds or a timedelta, not {duration!r}.") from None
 
 
 def _returns(function: Callable[..., Any]) -> Any:

@@ -1,4 +1,5 @@
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -244,6 +245,23 @@ async def test_changed_code_leaves_a_task_for_a_replica_that_matches(client, ser
     assert (await client.wait(task.id)).result == "a"
     assert saved == ["one", "x"]
     assert [event.type async for event in client.events(task.id)].count("task.blocked") == 1
+
+
+async def test_waits_take_what_asyncio_does_and_name_a_wrong_length(client, serve):
+    agent = Agent("waiter")
+
+    @agent.handler
+    async def handle(task, run):
+        with pytest.raises(ValueError, match="seconds or a timedelta, not '5'"):
+            await run.wait_for(run.ask("Never asked?"), "5")
+        with pytest.raises(WaitTimeoutError):
+            await run.ask("In no time?", timeout=timedelta(0))
+        both = await run.wait_for(asyncio.gather(run.step("a", abs, -1), run.step("b", abs, -2)), 600)
+        return [*both, await run.wait_for(run.step("c", abs, -3), None)]
+
+    await serve(agent)
+    task = await client.wait(await client.submit("waiter", "go"), until_end=True)
+    assert (task.error, task.result) == (None, [1, 2, 3])
 
 
 async def test_a_stopping_worker_finishes_its_effect_and_hands_over(client, serve, until):
