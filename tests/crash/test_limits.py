@@ -118,7 +118,7 @@ async def test_a_task_with_no_budget_writes_no_ledger(client, workers):
     workers.open("start")
     await asyncio.gather(workers.start(boss), workers.start(thinker))
     await client.ask("boss", "fan 2")
-    assert await ledgers() == []
+    assert not await ledgers()
     await client.ask("boss", Task.create_infer("fan 2", budget=Budget(max_steps=9)))
     assert len(await ledgers()) == 1
 

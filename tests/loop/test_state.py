@@ -246,8 +246,8 @@ async def test_task_and_flow_state_go_with_their_tree(client, serve, until):
         return len(await bus.subjects(subjects.storage_stream, ">"))
 
     async def only_the_agents_is_left():
-        left = await bus.subjects(subjects.storage_stream, ">") + await bus.subjects(subjects.objects_stream, ">")
-        return left == [f"{subjects.storage}.agents.a.state.tools.key"]
+        left = await bus.subjects(subjects.storage_stream, ">") | await bus.subjects(subjects.objects_stream, ">")
+        return list(left) == [f"{subjects.storage}.agents.a.state.tools.key"]
 
     await serve(agent, retention=0.3)
     assert await client.ask("a", "go") == 4
