@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats/nats-server
+# The system's server may be too old for a cluster, and the published figures are the newest's.
+NATS_SERVER_BIN ?= $(CURDIR)/.tools/$(if $(filter bench chaos,$(MAKECMDGOALS)),nats-newest,nats)/nats-server
 export NATS_SERVER_BIN
 
 .PHONY: demo test lint test-model screenshots
@@ -68,6 +69,9 @@ $(BIN)/python:
 
 $(CURDIR)/.tools/nats/nats-server:
 	scripts/nats-server $(@D)
+
+$(CURDIR)/.tools/nats-newest/nats-server:
+	scripts/nats-server $(@D) sid
 
 .tools/redis/redis-server .tools/postgres/postgres:
 	scripts/$(@F) $(@D)

@@ -71,6 +71,8 @@ def version(mesh: Mesh, streams: dict[str, Info]) -> Finding:
     said = f"nats-server {mesh.bus.version}."
     if _release(mesh) < oldest:
         return Finding("version", "problem", f"{said} {what} needs {'.'.join(map(str, oldest))} or later.")
+    if _release(mesh) < (2, 10):
+        return Finding("version", "warning", f"{said} Its reads slow down as the store grows. Use 2.10.27 or later.")
     return Finding("version", "ok", said + " The cluster's other servers were not asked." * replicated)
 
 
