@@ -2,8 +2,6 @@
 
 import asyncio
 import math
-import os
-import socket
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
@@ -12,12 +10,12 @@ from typing import NamedTuple, Self
 
 from aiohttp import web
 
-from protolink_bus.addresses import with_port
+from protolink_bus.addresses import listening_socket, with_port
 from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import BusError, PermissionDeniedError, UsageError
 from protolink_bus.runtime.worker import Worker
 
-__all__ = ["Health", "Sample", "listen", "metrics_response", "probe_routes"]
+__all__ = ["Health", "Sample", "metrics_response", "probe_routes"]
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.5, 1, 2.5, 10, 30, 120, math.inf)
 _MAX_TIMED = 100_000
@@ -30,15 +28,6 @@ class Sample(NamedTuple):
     labels: Mapping[str, str]
     value: float
     suffix: str = ""
-
-
-def listen(who: str, host: str, port: int) -> socket.socket:
-    """A socket for `web.SockSite`, or a `UsageError` that says why `who` has none."""
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        cause = os.strerror(number) if (number := getattr(error, "errno", 0) or 0) > 0 else error
-        raise UsageError(f"{who} cannot listen on {with_port(host, port)}: {cause}.") from None
 
 
 def metrics_response(prefix: str, families: Mapping[str, Iterable[Sample]]) -> web.Response:
@@ -78,7 +67,7 @@ class Health:
         app = web.Application()
         app.add_routes([*probe_routes(lambda: self._worker.ready), web.get("/metrics", self._metrics)])
         async with AsyncExitStack() as stack:
-            listener = stack.enter_context(listen("The health endpoints", self._host, self._port))
+            listener = stack.enter_context(listening_socket("The health endpoints", self._host, self._port))
             await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=0.25)).setup()
             stack.push_async_callback(runner.cleanup)
             await web.SockSite(runner, listener).start()

@@ -17,3 +17,10 @@ def check_seconds(option: str, value: float | timedelta) -> float:
     if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
         raise UsageError(f"{option} must be seconds from 0 up, not {value!r}.")
     return seconds
+
+
+def as_timedelta(duration: float | timedelta) -> timedelta:
+    try:
+        return duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"A length of time is seconds or a timedelta, not {duration!r}.") from None

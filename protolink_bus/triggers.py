@@ -20,9 +20,9 @@ from protolink_bus.client import events
 from protolink_bus.client.submit import prepare, submit
 from protolink_bus.data.content import Message, Part
 from protolink_bus.data.context import RunContext
-from protolink_bus.data.events import RunEvent
+from protolink_bus.data.events import STORED_TYPES, RunEvent
 from protolink_bus.data.ids import check_name, new_id, short_hash
-from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.task import Task, TaskState, check_state
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import BusError, UsageError, suggest
 from protolink_bus.flows import Flow
@@ -39,26 +39,6 @@ MAX_WAITING_BYTES = 64 * 2**20
 MAX_RETRY_DELAY = 300.0
 _BATCH = 32
 
-_EVENT_TYPES = [
-    f"{family}.{kind}"
-    for family, kinds in {
-        "task": "status resumed blocked progress artifact",
-        "action": "requested started completed failed denied canceled",
-        "context": "prepared",
-        "llm.call": "started completed failed",
-        "step": "completed recorded",
-        "timer": "started fired",
-        "approval": "required decided",
-        "question": "asked answered",
-        "outcome": "unknown settled",
-        "request": "withdrawn",
-        "workflow": "routed blocked",
-        "workflow.node": "started completed retrying failed canceled",
-        "budget": "warning exceeded",
-    }.items()
-    for kind in kinds.split()
-]
-"""Those that are stored."""
 _SUBJECT = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 _OWN_STREAM = re.compile(r"(KV_|OBJ_)?PROTOLINK_.*")
 _TRIGGERED = re.compile(r"trigger-[0-9a-f]{20}((?:-[0-9a-f]{8})+)")
@@ -123,8 +103,7 @@ def on_event(
     `agent` and `state` narrow that. It never fires for a task that it caused, directly or through other triggers.
     """
     types = _types_matching(type)
-    if state is not None and state not in list(TaskState):
-        raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+    check_state(state)
     if state is not None and "task.status" not in types:
         raise UsageError(
             f"{type} events have no state, so this would never fire. Leave out state=, or use task.status."
@@ -306,11 +285,11 @@ def _types_matching(type: str) -> set[str]:
     check_name("An event's type", type)
     if type == "llm.stream":
         raise UsageError("llm.stream events are not stored, so they start nothing. Use llm.call.completed.")
-    if found := {each for each in _EVENT_TYPES if each == type or (type.endswith(".*") and each.startswith(type[:-1]))}:
+    if found := {each for each in STORED_TYPES if each == type or (type.endswith(".*") and each.startswith(type[:-1]))}:
         return found
     if (state := type.removeprefix("task.")) in list(TaskState):
         raise UsageError(f"There is no event type {type!r}. Write state={state!r}, for task.status.")
-    raise UsageError(f"There is no event type {type!r}.{suggest(type, _EVENT_TYPES)}")
+    raise UsageError(f"There is no event type {type!r}.{suggest(type, STORED_TYPES)}")
 
 
 def _check_subject(subject: str) -> None:

@@ -17,7 +17,7 @@ from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import Answer, ApprovalRequest, Request, Verdict
-from protolink_bus.data.task import Task, TaskState, TaskSummary
+from protolink_bus.data.task import Task, TaskState, TaskSummary, check_state
 from protolink_bus.data.values import plain
 from protolink_bus.data.wire import Cancel
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
@@ -176,7 +176,7 @@ class AgentClient:
 
         `stop` bounds a search. It sees each task before the filters do, and the list ends before the first it picks.
         """
-        listing.check_state(state)
+        check_state(state)
         wanted = listing.matching(session_id, since, until, search, metadata)
         found: list[TaskSummary] = []
         async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted, stop)) as rows:

@@ -14,16 +14,11 @@ from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.wire import Submission
-from protolink_bus.errors import NotFoundError, UsageError, suggest
+from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.journals import locate
 from protolink_bus.mesh.status import get_task
 from protolink_bus.mesh.subjects import ROOT, token
-
-
-def check_state(state: str | None) -> None:
-    if state is not None and state not in list(TaskState):
-        raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
 
 
 def matching(

@@ -9,6 +9,26 @@ from protolink_bus.data.ids import root_of
 
 VERSION = "1.0"
 
+STORED_TYPES = [
+    f"{family}.{kind}"
+    for family, kinds in {
+        "task": "status resumed blocked progress artifact",
+        "action": "requested started completed failed denied canceled",
+        "context": "prepared",
+        "llm.call": "started completed failed",
+        "step": "completed recorded",
+        "timer": "started fired",
+        "approval": "required decided",
+        "question": "asked answered",
+        "outcome": "unknown settled",
+        "request": "withdrawn",
+        "workflow": "routed blocked",
+        "workflow.node": "started completed retrying failed canceled",
+        "budget": "warning exceeded",
+    }.items()
+    for kind in kinds.split()
+]
+
 _SEVERITY = {
     "action.failed": "error",
     "llm.call.failed": "error",

@@ -12,7 +12,7 @@ from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import new_id, now
 from protolink_bus.data.requests import Request
 from protolink_bus.data.values import as_text
-from protolink_bus.errors import InputRequiredError, TaskFailedError
+from protolink_bus.errors import InputRequiredError, TaskFailedError, UsageError, suggest
 
 
 class TaskState(StrEnum):
@@ -33,6 +33,11 @@ class TaskState(StrEnum):
 
 
 _ENDED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.CANCELED, TaskState.REJECTED})
+
+
+def check_state(state: str | None) -> None:
+    if state is not None and state not in list(TaskState):
+        raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
 
 
 class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, dict=True):

@@ -19,6 +19,7 @@ from protolink_bus.data.task import Task
 from protolink_bus.data.values import canonical, plain, restore
 from protolink_bus.errors import UsageError, WaitTimeoutError
 from protolink_bus.memory.state import State
+from protolink_bus.options import as_timedelta
 from protolink_bus.runtime import calls, requests
 from protolink_bus.runtime.cancellation import CancellationToken
 from protolink_bus.runtime.steps import Step, labelled, scope
@@ -120,7 +121,7 @@ class Run(Injected):
     async def ask(self, question: str, *, timeout: float | timedelta | None = None) -> Any:
         """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`."""
         execution, inside = self._execution, scope.get()[0]
-        seconds = None if timeout is None else _length(timeout).total_seconds()
+        seconds = None if timeout is None else as_timedelta(timeout).total_seconds()
         if inside and any(each.pinned for each in inside.enclosing()):
             raise UsageError("A tool or step that asks must be idempotent=True: it starts again after the reply.")
 
@@ -138,7 +139,7 @@ class Run(Injected):
 
     async def sleep(self, duration: float | timedelta) -> None:
         """Wait for seconds or for weeks, holding no worker."""
-        length = _length(duration)
+        length = as_timedelta(duration)
 
         async def work(step: Step) -> None:
             key, execution = f"{step.key}/timer", self._execution
@@ -161,7 +162,7 @@ class Run(Injected):
 
         attempt, timer = asyncio.ensure_future(work), asyncio.create_task(sleep())
         try:
-            _length(timeout)  # a timer that fails must not pass for one that has fired
+            as_timedelta(timeout)  # a timer that fails must not pass for one that has fired
             await asyncio.wait([attempt, timer], return_when=asyncio.FIRST_COMPLETED)
             if self._remember(["in time", key], attempt.done):
                 timer.cancel()
@@ -237,13 +238,6 @@ class Run(Injected):
             return record()
 
         return asyncio.run_coroutine_threadsafe(on_loop(), self._execution.host.loop).result()
-
-
-def _length(duration: float | timedelta) -> timedelta:
-    try:
-        return duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"A length of time is seconds or a timedelta, not {duration!r}.") from None
 
 
 def _returns(function: Callable[..., Any]) -> Any:

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from protolink_bus.client.listing import check_state, matching, title_of
+from protolink_bus.client.listing import matching, title_of
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import root_of
-from protolink_bus.data.task import Task, TaskSummary
+from protolink_bus.data.task import Task, TaskSummary, check_state
 from protolink_bus.data.values import encode
 from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh.history import History

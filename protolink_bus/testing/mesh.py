@@ -18,6 +18,7 @@ from protolink_bus.data.wire import Wake
 from protolink_bus.errors import UsageError
 from protolink_bus.llm import MockLLM
 from protolink_bus.mesh.queues import Queued
+from protolink_bus.options import as_timedelta
 from protolink_bus.runtime.run import Run
 from protolink_bus.runtime.steps import Steps
 from protolink_bus.runtime.worker import Servable, Worker
@@ -130,7 +131,7 @@ class MeshTester:
     async def skip(self, duration: float | timedelta) -> None:
         """Move the process's clock on, from one timer to the next, and let the tasks come to rest at each."""
         await self.idle()
-        left = duration if isinstance(duration, timedelta) else timedelta(seconds=duration)
+        left = as_timedelta(duration)
         self._stack.enter_context(patch.object(ids, "skipped", ids.skipped or timedelta()))
         rung: set[int] = set()
         while left > timedelta():

@@ -5,9 +5,10 @@ import nats as nats_py
 import pytest
 
 from protolink_bus import Task
+from protolink_bus.data.events import STORED_TYPES
 from protolink_bus.errors import BusError, UsageError
 from protolink_bus.flows import Pipeline
-from protolink_bus.triggers import _EVENT_TYPES, on_event, on_stream, on_subject
+from protolink_bus.triggers import on_event, on_stream, on_subject
 from subjects.payloads import EVENTS
 from tests.flows.making import echo, fail, handler
 
@@ -114,7 +115,7 @@ def test_every_stored_type_of_event_can_trigger():
     agent = echo("agent")
     for type in {*EVENTS, "workflow.*", "llm.*"} - {"llm.stream"}:
         on_event(agent, type)
-    assert set(_EVENT_TYPES) == set(EVENTS) - {"llm.stream"}
+    assert set(STORED_TYPES) == set(EVENTS) - {"llm.stream"}
 
 
 @pytest.mark.parametrize(

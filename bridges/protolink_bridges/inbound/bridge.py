@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import re
 import socket
 import ssl
 from collections.abc import Collection, Mapping
@@ -20,9 +19,8 @@ from protolink_bridges.inbound.operations import Operations
 from protolink_bridges.inbound.push import Push
 from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentClient
-from protolink_bus.addresses import as_address, is_loopback, with_port
+from protolink_bus.addresses import as_address, is_loopback, is_plain_path, listening_socket, with_port
 from protolink_bus.errors import MissingExtraError, UsageError
-from protolink_bus.health import listen
 
 RATE_OFF_LOOPBACK = 100.0
 
@@ -72,7 +70,7 @@ class Bridge:
             raise UsageError("The limits on bodies and streams must be above 0, and the rate 0 (none) or more.")
         if not (0 <= port < 2**16 and 0 <= (grpc_port or 0) < 2**16):
             raise UsageError("A port is a number from 0 to 65535.")
-        if not re.fullmatch(r"(/[\w.~-]+)*", root_path):
+        if not is_plain_path(root_path):
             raise UsageError(f"root_path looks like /v1/desk, in letters, digits and . _ ~ -, unlike {root_path!r}.")
         public = urlsplit(public_url or "")
         if public_url and not (public.scheme in ("http", "https") and public.hostname):
@@ -99,7 +97,8 @@ class Bridge:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            tls, listener = self._tls_context(), stack.enter_context(listen("The bridge", self.host, self.port))
+            tls = self._tls_context()
+            listener = stack.enter_context(listening_socket("The bridge", self.host, self.port))
             self.port = listener.getsockname()[1]
             own = f"{'https' if tls else 'http'}://{with_port(self._name, self.port)}"
             self.address = (self._public_url or own).rstrip("/")

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from protolink_bus import health
+from protolink_bus.addresses import listening_socket
 from protolink_bus.errors import (
     BusUnavailableError,
     ConflictError,
@@ -89,7 +89,7 @@ async def listen(app: web.Application, port: int = 8765, view: str = "") -> Asyn
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5, handler_cancellation=True)
     await runner.setup()
     try:
-        await web.SockSite(runner, health.listen("The dashboard", guard.host, port)).start()
+        await web.SockSite(runner, listening_socket("The dashboard", guard.host, port)).start()
         host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(guard.host, guard.host)
         query = {"token": guard.token} if guard.token else {}
         yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path=f"/{view}", query=query))

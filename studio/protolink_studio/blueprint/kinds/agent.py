@@ -1,10 +1,11 @@
 """An agent: its card, its prompt and its memory."""
 
-import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
+
+from protolink_bus.addresses import is_plain_path
 
 from ..fields import Count, JsonObject, NonBlank, Reserved, Seconds, Sparse, Verbosity, form
 from .transport import Address, Reachable, Transport
@@ -78,7 +79,7 @@ class AgentConfig(Reachable):
     def path(self) -> str | None:
         """The path of its `url`, if it has one that a bridge can serve."""
         path = urlsplit(self.url).path.rstrip("/")
-        return path if self.transport != "runtime" and re.fullmatch(r"(/[\w.~-]+)+", path) else None
+        return path if self.transport != "runtime" and path and is_plain_path(path) else None
 
     @field_validator("a2a")
     @classmethod
