@@ -27,7 +27,7 @@ def optional(kind):
     return kind | None, None
 
 
-ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any])}
+ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any]), "same_round": optional(bool)}
 failed = {**ended, "failure": Failure}
 flow = {"path": list[str], "instant": bool}
 node = {"name": str, **flow}

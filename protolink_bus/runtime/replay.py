@@ -1,6 +1,6 @@
 """Brings resumed code back to where it was.
 
-Recorded results are handed out in their recorded order, so that concurrent branches interleave as they did before. No
+Recorded results are handed out in their recorded rounds, so that concurrent branches interleave as they did before. No
 new step begins until the code has asked for every recorded one; code that does not is other code.
 """
 
@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from protolink_bus.mesh.history import RESULTS, History
+from protolink_bus.runtime.rounds import TICKS
 
 PATIENCE = 2.0
 """How long code may take between steps, beyond what it took the first time."""
@@ -36,6 +37,7 @@ class Replay:
     def __init__(self, history: History) -> None:
         self._steps = history.steps
         self._script: list[_Mark] = []
+        self._rounds: list[list[str]] = []
         self._asked: set[str] = set()
         self._released: set[str] = set()
         self._waiting: dict[str, asyncio.Future[None]] = {}
@@ -52,6 +54,10 @@ class Replay:
                     seen.add(key)
                     gap, offset = ((event.timestamp - since).total_seconds() for since in (previous, began))
                     self._script.append(_Mark(key, event.payload.get("name") or event.type, is_result, gap, offset))
+                if is_result and event.payload.get("same_round"):
+                    self._rounds[-1].append(key)
+                elif is_result:
+                    self._rounds.append([key])
             elif event.type == "step.recorded" and event.step and "/" not in event.step:
                 self._script.append(_Mark(event.step, event.type, False, 0, 0, instant=True))
             previous = event.timestamp
@@ -75,16 +81,23 @@ class Replay:
 
     async def play(self) -> str | None:
         """Run to the end of the record. If the code leaves out a recorded step, say so."""
+        ending_with = {keys[-1]: keys for keys in self._rounds}
         for mark in self._script:
             if mark.key not in self._asked and not await self._await_ask(mark):
                 return f"It recorded the step {mark.name!r}, which this code does not take."
-            if mark.is_result:
-                self._released.add(mark.key)
-                if (waiter := self._waiting.pop(mark.key, None)) and not waiter.done():
-                    waiter.set_result(None)
-                    await ticks(3)
-        await ticks(20)
+            if mark.is_result and mark.key in ending_with:
+                await self._release(ending_with[mark.key])
+        await ticks(TICKS)
         return None
+
+    async def _release(self, keys: list[str]) -> None:
+        self._released.update(keys)
+        waiters = [waiter for key in keys if (waiter := self._waiting.pop(key, None)) and not waiter.done()]
+        for waiter in waiters:
+            waiter.set_result(None)
+        if waiters:
+            alone = len(keys) == 1 and not (self._waiting or self.stalled)  # so no branch can overtake it
+            await ticks(3 if alone else TICKS)
 
     async def _await_ask(self, mark: _Mark) -> bool:
         if mark.instant:  # the branch that drew this id or time must get to it before another goes on

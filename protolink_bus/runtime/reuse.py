@@ -58,7 +58,8 @@ class Reuse:
         if (event := self._results.get(key)) is None:
             return None
         start = {"start": self._starts[key]} if key in self._starts else {}
-        return event.type, {**event.payload, **start, "reused": True}
+        payload = {name: value for name, value in event.payload.items() if name != "same_round"}
+        return event.type, {**payload, **start, "reused": True}
 
     def _earlier(self, key: str, kind: str, name: str) -> dict[str, Any] | None:
         """The start of the action that this one stands in for, even if a fix has changed its arguments."""

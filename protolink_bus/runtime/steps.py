@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import now, short_hash
 from protolink_bus.data.values import canonical
 from protolink_bus.errors import DeniedError
 from protolink_bus.mesh.history import RESULTS, SUCCESSES
+from protolink_bus.runtime.rounds import Rounds
 
 if TYPE_CHECKING:
     from protolink_bus.data.requests import RunAction
@@ -69,8 +71,9 @@ class Steps:
         self.in_flight: dict[str, Step] = {}
         self.waits: dict[str, tuple[asyncio.Future[None], datetime | None]] = {}
         self._signals: dict[str, Any] = {}
+        self._rounds = Rounds(execution.host.loop)
         self.working = 0
-        """The steps in flight that do not wait."""
+        """The steps in flight that do not wait, and those whose result has yet to go out."""
 
     def key(self, *identity: Any) -> str:
         """A key from what a step is and its occurrence among equals, whatever other steps ran before it."""
@@ -107,9 +110,9 @@ class Steps:
             self.working += 1
             try:
                 if execution.reuse and (reused := execution.reuse.result(key)):
-                    record = execution.record(step, *reused)
+                    record = self._record(step, *reused)
                 else:
-                    record = execution.record(step, completed, {"name": name, "result": await work(step)})
+                    record = self._record(step, completed, {"name": name, "result": await work(step)})
             except asyncio.CancelledError:
                 if not execution.closed:
                     execution.writer.emit("action.canceled", {"name": name}, key)
@@ -118,17 +121,39 @@ class Steps:
                 raise
             except BaseException as error:
                 kind = "action.denied" if isinstance(error, DeniedError) and not step.begun else failed
-                record, cause = execution.record(step, kind, {"name": name, "failure": Failure.of(error)}), error
+                record, cause = self._record(step, kind, {"name": name, "failure": Failure.of(error)}), error
             finally:
                 scope.reset(token)
                 del self.in_flight[key]
                 self.working -= not step.waits
-                quiet = not execution.stopped and (step.pinned or not self.working)
-                if quiet and (self.waits or not execution.gate.open):
-                    execution.gate.on_quiet()
+                if step.pinned or not self.working:
+                    self._on_quiet()
+            if parent is None and self._rounds.pausing:
+                await self._next_round()
+            elif parent is None and self.in_flight:
+                self._rounds.pause()
         if record.type in SUCCESSES:
             return record.payload["result"]
         raise msgspec.convert(record.payload["failure"], Failure).exception() from cause
+
+    def _record(self, step: Step, type: str, payload: dict[str, Any]) -> RunEvent:
+        if self._rounds.waiters and step.parent is None:
+            payload["same_round"] = True
+        return self._execution.record(step, type, payload)
+
+    async def _next_round(self) -> None:
+        self.working += 1
+        try:
+            await self._rounds.join()
+        finally:
+            self.working -= 1
+            if not self.working:
+                self._on_quiet()
+
+    def _on_quiet(self) -> None:
+        execution = self._execution
+        if not execution.stopped and (self.waits or not execution.gate.open):
+            execution.gate.on_quiet()
 
     def instant(self, type: str, identity: Any, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A step that takes no time: an event that is emitted once, however often the code is resumed."""

@@ -95,11 +95,12 @@ async def test_random_programs_resume_to_the_same_values_in_the_same_order(clien
     assert workers.effects("work") == work
 
 
+async def wrapped(work, depth):
+    return (await asyncio.gather(wrapped(work, depth - 1)))[0] if depth else await work
+
+
 def nested():
     agent = Agent("nested")
-
-    async def wrapped(work, depth):
-        return (await asyncio.gather(wrapped(work, depth - 1)))[0] if depth else await work
 
     @agent.handler
     async def handle(task, run):
@@ -120,6 +121,39 @@ async def test_branches_keep_their_own_ids_however_deeply_they_are_nested(client
     await client.wait(task_id)
     first, again = [each["value"] for each in workers.effects()]
     assert again == first
+
+
+def racer():
+    agent = Agent("racer")
+
+    @agent.handler
+    async def handle(task, run):
+        chance, together = random.Random(task.prompt), asyncio.Barrier(5)
+
+        async def finish(lag):
+            await together.wait()
+            for _ in range(lag):
+                await asyncio.sleep(0)
+
+        async def branch(number, lag, depth):
+            await wrapped(run.step(f"finish {number}", finish, lag), depth)
+            return str(run.uuid())
+
+        branches = [branch(number, chance.choice([0, 0, 1, 2, 5, 21]), chance.randrange(6)) for number in range(5)]
+        record("ids", root=task.id, value=await asyncio.gather(*branches))
+        await run.ask("Again?")
+
+    return agent
+
+
+async def test_branches_whose_steps_end_at_once_keep_their_own_ids(client, workers):
+    await workers.start(racer, linger=0)
+    for seed in range(40):
+        await parked(client, task_id := await client.submit("racer", f"seed {seed}"))
+        await client.reply(task_id, "yes")
+        await client.wait(task_id)
+        first, again = [each["value"] for each in workers.effects() if each["root"] == task_id]
+        assert again == first
 
 
 def observer():
