@@ -294,6 +294,7 @@ async def test_a_bus_that_goes_away_shows_as_such_and_recovers(studio, server):
         await client.submit("asker", "Go")
         await page.get_by_role("link", name="Go").click()
         await page.get_by_label("Your reply").fill("Yes")
+        await expect(page.locator(".bus-light")).to_have_text("Live")  # or the first outage would pass for the second
         server.kill()
         await expect(page.locator(".bus-light")).to_have_text("Offline")
         server.start()
