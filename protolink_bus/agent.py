@@ -14,7 +14,7 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import RejectedError, UsageError, suggest
 from protolink_bus.llm import LLM, create_llm
 from protolink_bus.loop import infer
@@ -134,11 +134,11 @@ class Agent:
         self._lists_tools = skills == "auto"
         self._handler: Callable[..., Any] | None = None
         self._on_abort: Callable[..., Any] | None = None
-        self._companions: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
+        self._plugins: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
         """What a worker keeps open beside the agent, once that takes tasks."""
         self._check_options()
         if storage is not None:
-            self._companions.append(partial(answering, name, storage))
+            self._plugins.append(partial(answering, name, storage))
         for each in (*(tools if isinstance(tools, Iterable) else [tools]), *self.knowledge):
             self.add_tool(each)
 
@@ -246,7 +246,7 @@ class Agent:
         card = msgspec.structs.replace(
             self.card, skills=self.card.skills + skills, capabilities=capabilities | self.card.capabilities
         )
-        return msgspec.convert(plain(card, f"The card of {self.name!r}"), AgentCard)
+        return msgspec.convert(to_json(card, f"The card of {self.name!r}"), AgentCard)
 
     async def _perform(self, task: Task, execution: Execution) -> dict[str, Any]:
         """Do a task, and give the payload of its completion."""
@@ -266,7 +266,7 @@ class Agent:
         if self.llm is None:
             offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."
             raise RejectedError(f"Agent {self.name!r} has no model or handler to read a prompt. {offer}")
-        answer = plain(await self._infer(execution, task, None, None), "The answer")
+        answer = to_json(await self._infer(execution, task, None, None), "The answer")
         return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(answer)])]}
 
     async def _infer(self, execution: Execution, task: Task, output: Any, instruction: str | None) -> Any:
@@ -294,9 +294,9 @@ def _completion(result: Any, known: set[str]) -> dict[str, Any]:
     if isinstance(result, Task):
         artifacts = [each for each in result.artifacts if each.id not in known]
         extras = {"messages": [each for each in result.messages if each.id not in known], "metadata": result.metadata}
-        ending |= plain({name: value for name, value in extras.items() if value}, "The handler's result")
+        ending |= to_json({name: value for name, value in extras.items() if value}, "The handler's result")
     elif isinstance(result, Artifact):
         artifacts = [result]
     else:
         artifacts = [Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])]
-    return ending | {"artifacts": msgspec.convert(plain(artifacts, "The handler's result"), list[Artifact])}
+    return ending | {"artifacts": msgspec.convert(to_json(artifacts, "The handler's result"), list[Artifact])}

@@ -15,7 +15,7 @@ from protolink_bus.client import AgentClient
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import Entry, Wake
+from protolink_bus.data.wire import JournalEntry, Wake
 from protolink_bus.errors import UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, check
@@ -80,7 +80,7 @@ def load_tree(text: str | bytes) -> list[RunEvent]:
             for task_id, own in _by_task(events).items():
                 if not own or [each.sequence for each in own] != list(range(1, len(own) + 1)):
                     raise ValueError(f"some events of task {task_id} are missing")
-                check(Entry(TaskState.WORKING, own, ""), task_id)
+                check(JournalEntry(TaskState.WORKING, own, ""), task_id)
             return events
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(f"This is no exported tree, or it is damaged: {error}.") from None
@@ -104,7 +104,7 @@ async def replay(events: Iterable[RunEvent], *agents: Servable) -> list[Rehearsa
             found = []
             for task_id, own in _by_task(events).items():
                 if own and own[0].sequence == 1 and (host := hosts.get(own[0].agent_name)):
-                    (history := History(task_id, host.agent.name)).add(0, Entry(TaskState.WORKING, own, ""))
+                    (history := History(task_id, host.agent.name)).add(0, JournalEntry(TaskState.WORKING, own, ""))
                     found.append(await _rehearse(host, history))
             return found
     finally:

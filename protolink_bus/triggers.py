@@ -129,10 +129,10 @@ class _Trigger:
         self.consumer = f"trigger-{token(self.agent.name)[:40]}-{self.mark}"
 
     def attach(self, source: Callable[["_Trigger", Mesh], AbstractAsyncContextManager[None]]) -> None:
-        if any(isinstance(each, _Trigger) and each.mark == self.mark for each in self.agent._companions):
+        if any(isinstance(each, _Trigger) and each.mark == self.mark for each in self.agent._plugins):
             raise UsageError(f"{self.agent.name!r} has a trigger {self.name!r} already. Give this one a name=.")
         self._source = source
-        self.agent._companions.append(self)
+        self.agent._plugins.append(self)
 
     def __call__(self, mesh: Mesh) -> AbstractAsyncContextManager[None]:
         return self._source(self, mesh)

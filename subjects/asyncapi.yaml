@@ -60,7 +60,7 @@ channels:
       agent: { $ref: "#/components/parameters/agent" }
       root: { $ref: "#/components/parameters/root" }
       child: { $ref: "#/components/parameters/child" }
-    messages: { body: { $ref: "#/components/messages/Entry" } }
+    messages: { body: { $ref: "#/components/messages/JournalEntry" } }
   events:
     address: protolink.v1.events.{agent}.{root}.{child}.{type}
     description: A copy of each event once it is stored, and tokens. Any may be lost.
@@ -237,7 +237,7 @@ components:
     Answer: { payload: { $ref: "schemas/wire.json#/definitions/Answer" } }
     Cancel: { payload: { $ref: "schemas/wire.json#/definitions/Cancel" } }
     Wake: { payload: { $ref: "schemas/wire.json#/definitions/Wake" } }
-    Entry: { payload: { $ref: "schemas/wire.json#/definitions/Entry" } }
+    JournalEntry: { payload: { $ref: "schemas/wire.json#/definitions/JournalEntry" } }
     RunEvent: { payload: { $ref: "schemas/wire.json#/definitions/RunEvent" } }
     Notice: { payload: { $ref: "schemas/wire.json#/definitions/Notice" } }
     Binding: { payload: { $ref: "schemas/wire.json#/definitions/Binding" } }

@@ -155,7 +155,7 @@ class Bus(ABC):
                 return
             after = page[-1].seq
 
-    async def sift(self, stream: str, subject: str) -> AsyncIterator[Stored]:
+    async def scan_sparse(self, stream: str, subject: str) -> AsyncIterator[Stored]:
         """Every message now on a wildcard that matches a small part of a large stream.
 
         Asked for one message more than there is, the server would read all the rest of the stream from its disk.

@@ -1,4 +1,4 @@
-"""Following stored messages. A live message is only a bell; what is read always comes from the store."""
+"""Following stored messages. A live message only says when to look; what is read always comes from the store."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,35 +8,35 @@ from protolink_bus.background import Background
 from protolink_bus.bus.base import Bus, Listener, Stored
 
 POLL = 5.0
-"""A bell can be lost, so readers also look this often."""
+"""A notification can be lost, so readers also look this often."""
 
 
-class Bell:
+class Notifier:
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._notified = asyncio.Event()
 
-    def ring(self, *_: object) -> None:
-        self._rung.set()
+    def notify(self, *_: object) -> None:
+        self._notified.set()
 
     async def wait(self, timeout: float = POLL) -> bool:
-        """Whether it has rung since the last wait."""
-        if not self._rung.is_set():
+        """Whether it was notified since the last wait."""
+        if not self._notified.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    await self._rung.wait()
-        rung = self._rung.is_set()
-        self._rung.clear()
-        return rung
+                    await self._notified.wait()
+        notified = self._notified.is_set()
+        self._notified.clear()
+        return notified
 
     @asynccontextmanager
     async def on(self, bus: Bus, *subjects: str, listener: Listener | None = None) -> AsyncIterator[None]:
-        """Ring after a reconnect, and for each live message unless a `listener` takes them."""
-        stops = [await bus.subscribe(subject, listener or self.ring) for subject in subjects]
-        bus.on_reconnect.add(self.ring)
+        """Notify after a reconnect, and for each live message unless a `listener` takes them."""
+        stops = [await bus.subscribe(subject, listener or self.notify) for subject in subjects]
+        bus.on_reconnect.add(self.notify)
         try:
             yield
         finally:
-            bus.on_reconnect.discard(self.ring)
+            bus.on_reconnect.discard(self.notify)
             for stop in stops:
                 stop()
 
@@ -48,19 +48,19 @@ class Mirror:
         self._bus, self._stream, self._subject, self._apply = bus, stream, subject, apply
         self._seq = self._begun = self._finished = 0
         self._reading = asyncio.Lock()
-        self._bell = Bell()
+        self._notifier = Notifier()
         self.behind = True
-        """A bell has rung for something that is not read yet."""
+        """Something was announced that is not read yet."""
 
-    async def follow(self, bell_subject: str, owner: Background) -> None:
-        await self._bus.subscribe(bell_subject, self._ring)
-        self._bus.on_reconnect.add(self._ring)
+    async def follow(self, subject: str, owner: Background) -> None:
+        await self._bus.subscribe(subject, self._notify)
+        self._bus.on_reconnect.add(self._notify)
         await self.catch_up()
         owner.start(self._keep_up())
 
-    def _ring(self, *_: object) -> None:
+    def _notify(self, *_: object) -> None:
         self.behind = self._again = True
-        self._bell.ring()
+        self._notifier.notify()
 
     async def catch_up(self) -> None:
         """Read to the end. Callers that arrive during one read share the next."""
@@ -75,7 +75,7 @@ class Mirror:
             self.behind, self._finished = self._again, self._begun
 
     async def settled(self) -> None:
-        """Return once all that a bell has announced is applied."""
+        """Return once all that was announced is applied."""
         async with self._reading:
             pass
         if self.behind:
@@ -83,5 +83,5 @@ class Mirror:
 
     async def _keep_up(self) -> None:
         while True:
-            await self._bell.wait()
+            await self._notifier.wait()
             await self.catch_up()

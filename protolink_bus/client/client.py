@@ -16,9 +16,9 @@ from protolink_bus.client.submit import Results, prepare, submit
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.requests import Answer, ApprovalRequest, Request, Verdict
+from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
 from protolink_bus.data.task import Task, TaskState, TaskSummary, check_state
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.data.wire import Cancel
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
 from protolink_bus.memory.access import Inquiry, inquire
@@ -226,7 +226,7 @@ class AgentClient:
 
     # People
 
-    async def inbox(self, task_id: str | None = None) -> list[Request]:
+    async def inbox(self, task_id: str | None = None) -> list[InboxRequest]:
         """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants."""
         return await self.mesh.inbox.requests(task_id)
 
@@ -258,10 +258,10 @@ class AgentClient:
         self, id: str, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
     ) -> None:
         request = await self._request(getattr(id, "id", id), kind)
-        answer = Answer(request.id, request.digest, verdict, plain(value, "The answer"), reason, by or self._who())
+        answer = Answer(request.id, request.digest, verdict, to_json(value, "The answer"), reason, by or self._who())
         await self.mesh.inbox.answer(request, answer)
 
-    async def _request(self, id: str, kind: str) -> Request:
+    async def _request(self, id: str, kind: str) -> InboxRequest:
         if is_request_id(id):
             return await self.mesh.inbox.find(id)
         found = [each for each in (await self.get_task(id)).requests if each.kind == kind]

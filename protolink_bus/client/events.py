@@ -9,7 +9,7 @@ from typing import cast
 import msgspec
 
 from protolink_bus.bus.base import EVERYTHING
-from protolink_bus.bus.watch import POLL, Bell
+from protolink_bus.bus.watch import POLL, Notifier
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import check_name, child_id
 from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
@@ -71,7 +71,7 @@ async def watch(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
 async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> AsyncGenerator[RunEvent | None, None]:
     """None once it listens. Stored events always come from the journals, in order, so none is missed or doubled."""
     start, seq, pause = parse_cursor(after), 0, 0.25
-    bell, tokens, stale = Bell(), _Buffer(2**20), True
+    notifier, tokens, stale = Notifier(), _Buffer(2**20), True
     members, unfinished = {task_id}, {task_id}
     streaming: dict[tuple[str, str | None], int] = {}
 
@@ -81,13 +81,13 @@ async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
             tokens.add(data)
         else:
             stale = True
-        bell.ring()
+        notifier.notify()
 
     def current(live: list[RunEvent]) -> list[RunEvent]:
         return [each for each in live if streaming.get((each.task_id, each.step)) == each.payload.get("attempt", -1)]
 
     root = place(task_id).partition(".")[0]
-    async with bell.on(mesh.bus, f"{mesh.subjects.prefix}.events.*.{root}.>", listener=hear):
+    async with notifier.on(mesh.bus, f"{mesh.subjects.prefix}.events.*.{root}.>", listener=hear):
         yield None
         heard: list[RunEvent] = []
         while True:
@@ -124,7 +124,7 @@ async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
                 await get_task(mesh, task_id)  # raises if there is no such task
             if not unfinished or not follow:
                 return
-            if not await bell.wait(pause):
+            if not await notifier.wait(pause):
                 if await _only_cancelled_remain(mesh, unfinished):
                     follow = False
                 stale, pause = await mesh.journals.tree_has_grown(task_id, seq) or stale, min(pause * 2, POLL)
@@ -148,25 +148,25 @@ async def live(mesh: Mesh, agent: str | None, type: str | None) -> AsyncGenerato
     types = ">" if type is None else ".".join(map(token, type.split(".")))
     if type is not None and type.endswith(".*"):
         types = f"{types.rpartition('.')[0]}.>"
-    bell, buffer = Bell(), _Buffer(MAX_LIVE_BYTES)
+    notifier, buffer = Notifier(), _Buffer(MAX_LIVE_BYTES)
 
     def hear(subject: str, data: bytes, _: str) -> None:
         buffer.add(data)
-        bell.ring()
+        notifier.notify()
 
     subject = f"{mesh.subjects.prefix}.events.{'*' if agent is None else token(agent)}.*.*.{types}"
-    async with bell.on(mesh.bus, subject, listener=hear):
+    async with notifier.on(mesh.bus, subject, listener=hear):
         await mesh.bus.confirm(subject)
         while True:
-            await bell.wait()
+            await notifier.wait()
             for event in buffer.take():
                 yield event
 
 
 async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator[RunEvent | None, None]:
     """Every stored event of the mesh, with a None each time that it has caught up."""
-    position, bell = parse_cursor(after), Bell()
-    async with bell.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
+    position, notifier = parse_cursor(after), Notifier()
+    async with notifier.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
         while True:
             async for reached, event in _stored(mesh.journals.entries(EVERYTHING, max(position[0] - 1, 0))):
                 if reached > position:
@@ -175,7 +175,7 @@ async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator
             yield None
             if not follow:
                 return
-            await bell.wait()
+            await notifier.wait()
 
 
 async def consume(mesh: Mesh, name: str, types: Collection[str] | None, follow: bool) -> AsyncGenerator[RunEvent, None]:

@@ -52,7 +52,7 @@ class Usage(Struct, omit_defaults=True):
         return Usage(*map(sum, zip(structs.astuple(self), structs.astuple(other), strict=True)))
 
 
-class Limit(Struct, frozen=True, omit_defaults=True):
+class Constraint(Struct, frozen=True, omit_defaults=True):
     """A budget and permissions that bind one task and everything beneath it."""
 
     task_id: str
@@ -75,7 +75,7 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
     ancestors: tuple[str, ...] = ()
     """The ids of the tasks above, the root first."""
     agent_chain: tuple[str, ...] = ()
-    limits: tuple[Limit, ...] = ()
+    limits: tuple[Constraint, ...] = ()
 
     def __post_init__(self) -> None:
         if self.session_id is not None and not isinstance(self.session_id, str):
@@ -96,7 +96,7 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
         """This context under one more limit. Those that it has already still hold."""
         if budget is None and not permissions:
             return self
-        return structs.replace(self, limits=(*self.limits, Limit(self.run_id or "", since, budget, permissions)))
+        return structs.replace(self, limits=(*self.limits, Constraint(self.run_id or "", since, budget, permissions)))
 
 
 def merged(own: RunContext | None, given: RunContext | None) -> RunContext:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import ProtolinkError, StepError
 
 _MAX_TEXT = 20_000
@@ -43,13 +43,13 @@ class Failure(Struct, omit_defaults=True):
             return ours or isinstance(value, int | float) or any(f(value) in failure.message for f in (str, repr))
 
         with suppress(Exception):
-            args = plain(error.args, "An error") if all(map(harmless, error.args)) else None
+            args = to_json(error.args, "An error") if all(map(harmless, error.args)) else None
             failure.args = args if len(str(args)) < _MAX_TEXT else None
         slots = ("errno", "strerror", "filename") if isinstance(error, OSError) else ()
         for name, value in ({name: getattr(error, name) for name in slots} | vars(error)).items():
             if ours or (isinstance(value, str | int | float) and harmless(value)):
                 with suppress(ProtolinkError):
-                    failure.attributes[name] = plain(value, "An error")
+                    failure.attributes[name] = to_json(value, "An error")
         return failure
 
     def exception(self) -> Exception:

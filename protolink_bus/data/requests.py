@@ -62,7 +62,7 @@ class UnknownOutcome(_Request, tag="outcome", kw_only=True):
     idempotency_key: str
 
 
-Request = ApprovalRequest | Question | UnknownOutcome
+InboxRequest = ApprovalRequest | Question | UnknownOutcome
 
 
 class ApprovalDecision(Struct, omit_defaults=True):
@@ -90,5 +90,5 @@ class Answer(Struct, omit_defaults=True, forbid_unknown_fields=True):
     decided_by: str | None = None
     decided_at: datetime = field(default_factory=now)
 
-    def fits(self, request: Request) -> bool:
+    def fits(self, request: InboxRequest) -> bool:
         return (self.request_id, self.digest) == (request.id, request.digest) and self.verdict in VERDICTS[request.kind]

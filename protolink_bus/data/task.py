@@ -10,7 +10,7 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import Budget, RunContext, Usage
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import new_id, now
-from protolink_bus.data.requests import Request
+from protolink_bus.data.requests import InboxRequest
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import InputRequiredError, TaskFailedError, UsageError, suggest
 
@@ -57,7 +57,7 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
     status_message: str | None = None
     """Why it is not moving, such as that no worker is up."""
     failure: Failure | None = None
-    requests: list[Request] = []
+    requests: list[InboxRequest] = []
     """What it or a descendant needs from a person."""
     usage: Usage | None = None
     """Its own, without its descendants'."""
@@ -137,7 +137,7 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
         cause = self.failure.code if self.failure else None
         raise TaskFailedError(f"The task on {self.agent!r} is {self.state}: {why}", self.id, self.state, cause)
 
-    def essence(self) -> list[Any]:
+    def identity(self) -> list[Any]:
         """What is asked, without generated ids and times."""
         messages = [(each.role, each.parts) for each in self.messages]
         return [messages, [(each.kind, each.name, each.parts) for each in self.artifacts], self.metadata]

@@ -92,7 +92,7 @@ def _with_nan_as_text(value: Any) -> bytes | None:
     return encode(json.loads(json.dumps(outline(value)), parse_constant=str))
 
 
-def plain(value: Any, what: str) -> Any:
+def to_json(value: Any, what: str) -> Any:
     """The value as it will be read back."""
     if value is None or (type(value) is str and len(value) < 2**20 and value.isascii()):
         return value
@@ -100,7 +100,7 @@ def plain(value: Any, what: str) -> Any:
 
 
 def outline(value: Any) -> Any:
-    """Like `plain`, but what has no JSON form, such as a connection, is shown by its type's name."""
+    """Like `to_json`, but what has no JSON form, such as a connection, is shown by its type's name."""
     return msgspec.to_builtins(value, enc_hook=_simplify_or_name, str_keys=True)
 
 

@@ -57,7 +57,7 @@ class Binding(Struct):
     digest: str
 
 
-class Entry(Struct, tag_field="format", tag=1, omit_defaults=True):
+class JournalEntry(Struct, tag_field="format", tag=1, omit_defaults=True):
     """One append to a journal."""
 
     state: TaskState

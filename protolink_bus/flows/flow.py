@@ -121,7 +121,7 @@ class Flow(Node):
     def _as_agent(self, name: str, **card: Any) -> Agent:
         agent = Agent(name, self.description, **self._options | card)
         agent.handler(self.handle)
-        agent._companions.append(self._using_models)
+        agent._plugins.append(self._using_models)
         return agent
 
     @asynccontextmanager

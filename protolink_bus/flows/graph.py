@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import as_text, plain
+from protolink_bus.data.values import as_text, to_json
 from protolink_bus.errors import UsageError, suggest
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, for_reader, listing, look_ahead
@@ -61,7 +61,7 @@ class Graph(Flow):
         if not callable(condition) or isinstance(path_map, str) or not isinstance(path_map, Iterable) or not path_map:
             raise UsageError(f"A conditional edge from {source!r} takes a function, and a dict of nodes by key.")
         paths = path_map.items() if isinstance(path_map, Mapping) else ((each, each) for each in path_map)
-        return self._add(source, _Edge({as_text(plain(key, "A key")): node for key, node in paths}, condition))
+        return self._add(source, _Edge({as_text(to_json(key, "A key")): node for key, node in paths}, condition))
 
     def _add(self, source: str, edge: _Edge) -> Self:
         for name in source, *edge.targets.values():

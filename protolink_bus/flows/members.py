@@ -13,7 +13,7 @@ from protolink_bus.agent import Agent
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import as_text, plain
+from protolink_bus.data.values import as_text, to_json
 from protolink_bus.errors import FlowError
 from protolink_bus.flows import mermaid
 from protolink_bus.flows.guidance import Cards, listing, profile
@@ -148,7 +148,7 @@ def _recordable(result: Any) -> Any:
         result = Artifact(result.parts)
     elif isinstance(result, Part | bytes):
         result = Artifact([Part.of(result)])
-    elif not isinstance(result, Artifact) and _is_wrapped(result := plain(result, "A step's result")):
+    elif not isinstance(result, Artifact) and _is_wrapped(result := to_json(result, "A step's result")):
         result = Artifact([Part.json(result)])
     return {_ARTIFACT: result} if isinstance(result, Artifact) else result
 

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import as_text, plain
+from protolink_bus.data.values import as_text, to_json
 from protolink_bus.errors import FlowError
 from protolink_bus.runtime.run import Run
 from protolink_bus.tools.tool import call_function
@@ -144,7 +144,7 @@ class Visit(Struct, frozen=True):
         return await self.run.step(name, ask, idempotent=True)
 
     def emit(self, type: str, **payload: Any) -> None:
-        self.run._instant(type, None, lambda: plain({"path": self.path, **payload}, "A flow's event"))
+        self.run._instant(type, None, lambda: to_json({"path": self.path, **payload}, "A flow's event"))
 
     def blocked(self, reason: str) -> FlowError:
         self.emit("workflow.blocked", reason=reason)

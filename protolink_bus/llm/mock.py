@@ -12,7 +12,7 @@ from protolink_bus.llm.lenient_json import dump
 from protolink_bus.llm.parser import parse_reply
 
 Script = Callable[[list[ChatMessage]], Any]
-Entry = str | Mapping[str, Any] | Sequence[Any] | Script
+ScriptedReply = str | Mapping[str, Any] | Sequence[Any] | Script
 
 _CALLS_KEPT = 1000
 
@@ -32,11 +32,11 @@ class MockLLM(LLM):
 
     def __init__(
         self,
-        replies: Sequence[Entry] | Entry = (),
+        replies: Sequence[ScriptedReply] | ScriptedReply = (),
         *,
-        default_response: Entry = "This is a mock response.",
-        mock_responses: Mapping[str, Entry] | None = None,
-        sequential_responses: Sequence[Entry] | None = None,
+        default_response: ScriptedReply = "This is a mock response.",
+        mock_responses: Mapping[str, ScriptedReply] | None = None,
+        sequential_responses: Sequence[ScriptedReply] | None = None,
         model: str | None = None,
         **options: Unpack[Options],
     ) -> None:

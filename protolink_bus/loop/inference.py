@@ -26,7 +26,7 @@ _MAX_SHRINKS = 4
 
 async def infer(execution: Execution, llm: LLM, task: Task, output: Any, instruction: str | None) -> Any:
     agent, steps = execution.host.agent, execution.steps
-    key, messages = steps.key("infer", task.essence()[0]), opening(task)
+    key, messages = steps.key("infer", task.identity()[0]), opening(task)
     prompt, typed = messages[-1].content, _output(task, output, agent.output)
     # What a tool asks the model for its own ends is no part of the conversation.
     session = execution.context.session_id if agent.remember and scope.get()[0] is None else None

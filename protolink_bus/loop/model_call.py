@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from protolink_bus.data.context import Usage
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import ModelError
 from protolink_bus.llm import LLM, Reply, Request
 from protolink_bus.loop.output import Output
@@ -73,7 +73,7 @@ async def _attempt(
     if output and not reply.problem and not reply.message.tool_calls:
         # Within the step, since a user's validator may judge otherwise on a resume.
         reply.problem = await asyncio.to_thread(output.problem, reply.message.content)
-    return plain(reply, "The model's reply")
+    return to_json(reply, "The model's reply")
 
 
 class _Stream:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
 from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
 from protolink_bus.loop.results import result_message
@@ -57,7 +57,7 @@ async def act(execution: Execution, call: ToolCall, max_chars: int) -> ChatMessa
 def _answer(child: Task) -> Any:
     """The result with all its parts, such as a text and a picture."""
     parts = next((each.parts for each in reversed(child.artifacts) if each.kind == "result" and each.parts), [])
-    values = [plain(part, "The result") if part.type == "file" else part.content for part in parts]
+    values = [to_json(part, "The result") if part.type == "file" else part.content for part in parts]
     return values[0] if len(values) == 1 else values or None
 
 

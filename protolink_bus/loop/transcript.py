@@ -9,7 +9,7 @@ from protolink_bus.loop.briefing import Briefing
 from protolink_bus.loop.results import without_files
 from protolink_bus.loop.sizes import shorten, tokens
 from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
-from protolink_bus.memory.home import home_of, lock, patiently
+from protolink_bus.memory.home import home_of, lock, with_retry
 from protolink_bus.runtime.execution import Execution
 from protolink_bus.storage.base import MAX_VALUE_BYTES
 
@@ -41,10 +41,10 @@ class Transcript:
         execution, session = self._execution, self._session
         for earlier in list(execution.before_end):
             if isinstance(earlier, Transcript) and earlier.over:
-                await patiently(execution.host, earlier)
+                await with_retry(execution.host, earlier)
                 briefing.added += (earlier._key,)
         conversations = Conversations(home_of(execution.host))
-        self.bookmark = await patiently(execution.host, lambda: conversations.bookmark(session))
+        self.bookmark = await with_retry(execution.host, lambda: conversations.bookmark(session))
         earlier_messages = await self.earlier()
         briefing.known = _sent_again(self.turn.messages[:-1], earlier_messages)
         briefing.conversation, briefing.past_tokens = self.bookmark, tokens(earlier_messages)
@@ -76,7 +76,7 @@ class Transcript:
         """It is read only for a call that really goes out, so a replay needs no storage."""
         if self._past is None:
             host, session = self._execution.host, self._session or ""
-            self._past = await patiently(host, lambda: Conversations(home_of(host)).read(session, self.bookmark))
+            self._past = await with_retry(host, lambda: Conversations(home_of(host)).read(session, self.bookmark))
         if self.turn.summary is None:
             return self._past
         return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})

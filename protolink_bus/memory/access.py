@@ -8,7 +8,7 @@ import msgspec
 
 from protolink_bus.background import Background
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.values import encode, plain
+from protolink_bus.data.values import encode, to_json
 from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageError
 from protolink_bus.memory.conversations import Conversations
 from protolink_bus.memory.home import home
@@ -39,7 +39,7 @@ async def inquire(mesh: Mesh, agent: str, inquiry: Inquiry) -> Any:
         storage = home(mesh, agent, None)
         if card is None and not await storage.keys():  # an agent that was removed may have left some
             await mesh.registry.require(agent)
-        return plain(await _perform(storage, inquiry), "The conversation")
+        return to_json(await _perform(storage, inquiry), "The conversation")
     body = await mesh.bus.request(_subject(mesh, agent), encode(inquiry), mesh.settings.outage_timeout)
     if body is None:
         raise StorageError(f"Agent {agent!r} has a storage of its own, and none of its workers answered. Start one.")

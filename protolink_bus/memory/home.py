@@ -79,7 +79,7 @@ def lock(host: "Host", *name: Any) -> asyncio.Lock:
     return locks.setdefault(name, asyncio.Lock())
 
 
-async def patiently(host: "Host", work: Callable[[], Awaitable[T]]) -> T:
+async def with_retry(host: "Host", work: Callable[[], Awaitable[T]]) -> T:
     """Ride out an outage of the store. `work` must be safe to repeat."""
     deadline, pause = time.monotonic() + host.mesh.settings.outage_timeout, 0.05
     while True:

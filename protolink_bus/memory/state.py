@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.values import encode, plain
+from protolink_bus.data.values import encode, to_json
 from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.memory.conversations import state_prefix
-from protolink_bus.memory.home import Folder, Stamped, for_each, home_of, load, lock, patiently
+from protolink_bus.memory.home import Folder, Stamped, for_each, home_of, load, lock, with_retry
 from protolink_bus.mesh.history import RESULTS
 from protolink_bus.runtime.steps import Step
 from protolink_bus.storage import Storage
@@ -117,7 +117,7 @@ class Scope:
 
     def set(self, key: str, value: Any, *, ttl: float | None = None) -> Any:
         """`ttl` is the value's lifetime in seconds."""
-        stored = plain(value, f"The value of {key!r}")
+        stored = to_json(value, f"The value of {key!r}")
         # The step goes by the value as given: as JSON, a set has another order in each process.
         return self._either_way(self._step("set", key, value, partial(self._write, key, lambda _: stored, ttl, False)))
 
@@ -134,8 +134,8 @@ class Scope:
             raise UsageError("update takes a key and a plain function: update('visits', lambda n: n + 1, default=0).")
 
         def changed(value: Any) -> Any:
-            start = plain(default, "The default") if value is msgspec.UNSET else value
-            return plain(change(start), f"The new value of {key!r}")
+            start = to_json(default, "The default") if value is msgspec.UNSET else value
+            return to_json(change(start), f"The new value of {key!r}")
 
         return self._either_way(self._step("update", key, None, partial(self._write, key, changed, ttl, True)))
 
@@ -151,7 +151,7 @@ class Scope:
             raise UsageError(f"A state key is text of up to {MAX_KEY_BYTES} bytes, not {repr(key)[:80]}.")
         steps, host, name = self._execution.steps, self._execution.host, f"state.{self._name}.{verb} {key}"
         return await steps.run(
-            steps.key(name, value), name, lambda step: patiently(host, partial(work, step)), "step.completed"
+            steps.key(name, value), name, lambda step: with_retry(host, partial(work, step)), "step.completed"
         )
 
     async def _read(self, key: str) -> tuple[_Cell, int]:

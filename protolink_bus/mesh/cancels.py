@@ -43,7 +43,7 @@ class Cancels:
 
     async def follow(self, owner: Background, listener: Callable[[Cancel], None]) -> None:
         self._listener = listener
-        await self._mirror.follow(f"{self._subjects.cancel_bell}.>", owner)
+        await self._mirror.follow(f"{self._subjects.cancel_notices}.>", owner)
 
     def possible(self, task_id: str) -> bool:
         """For a follower: False if `find` would find nothing, which it can tell without a round trip."""

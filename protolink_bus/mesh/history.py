@@ -10,9 +10,9 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.requests import Request
+from protolink_bus.data.requests import InboxRequest
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import Entry, Outcome, Submission
+from protolink_bus.data.wire import JournalEntry, Outcome, Submission
 
 SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
@@ -41,7 +41,7 @@ class History:
         """Each step's newest event."""
         self.started: dict[str, dict[str, Any]] = {}
         """The start of each action that has no result, even if it was cancelled."""
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, InboxRequest] = {}
         self.had_requests = False
         self.usage = Usage()
         self.artifacts: list[Artifact] = []
@@ -50,7 +50,7 @@ class History:
         self.crashes = 0
         """Takeovers since a step last finished."""
 
-    def add(self, seq: int, entry: Entry) -> None:
+    def add(self, seq: int, entry: JournalEntry) -> None:
         self.seq, self.holder = seq, entry.holder
         self.done.update(entry.done)
         self.events += entry.events
@@ -126,7 +126,7 @@ class History:
         self.usage.output_tokens += event.payload["result"].get("output_tokens", 0)
 
     def _opened(self, event: RunEvent) -> None:
-        self.requests[event.step or ""] = msgspec.convert(event.payload["request"], Request)
+        self.requests[event.step or ""] = msgspec.convert(event.payload["request"], InboxRequest)
         self.had_requests = True
 
     def _closed(self, event: RunEvent) -> None:
@@ -134,7 +134,7 @@ class History:
         self.crashes = 0
 
 
-def check(entry: Entry, task_id: str) -> None:
+def check(entry: JournalEntry, task_id: str) -> None:
     """Raise `ValueError` unless the events are this task's and can be folded, so that readers may rely on them."""
     trial = History(task_id, "")
     try:

@@ -7,9 +7,9 @@ from typing import Any
 
 from protolink_bus.bus import Bus
 from protolink_bus.data.ids import now, short_hash
-from protolink_bus.data.requests import VERDICTS, Answer, Request
+from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError
 from protolink_bus.mesh.cancels import Cancels
 from protolink_bus.mesh.history import ANSWERS, History
@@ -46,11 +46,11 @@ class Inbox:
     def _subject(self, task_id: str, agent: str) -> str:
         return f"{self._subjects.prefix}.inbox.{place(task_id)}.{token(agent)}"
 
-    async def requests(self, under: str | None = None) -> list[Request]:
+    async def requests(self, under: str | None = None) -> list[InboxRequest]:
         """The open requests of the mesh, or of one task and its descendants, oldest first."""
         start = f"{self._subjects.prefix}.inbox.*" if under is None else self._subjects.tree("inbox", under)
         places = list({locate(each.subject) async for each in self._bus.scan(self._stream, f"{start}.*.*")})
-        found: list[Request] = []
+        found: list[InboxRequest] = []
 
         async def read() -> None:
             while places:
@@ -63,7 +63,7 @@ class Inbox:
         await asyncio.gather(*(read() for _ in range(min(len(places), 64))))
         return sorted(found, key=lambda request: request.created_at)
 
-    async def _open(self, history: History) -> list[Request]:
+    async def _open(self, history: History) -> list[InboxRequest]:
         """A request is closed by a stored answer, a cancel or its expiry, also while no worker is up to record it."""
         if not history.requests or await self._cancels.find(history.lineage):
             return []
@@ -75,7 +75,7 @@ class Inbox:
         still_open = {each.id for each in history.requests.values()}
         return [each for each in found if each.id in still_open]
 
-    async def stored_answer(self, request: Request) -> Answer | None:
+    async def stored_answer(self, request: InboxRequest) -> Answer | None:
         """The first valid answer in the queue."""
         for message in await self._queues.answers(request.agent, request.task_id, request.id):
             queued = await self._queues.read(message)
@@ -83,7 +83,7 @@ class Inbox:
                 return queued.body
         return None
 
-    async def find(self, id: str) -> Request:
+    async def find(self, id: str) -> InboxRequest:
         """An open request. If it is not open, the error says what became of it."""
         history = await self._journals.load(task_of(id))
         request = next((each for each in history.requests.values() if each.id == id), None) if history else None
@@ -96,7 +96,7 @@ class Inbox:
             raise NotFoundError(f"There is no open request {id!r}: its task is canceled.")
         return request
 
-    async def answer(self, request: Request, answer: Answer) -> None:
+    async def answer(self, request: InboxRequest, answer: Answer) -> None:
         """Store the answer, or raise `ConflictError` if another came first."""
         if not answer.fits(request):
             verbs = " or ".join(VERDICTS[request.kind])
@@ -113,15 +113,15 @@ class Inbox:
         # The queue was empty of answers, so an earlier one, if there was any, is in the journal by now.
         history = await self._journals.load(request.task_id, request.agent)
         winner = history and _recorded(history, request.id)
-        if winner and winner != plain(answer, "The answer"):
+        if winner and winner != to_json(answer, "The answer"):
             raise _too_late(request.id, winner["verdict"], winner.get("decided_by"))
 
 
-def counts(answer: Answer, stored_at: float, request: Request) -> bool:
+def counts(answer: Answer, stored_at: float, request: InboxRequest) -> bool:
     return answer.fits(request) and (request.expires_at is None or stored_at <= request.expires_at.timestamp())
 
 
-def _expired(request: Request) -> bool:
+def _expired(request: InboxRequest) -> bool:
     return request.expires_at is not None and request.expires_at <= now()
 
 

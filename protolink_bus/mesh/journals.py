@@ -9,15 +9,15 @@ import msgspec
 from protolink_bus.background import log
 from protolink_bus.bus import Bus, Stored
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.wire import Entry
+from protolink_bus.data.wire import JournalEntry
 from protolink_bus.errors import BusError
 from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.subjects import Subjects, task_at, untoken
 
-Entries = AsyncIterator[tuple[Stored, Entry]]
+Entries = AsyncIterator[tuple[Stored, JournalEntry]]
 
-_decode = msgspec.json.Decoder(Entry).decode
+_decode = msgspec.json.Decoder(JournalEntry).decode
 
 
 class _Stamp(msgspec.Struct):
@@ -29,7 +29,7 @@ class Journals:
         self._bus, self._subjects, self._objects = bus, subjects, objects
         self._stream = subjects.journal_stream
 
-    async def decode(self, message: Stored) -> Entry | None:
+    async def decode(self, message: Stored) -> JournalEntry | None:
         """None for junk. An entry of a later format is refused, since skipping it could repeat an effect."""
         if message.relayed:
             return None
@@ -51,7 +51,7 @@ class Journals:
     def tree_entries(self, task_id: str, after: int = 0) -> Entries:
         """Those of the task's whole tree."""
         subject = self._tree(task_id)
-        return self.entries(subject, after) if after else self._decoded(self._bus.sift(self._stream, subject))
+        return self.entries(subject, after) if after else self._decoded(self._bus.scan_sparse(self._stream, subject))
 
     async def tree_has_grown(self, task_id: str, after: int) -> bool:
         """Cheap, where `tree_entries` would search all that the mesh has stored since."""
@@ -64,9 +64,9 @@ class Journals:
     async def _decoded(self, messages: AsyncIterator[Stored]) -> Entries:
         """Junk comes as an entry from no replica, since it still moves the fence."""
         async for message in messages:
-            yield message, await self.decode(message) or Entry(TaskState.WORKING, [], replica="")
+            yield message, await self.decode(message) or JournalEntry(TaskState.WORKING, [], replica="")
 
-    async def head(self, task_id: str, agent: str | None = None) -> Entry | None:
+    async def head(self, task_id: str, agent: str | None = None) -> JournalEntry | None:
         """The newest entry, which tells the task's state and who runs it."""
         subject = self._subjects.journal(task_id, agent)
         message = await self._bus.last(self._stream, subject)

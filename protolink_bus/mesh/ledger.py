@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from protolink_bus.bus import Bus
-from protolink_bus.data.context import Limit, Usage
+from protolink_bus.data.context import Constraint, Usage
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
 from protolink_bus.data.wire import Charge
@@ -51,7 +51,7 @@ class Ledger:
         self._bus, self._subjects = bus, subjects
         self._account = lru_cache(1024)(_Account)
 
-    async def charge(self, limits: Sequence[Limit], key: str, usage: Usage) -> list[Reading]:
+    async def charge(self, limits: Sequence[Constraint], key: str, usage: Usage) -> list[Reading]:
         """Charge once for each key. Gives the limits newly near their end, or the one that refuses the charge.
 
         Tokens are charged after the call that spent them, and so are never refused.
@@ -84,12 +84,12 @@ class Ledger:
         return []
 
 
-def _maximum(limit: Limit, name: str) -> float | None:
+def _maximum(limit: Constraint, name: str) -> float | None:
     maximum: float | None = getattr(limit.budget, f"max_{name}")
     return maximum
 
 
-def _read(limit: Limit, spent: Usage, more: Usage) -> list[Reading]:
+def _read(limit: Constraint, spent: Usage, more: Usage) -> list[Reading]:
     readings = []
     for name in _COUNTS + _TOKENS:
         if (maximum := _maximum(limit, name)) is not None:
@@ -101,7 +101,7 @@ def _read(limit: Limit, spent: Usage, more: Usage) -> list[Reading]:
     return readings
 
 
-def read_clock(limits: Sequence[Limit]) -> list[Reading]:
+def read_clock(limits: Sequence[Constraint]) -> list[Reading]:
     """The time limits that are near their end, or past it."""
     readings = []
     for limit in limits:

@@ -37,7 +37,7 @@ class Registry:
 
     async def follow(self, owner: Background) -> None:
         """Keep a copy up to date, so that reads cost no round trip."""
-        await self._mirror.follow(self._subjects.registry_bell, owner)
+        await self._mirror.follow(self._subjects.registry_notices, owner)
         self._following = True
 
     async def cards(self) -> dict[str, AgentCard]:

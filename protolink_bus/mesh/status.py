@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
-from protolink_bus.bus.watch import POLL, Bell
+from protolink_bus.bus.watch import POLL, Notifier
 from protolink_bus.data.context import Usage
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.task import Task, TaskState
@@ -96,23 +96,26 @@ async def get_tree(mesh: Mesh, task_id: str) -> list[Task]:
 
 async def changes(mesh: Mesh, task_id: str) -> AsyncGenerator[Task, None]:
     """The task now, and again whenever its state may have changed."""
-    async with _bell_for(mesh, task_id) as bell:
+    async with _notifier_for(mesh, task_id) as notifier:
         pause = 0.25
         while True:
             yield await get_task(mesh, task_id)
-            if not await bell.wait(pause):
+            if not await notifier.wait(pause):
                 pause = min(pause * 4, POLL)
             await asyncio.sleep(0)
 
 
 @asynccontextmanager
-async def _bell_for(mesh: Mesh, task_id: str) -> AsyncIterator[Bell]:
-    bell, own, root = Bell(), f".{place(task_id)}.task.status", place(task_id).partition(".")[0]
+async def _notifier_for(mesh: Mesh, task_id: str) -> AsyncIterator[Notifier]:
+    notifier, own, root = Notifier(), f".{place(task_id)}.task.status", place(task_id).partition(".")[0]
 
     def hear(subject: str, data: bytes, _: str) -> None:
         if not data or subject.endswith(own) or b'"state":"input-required"' in data:
-            bell.ring()
+            notifier.notify()
 
-    statuses, cancels = f"{mesh.subjects.prefix}.events.*.{root}.*.task.status", f"{mesh.subjects.cancel_bell}.{root}.*"
-    async with bell.on(mesh.bus, statuses, cancels, listener=hear):
-        yield bell
+    statuses, cancels = (
+        f"{mesh.subjects.prefix}.events.*.{root}.*.task.status",
+        f"{mesh.subjects.cancel_notices}.{root}.*",
+    )
+    async with notifier.on(mesh.bus, statuses, cancels, listener=hear):
+        yield notifier

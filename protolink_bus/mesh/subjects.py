@@ -56,20 +56,20 @@ class Subjects:
         self.storage = f"$KV.{stem}_STORAGE"
         self.registry_stream = f"KV_{stem}_REGISTRY"
         self.registry = f"$KV.{stem}_REGISTRY"
-        self.registry_bell = f"{prefix}.stored.registry.>"
-        self.cancel_bell = f"{prefix}.stored.cancel"
+        self.registry_notices = f"{prefix}.stored.registry.>"
+        self.cancel_notices = f"{prefix}.stored.cancel"
         records = tuple(f"{prefix}.{family}.>" for family in ("ids", "cancel", "inbox", "ledger", "turns"))
         self.streams = (
             Stream(self.tasks_stream, (f"{prefix}.tasks.>",), work_queue=True),
             Stream(self.journal_stream, (f"{prefix}.journal.>",)),
-            Stream(self.records_stream, records, republish=(f"{prefix}.cancel.>", f"{self.cancel_bell}.>")),
+            Stream(self.records_stream, records, republish=(f"{prefix}.cancel.>", f"{self.cancel_notices}.>")),
             Stream(self.objects_stream, (f"$O.{self.objects_bucket}.C.>", f"$O.{self.objects_bucket}.M.>")),
             Stream(self.storage_stream, (f"{self.storage}.>",), last_only=True),
             Stream(
                 self.registry_stream,
                 (f"{self.registry}.>",),
                 last_only=True,
-                republish=(f"{self.registry}.>", self.registry_bell),
+                republish=(f"{self.registry}.>", self.registry_notices),
             ),
         )
 

@@ -12,7 +12,7 @@ from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import EFFECTS, Usage
 from protolink_bus.data.ids import now
 from protolink_bus.data.requests import Answer, ApprovalDecision, ApprovalRequest, RunAction, UnknownOutcome
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.errors import DeniedError, OutcomeUnknownError, StepError, UsageError
 from protolink_bus.runtime import requests
 from protolink_bus.runtime.budget import charge
@@ -79,7 +79,7 @@ async def perform(
         except OutcomeUnknownError:
             unknown, step.pinned = step.attempt, False
         else:
-            return plain(result, f"{step.action.name!r} ran, but its result")
+            return to_json(result, f"{step.action.name!r} ran, but its result")
 
 
 async def _authorize(execution: "Execution", step: Step, preview: Effect | None) -> None:
@@ -118,7 +118,7 @@ async def _authorize(execution: "Execution", step: Step, preview: Effect | None)
 async def decide(handler: Callable[..., Any] | None, request: ApprovalRequest, who: str) -> Answer | None:
     """An approval handler's answer. None leaves the request to a person."""
     # It gets a copy: what it might change is not what would run.
-    copy = handler and msgspec.convert(plain(request, "The request"), ApprovalRequest)
+    copy = handler and msgspec.convert(to_json(request, "The request"), ApprovalRequest)
     decision = handler and await call_function(handler, copy)
     if decision is None:
         return None
@@ -154,7 +154,7 @@ async def _settle(
             found = await reconcile()
             if found is RETRY:
                 return made, Answer(made.id, made.digest, "retry", decided_by="reconcile")
-            return made, Answer(made.id, made.digest, "result", plain(found, "The result"), decided_by="reconcile")
+            return made, Answer(made.id, made.digest, "result", to_json(found, "The result"), decided_by="reconcile")
         except Exception as error:  # it could not tell either
             if not isinstance(error, OutcomeUnknownError):
                 log().warning("reconcile failed", task=made.task_id, tool=action.name, cause=type(error).__name__)

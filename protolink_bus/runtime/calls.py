@@ -12,7 +12,7 @@ from protolink_bus.data.context import RunContext, Usage
 from protolink_bus.data.ids import child_id, now
 from protolink_bus.data.requests import RunAction
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import outline, plain
+from protolink_bus.data.values import outline, to_json
 from protolink_bus.data.wire import Cancel, Outcome, Parent, Submission
 from protolink_bus.errors import BudgetExceededError, DeniedError, InvalidArgumentsError, NotFoundError, suggest
 from protolink_bus.mesh.history import RESULTS
@@ -73,7 +73,7 @@ async def call_step(
     idempotent: bool,
     capabilities: Sequence[str],
 ) -> Any:
-    inputs = {"args": [_essence(each) for each in args], **{name: _essence(each) for name, each in kwargs.items()}}
+    inputs = {"args": [_identity(each) for each in args], **{name: _identity(each) for name, each in kwargs.items()}}
     key = execution.steps.key("step", name, inputs)
 
     async def work(step: Step) -> Any:
@@ -85,14 +85,14 @@ async def call_step(
     return await execution.steps.run(key, name, work)
 
 
-def _essence(value: Any) -> Any:
-    return value.essence() if isinstance(value, Task) else value
+def _identity(value: Any) -> Any:
+    return value.identity() if isinstance(value, Task) else value
 
 
 async def call_agent(execution: "Execution", agent: str, task: Task, narrower: RunContext | None) -> Task:
     """Delegate a task, and give it back once it has ended, in whatever state."""
     host, mesh, parent = execution.host, execution.host.mesh, execution.context
-    key = execution.steps.key("agent", agent, task.essence())
+    key = execution.steps.key("agent", agent, task.identity())
     id = child_id(execution.history.task_id, key)
     context = parent.child(id, agent)
     if narrower is not None:
@@ -111,7 +111,7 @@ async def call_agent(execution: "Execution", agent: str, task: Task, narrower: R
     )
 
     async def work(step: Step) -> Any:
-        request = {"parts": plain(task.messages[-1].parts if task.messages else [], "The task")}
+        request = {"parts": to_json(task.messages[-1].parts if task.messages else [], "The task")}
         actions.announce(execution, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
         resumed = key in execution.history.started
         try:
@@ -134,7 +134,7 @@ async def call_agent(execution: "Execution", agent: str, task: Task, narrower: R
             if not execution.closed and key in execution.history.started:
                 host.background.start(mesh.cancels.send(agent, Cancel(id, "Its caller no longer waits for it.")))
             raise
-        return plain(outcome, f"The result of {agent!r}")
+        return to_json(outcome, f"The result of {agent!r}")
 
     return msgspec.convert(await execution.steps.run(key, agent, work), Outcome).applied(child, agent)
 

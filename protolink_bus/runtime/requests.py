@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from protolink_bus.data.ids import now
-from protolink_bus.data.requests import VERDICTS, Answer, Request
+from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.values import plain
+from protolink_bus.data.values import to_json
 from protolink_bus.mesh.history import ANSWERS, REQUESTS
 from protolink_bus.mesh.inbox import counts, request_id
 
@@ -35,7 +35,9 @@ def envelope(execution: "Execution", key: str, digest: str, timeout: float | Non
     return {**where, "digest": digest, "expires_at": expires_at}
 
 
-async def ask(execution: "Execution", key: str, make: Callable[[], Awaitable[tuple[Request, Answer | None]]]) -> Answer:
+async def ask(
+    execution: "Execution", key: str, make: Callable[[], Awaitable[tuple[InboxRequest, Answer | None]]]
+) -> Answer:
     """Open the request that `make` gives, unless it comes with its answer, and wait until it is answered."""
     history, mesh = execution.history, execution.host.mesh
     if key not in history.requests and not recorded_answer(execution, key):
@@ -44,7 +46,7 @@ async def ask(execution: "Execution", key: str, make: Callable[[], Awaitable[tup
             await mesh.inbox.add(history.task_id, history.agent)
             execution.in_inbox = True
         if not recorded_answer(execution, key):
-            execution.emit(REQUESTS[request.kind], {"request": plain(request, "The request")}, key)
+            execution.emit(REQUESTS[request.kind], {"request": to_json(request, "The request")}, key)
             if answer:
                 _record(execution, key, request.kind, answer)
             else:
@@ -94,7 +96,7 @@ def accept(execution: "Execution", answer: Answer, stored_at: float) -> None:
 
 
 def _record(execution: "Execution", key: str, kind: str, answer: Answer) -> None:
-    execution.emit(ANSWERS[kind], {"answer": plain(answer, "The answer")}, key)
+    execution.emit(ANSWERS[kind], {"answer": to_json(answer, "The answer")}, key)
     _back_to_work(execution)
     execution.steps.signal(key)
 

@@ -42,8 +42,8 @@ class Reuse:
         earlier = await mesh.journals.load(submission.retry.task_id, own.agent) or History("", "")
         if not earlier.events and submission.parent is None:
             raise RejectedError(f"The task to retry, {submission.retry.task_id}, has no journal. It may have expired.")
-        if not submission.parent and canonical(earlier.submission.task.essence()) != canonical(
-            submission.task.essence()
+        if not submission.parent and canonical(earlier.submission.task.identity()) != canonical(
+            submission.task.identity()
         ):
             raise RejectedError("A retry must ask the same as the task that it retries.")
         return cls(submission.retry, earlier, own)

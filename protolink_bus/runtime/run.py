@@ -16,7 +16,7 @@ from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import RunContext, merged
 from protolink_bus.data.requests import Question
 from protolink_bus.data.task import Task
-from protolink_bus.data.values import canonical, plain, restore
+from protolink_bus.data.values import canonical, restore, to_json
 from protolink_bus.errors import UsageError, WaitTimeoutError
 from protolink_bus.memory.state import State
 from protolink_bus.options import as_timedelta
@@ -95,7 +95,7 @@ class Run(Injected):
         given = {**(args or {}), **kwargs}
         # A set's own order differs from process to process, and would change the step's key.
         given |= {key: sorted(each, key=canonical) for key, each in given.items() if isinstance(each, set | frozenset)}
-        result = await calls.call_tool(self._execution, name, plain(given, "The arguments"))
+        result = await calls.call_tool(self._execution, name, to_json(given, "The arguments"))
         tool = self._execution.host.tools.get(name)
         return restore(result, tool.signature.returns) if tool else result
 
@@ -180,7 +180,7 @@ class Run(Injected):
         async def work(step: Step) -> Any:
             cards = await self._execution.host.mesh.registry.cards()
             up = (name for name, card in cards.items() if card.replicas and card.advertised)
-            return plain([cards[name] for name in names or up if name in cards], "The cards")
+            return to_json([cards[name] for name in names or up if name in cards], "The cards")
 
         found = await self._steps.run(self._steps.key("discover", names), "discover", work, "step.completed")
         cards: list[AgentCard] = restore(found, list[AgentCard])
@@ -200,7 +200,7 @@ class Run(Injected):
 
     def progress(self, message: str, **details: Any) -> None:
         """Tell those who watch how it is going."""
-        self._instant("task.progress", None, lambda: plain({"message": message, **details}, "The progress"))
+        self._instant("task.progress", None, lambda: to_json({"message": message, **details}, "The progress"))
 
     def stream(self, text: str) -> None:
         """Inside a step or a tool: send the next piece of text live, like a model's tokens. It is not stored."""
@@ -224,7 +224,7 @@ class Run(Injected):
     def artifact(self, content: Any, name: str | None = None) -> None:
         """Add something to the task beside its result. It stays even if the task fails or is cancelled."""
         made = content if isinstance(content, Artifact) else Artifact([Part.of(content)], "output", name)
-        self._instant("task.artifact", made.name, lambda: {"artifact": plain(made, "The artifact")})
+        self._instant("task.artifact", made.name, lambda: {"artifact": to_json(made, "The artifact")})
 
     def _remember(self, name: Any, make: Callable[[], Any]) -> Any:
         return self._instant("step.recorded", name, lambda: {"result": make()})["result"]

@@ -8,7 +8,7 @@ from functools import partial
 from protolink_bus.background import log
 from protolink_bus.bus import Consumer, Delivery
 from protolink_bus.data.ids import now
-from protolink_bus.data.wire import Cancel, Entry, Notice, Submission, Wake
+from protolink_bus.data.wire import Cancel, JournalEntry, Notice, Submission, Wake
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.runtime import endings
@@ -128,7 +128,7 @@ class Station:
             return self._execution(history, message)
         return None
 
-    async def _decide_by_head(self, message: Queued, head: Entry) -> Callable[[int], None] | None:
+    async def _decide_by_head(self, message: Queued, head: JournalEntry) -> Callable[[int], None] | None:
         """What to do with the message, if the journal's newest entry is enough to tell."""
         mesh, task_id, holds = self.host.mesh, message.task_id, head.holder == message.seq
         if head.state.ended:

@@ -132,7 +132,7 @@ class Worker:
             for station in self._stations:
                 station.pull()
             for agent in self.agents:
-                for companion in agent._companions:
+                for companion in agent._plugins:
                     await stack.enter_async_context(companion(mesh))
             self._stack = stack.pop_all()
 

@@ -10,7 +10,7 @@ import msgspec
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
-from protolink_bus.data.wire import Entry
+from protolink_bus.data.wire import JournalEntry
 from protolink_bus.mesh.history import History
 from protolink_bus.runtime.host import Host
 
@@ -70,7 +70,7 @@ class Writer:
         history, events, waiters = self._history, self._events, self._waiters
         self._events, self._waiters = [], []
         raw: list[Any] = [msgspec.Raw(data) for _, data in events]
-        data = encode(Entry(history.state, raw, self._host.replica, self.holder, self.done))
+        data = encode(JournalEntry(history.state, raw, self._host.replica, self.holder, self.done))
         self.done = []
         self._sent = (events, waiters, history.sequence, time.monotonic())
         stream = self._mesh.subjects.journal_stream

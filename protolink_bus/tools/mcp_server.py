@@ -15,7 +15,7 @@ from protolink_bus.tools.tool import Tool
 if TYPE_CHECKING:
     import mcp.types
 
-    from protolink_bus.tools.mcp_link import Link
+    from protolink_bus.tools.mcp_connection import MCPConnection
 
 
 class MCPServer:
@@ -64,23 +64,23 @@ class MCPServer:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Sequence[Tool]]:
         """Connect and list the tools. Leaving closes the connection, and ends a server that was started."""
-        module = await asyncio.to_thread(importlib.import_module, "protolink_bus.tools.mcp_link")
-        async with aclosing(module.Link(self)) as link:
-            listed = await link.list_tools()
+        module = await asyncio.to_thread(importlib.import_module, "protolink_bus.tools.mcp_connection")
+        async with aclosing(module.MCPConnection(self)) as connection:
+            listed = await connection.list_tools()
             names = [each.name for each in listed]
             for name in self.capabilities if isinstance(self.capabilities, Mapping) else ():
                 if name not in names:  # A misspelt name would leave its tool outside the policy meant for it.
                     raise UsageError(f"{self} has no tool {name!r}.{suggest(name, names)}")
-            yield [self._tool(link, each) for each in listed]
+            yield [self._tool(connection, each) for each in listed]
 
-    def _tool(self, link: "Link", listed: "mcp.types.Tool") -> Tool:
+    def _tool(self, connection: "MCPConnection", listed: "mcp.types.Tool") -> Tool:
         hints = listed.annotations
         idempotent = bool(self.trusted and hints and (hints.read_only_hint or hints.idempotent_hint))
         name = self.prefix + listed.name
         given = self.capabilities.get(listed.name) if isinstance(self.capabilities, Mapping) else self.capabilities
 
         async def tool(**args: object) -> object:
-            return await link.call(listed.name, idempotent, args)
+            return await connection.call(listed.name, idempotent, args)
 
         return Tool(
             tool,

@@ -132,7 +132,7 @@ async def test_wildcards_select_alike_everywhere(bus, at, pattern, expected):
     assert [each.data.decode() for each in await bus.read(at.log, subject)] == expected
     assert (await bus.last(at.log, subject)).data.decode() == expected[-1]
     assert await bus.subjects(at.log, subject) == {at(f"log.{name}"): 1 for name in expected}
-    assert [each.data.decode() async for each in bus.sift(at.log, subject)] == expected
+    assert [each.data.decode() async for each in bus.scan_sparse(at.log, subject)] == expected
     await bus.clear(at.log, subject)
     assert len(await bus.read(at.log, at("log.>"))) == 6 - len(expected)
 
@@ -147,7 +147,7 @@ async def test_sifting_never_asks_for_more_than_there_is(bus, at, monkeypatch):
         return page
 
     monkeypatch.setattr(bus, "read", counting)
-    assert [int(each.data) async for each in bus.sift(at.log, at("log.0.*"))] == list(range(0, 1200, 2))
+    assert [int(each.data) async for each in bus.scan_sparse(at.log, at("log.0.*"))] == list(range(0, 1200, 2))
     assert spare == [0, 0, 0]
 
 

@@ -107,9 +107,9 @@ def note_responses():
 
 def lose_replies():
     """Each append is stored, and its writer hears nothing the first time."""
-    from protolink_bus.bus.nats.link import Link
+    from protolink_bus.bus.nats.connection import Connection
 
-    ask, seen = Link.ask, set()
+    ask, seen = Connection.ask, set()
 
     def deaf_ask(link, subject, data, on_reply, *args, **kwargs):
         if subject.startswith("protolink.") and ".replicas." not in subject and (subject, data) not in seen:
@@ -118,4 +118,4 @@ def lose_replies():
             return ask(link, subject, data, lambda _: on_reply(None), *args, **kwargs)
         return ask(link, subject, data, on_reply, *args, **kwargs)
 
-    Link.ask = deaf_ask
+    Connection.ask = deaf_ask

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 
 from protolink_bus import Agent, RunContext, Task
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.values import canonical, encode, plain, restore
+from protolink_bus.data.values import canonical, encode, restore, to_json
 from protolink_bus.errors import UsageError
 
 
@@ -88,14 +88,14 @@ async def test_a_task_group_fails_with_its_cause_whatever_that_is(client, serve,
 
 
 def test_nan_and_infinity_do_not_become_none():
-    stored = plain([math.inf, None, -math.inf, math.nan, 2**70], "It")
+    stored = to_json([math.inf, None, -math.inf, math.nan, 2**70], "It")
     assert stored == ["Infinity", None, "-Infinity", "NaN", 2**70]
     assert restore(stored[:3], list[float | None]) == [math.inf, None, -math.inf]
 
 
 def test_a_strict_model_comes_back_as_itself():
     reading = Reading(at=datetime.now(UTC), limits=(0.0, math.inf))
-    assert restore(plain(reading, "It"), Reading) == reading
+    assert restore(to_json(reading, "It"), Reading) == reading
 
 
 def test_equal_models_are_the_same_argument_whatever_the_order_of_their_sets():

@@ -15,7 +15,7 @@ import nats.errors
 from protolink_bus.background import log
 from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Stored, Stream
 from protolink_bus.bus.nats.client import RELAYED, Message
-from protolink_bus.bus.nats.link import Link, Reply
+from protolink_bus.bus.nats.connection import Connection, ServerReply
 from protolink_bus.bus.nats.pull import Puller
 from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError
 from protolink_bus.settings import Settings
@@ -64,7 +64,7 @@ class NatsBus(Bus):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
-        self._link = Link(settings, self._reconnected)
+        self._connection = Connection(settings, self._reconnected)
         self._loop = asyncio.get_running_loop()
         self._patience = settings.outage_timeout
         self._patient = self._replicated = False
@@ -74,11 +74,11 @@ class NatsBus(Bus):
     @classmethod
     async def connect(cls, settings: Settings, patient: bool) -> Self:
         bus = cls(settings)
-        await bus._link.open()
-        found = bus._link.client.connected_server_version
+        await bus._connection.open()
+        found = bus._connection.client.connected_server_version
         bus._release = (found.major, found.minor, found.patch)
         bus.version = ".".join(map(str, bus._release))
-        bus.max_payload = bus._link.max_payload
+        bus.max_payload = bus._connection.max_payload
         bus._patient = patient
         return bus
 
@@ -86,7 +86,7 @@ class NatsBus(Bus):
 
     @property
     def connected(self) -> bool:
-        return self._link.client.is_connected
+        return self._connection.client.is_connected
 
     def _reconnected(self) -> None:
         for callback in list(self.on_reconnect):
@@ -95,19 +95,19 @@ class NatsBus(Bus):
     async def _attempts(self) -> AsyncIterator[None]:
         """Once for each try, with a growing pause between, for as long as our patience lasts."""
         deadline, pause = time.monotonic() + self._patience, 0.02
-        while not self._link.client.is_closed and time.monotonic() < deadline:
+        while not self._connection.client.is_closed and time.monotonic() < deadline:
             if self.connected:
                 yield
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.5)
-        state = "is closed" if self._link.client.is_closed else f"gave no answer for {self._patience:g} s"
-        raise BusUnavailableError(f"The connection to JetStream at {self._link.shown_url} {state}.")
+        state = "is closed" if self._connection.client.is_closed else f"gave no answer for {self._patience:g} s"
+        raise BusUnavailableError(f"The connection to JetStream at {self._connection.shown_url} {state}.")
 
     async def _api(self, operation: str, body: Any = None, *, expect: set[int] | tuple[int, ...] = ()) -> _Response:
         """Call the API until it answers. An error that is not in `expect` is raised."""
         data = b"" if body is None else msgspec.json.encode(body)
         async for _ in self._attempts():
-            if reply := await self._link.request(f"$JS.API.{operation}", data):
+            if reply := await self._connection.request(f"$JS.API.{operation}", data):
                 response = _decode(reply.data)
                 if self._replicated and response.state and not response.cluster.get("leader"):
                     continue  # during an election any replica describes a stream, and it may lag
@@ -119,13 +119,15 @@ class NatsBus(Bus):
 
     async def ensure(self, streams: Sequence[Stream]) -> None:
         probe = f"STREAM.INFO.{streams[-1].name}"
-        if not self._link.client.clustered:  # a lone server that does not answer will not do so later
-            reply = await self._link.request(f"$JS.API.{probe}", b"", timeout=2)
+        if not self._connection.client.clustered:  # a lone server that does not answer will not do so later
+            reply = await self._connection.request(f"$JS.API.{probe}", b"", timeout=2)
             if reply is None or ((error := _decode(reply.data).error) and error.err_code in NOT_ENABLED):
-                raise BusUnavailableError(f"The server at {self._link.shown_url} has no JetStream. Start it with -js.")
+                raise BusUnavailableError(
+                    f"The server at {self._connection.shown_url} has no JetStream. Start it with -js."
+                )
         config = (await self._api(probe, expect=(NO_STREAM,))).config
         if not config:
-            self._check_fence(self._link.client.clustered and self._settings.stream_replicas != 1)
+            self._check_fence(self._connection.client.clustered and self._settings.stream_replicas != 1)
             for stream in streams:
                 config = await self._create(stream)
         stored = re.search(r"format (\d+)", config.get("description", ""))
@@ -166,35 +168,35 @@ class NatsBus(Bus):
         return config
 
     def publish(self, subject: str, data: bytes) -> None:
-        self._link.send(subject, data)
+        self._connection.send(subject, data)
 
     async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
-        client = self._link.client
+        client = self._connection.client
 
         def unsubscribe() -> None:
             if not client.is_closed:
-                self._link.background.start(client.stop_listening(sid))
+                self._connection.background.start(client.stop_listening(sid))
 
         try:
             sid = await client.listen(subject, lambda each: listener(each.subject, each.data, each.reply), group)
         except nats.errors.ConnectionClosedError:
-            raise BusUnavailableError(f"The connection to {self._link.shown_url} is closed.") from None
+            raise BusUnavailableError(f"The connection to {self._connection.shown_url} is closed.") from None
         return unsubscribe
 
     async def confirm(self, subject: str) -> None:
         with suppress(nats.errors.Error):
             for _ in range(2):  # the first ping may overtake the subscription
-                await self._link.client.flush()
-        self._link.check_subscription(subject)
+                await self._connection.client.flush()
+        self._connection.check_subscription(subject)
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes | None:
-        reply = await self._link.request(subject, data, timeout=timeout, peer=True)
+        reply = await self._connection.request(subject, data, timeout=timeout, peer=True)
         return None if reply is None else reply.data
 
     def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = self._loop.create_future()
 
-        def on_reply(reply: Reply) -> None:
+        def on_reply(reply: ServerReply) -> None:
             if stored.done():
                 return
             if isinstance(reply, PermissionDeniedError):
@@ -202,11 +204,13 @@ class NatsBus(Bus):
             elif (response := _decode(reply.data) if reply else None) and not response.error:
                 stored.set_result(response.seq)
             else:
-                retry = self._link.background.start(self._settle(stored, stream, subject, data, expected, response))
+                retry = self._connection.background.start(
+                    self._settle(stored, stream, subject, data, expected, response)
+                )
                 stored.add_done_callback(lambda _: retry.cancel())
                 retry.add_done_callback(lambda _: stored.cancel())
 
-        self._link.ask(subject, data, on_reply, expected)
+        self._connection.ask(subject, data, on_reply, expected)
         return stored
 
     async def _settle(
@@ -239,7 +243,7 @@ class NatsBus(Bus):
                 else:
                     unsure = True
                 await anext(attempts)
-                reply = await self._link.request(subject, data, expected)
+                reply = await self._connection.request(subject, data, expected)
                 response = _decode(reply.data) if reply else None
             if not stored.done():  # whoever waited may have been cancelled just as the answer came
                 stored.set_result(response.seq)
@@ -278,7 +282,7 @@ class NatsBus(Bus):
         complete: asyncio.Future[bool] = self._loop.create_future()
         batch: list[Stored] = []
 
-        def on_reply(reply: Reply) -> bool:
+        def on_reply(reply: ServerReply) -> bool:
             headers = reply.parsed_headers() if isinstance(reply, Message) else {}
             if isinstance(reply, Message) and not reply.status and b"Nats-Sequence" in headers:
                 subject, seq = headers[b"Nats-Subject"].decode(errors="replace"), int(headers[b"Nats-Sequence"])
@@ -295,7 +299,7 @@ class NatsBus(Bus):
             return False
 
         body = {"seq": after + 1, "next_by_subj": subject, "batch": limit - len(found), "max_bytes": 4 << 20}
-        self._link.ask(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(body), on_reply)
+        self._connection.ask(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(body), on_reply)
         at_end = await complete
         found += batch
         return at_end
@@ -328,7 +332,7 @@ class NatsBus(Bus):
         }
         # With the filter in the API's subject, permissions can hold a worker to its own queue.
         await self._api(f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config})
-        puller = Puller(self._link, stream, name, deliver)
+        puller = Puller(self._connection, stream, name, deliver)
         await puller.open()
         self.on_reconnect.add(puller.restart)
         return puller
@@ -341,7 +345,7 @@ class NatsBus(Bus):
         await self._api(f"CONSUMER.DELETE.{stream}.{name}", expect=(NO_CONSUMER,))
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._connection.close()
 
 
 def _refusal(error: _Error) -> BusError:

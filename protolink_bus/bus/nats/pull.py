@@ -9,7 +9,7 @@ from functools import partial
 
 from protolink_bus.bus.base import Consumer, Delivery
 from protolink_bus.bus.nats.client import RELAYED, Message
-from protolink_bus.bus.nats.link import Link
+from protolink_bus.bus.nats.connection import Connection
 
 EXPIRY = 3.0
 """A pull can vanish with its server, so each lasts only this long."""
@@ -22,18 +22,18 @@ class _Pull:
 
 
 class Puller(Consumer):
-    def __init__(self, link: Link, stream: str, name: str, deliver: Callable[[Delivery], None]) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, stream: str, name: str, deliver: Callable[[Delivery], None]) -> None:
+        self._connection = connection
         self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}"
         self._deliver = deliver
-        self._inbox = link.client.new_inbox()
+        self._inbox = connection.client.new_inbox()
         self._pulls: deque[_Pull] = deque()
         self._asked = self._room = 0
         self._scheduled = self._closed = False
         self._loop = asyncio.get_running_loop()
 
     async def open(self) -> None:
-        self._sid = await self._link.client.listen(self._inbox, self._on_message)
+        self._sid = await self._connection.client.listen(self._inbox, self._on_message)
         self._tick()
 
     def want(self, room: int) -> None:
@@ -44,10 +44,10 @@ class Puller(Consumer):
 
     def _pull(self) -> None:
         self._scheduled = False
-        if (batch := self._room - self._asked) > 0 and not self._closed and self._link.client.is_connected:
+        if (batch := self._room - self._asked) > 0 and not self._closed and self._connection.client.is_connected:
             self._asked += batch
             self._pulls.append(_Pull(batch, time.monotonic() + EXPIRY))
-            self._link.send(self._subject, b'{"batch":%d,"expires":%d}' % (batch, EXPIRY * 1e9), self._inbox)
+            self._connection.send(self._subject, b'{"batch":%d,"expires":%d}' % (batch, EXPIRY * 1e9), self._inbox)
 
     def _on_message(self, message: Message) -> None:
         if not message.reply:  # a status: the oldest pull is over. After a refusal, the next tick asks again.
@@ -65,7 +65,7 @@ class Puller(Consumer):
         tokens = message.reply.split(".")
         attempt, seq, _, stamp = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
         relayed = RELAYED in message.headers
-        respond = partial(self._link.send, message.reply)
+        respond = partial(self._connection.send, message.reply)
         self._deliver(
             Delivery(
                 message.subject,
@@ -96,4 +96,4 @@ class Puller(Consumer):
     async def close(self) -> None:
         self._closed = True
         self._timer.cancel()
-        await self._link.client.stop_listening(self._sid, drain=True)
+        await self._connection.client.stop_listening(self._sid, drain=True)

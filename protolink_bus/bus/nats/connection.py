@@ -20,13 +20,13 @@ CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 3.0
 _VERBS = {"publish": "publishing", "subscription": "subscribing"}
 
-Reply = Message | PermissionDeniedError | None
+ServerReply = Message | PermissionDeniedError | None
 """None if nobody listens, or no reply came in time: then the request may or may not have had its effect."""
-OnReply = Callable[[Reply], bool | None]
+OnReply = Callable[[ServerReply], bool | None]
 """Returns True to be given further replies to the same request."""
 
 
-class Link:
+class Connection:
     def __init__(self, settings: Settings, reconnected: Callable[[], None]) -> None:
         self.client = Client()
         self.background = Background()
@@ -116,7 +116,7 @@ class Link:
     ) -> Message | None:
         if self._unheard:
             self.check_subscription(f"{self._inbox}.>")
-        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[ServerReply] = asyncio.get_running_loop().create_future()
         self.ask(subject, data, lambda reply: None if answer.done() else answer.set_result(reply), fence, timeout, peer)
         if isinstance(reply := await answer, PermissionDeniedError):
             raise reply
@@ -149,7 +149,7 @@ class Link:
             moment = time.monotonic()
             self._give_up(lambda _, due: due < moment, None)  # noqa: B023
 
-    def _give_up(self, chosen: Callable[[str, float], bool], reply: Reply) -> None:
+    def _give_up(self, chosen: Callable[[str, float], bool], reply: ServerReply) -> None:
         for key in [key for key, (_, subject, due) in self._waiting.items() if chosen(subject, due)]:
             self._waiting.pop(key)[0](reply)
 

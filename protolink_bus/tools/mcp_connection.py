@@ -20,7 +20,7 @@ START_SECONDS = 60
 MAX_PAGES = 1000
 
 
-class Link:
+class MCPConnection:
     def __init__(self, server: MCPServer) -> None:
         self._server = server
         self._client: Client | None = None
