@@ -10,25 +10,25 @@ from protolink_bus.data.context import Budget, RunContext, Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import ApprovalDecision, ApprovalRequest, Question, RunAction, UnknownOutcome
 from protolink_bus.data.task import Task, TaskState, TaskSummary
+from protolink_bus.engine.cancellation import CancellationToken
+from protolink_bus.engine.sinks import EventSink, InMemoryEventSink
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.llm import MockLLM, create_llm
 from protolink_bus.memory.conversations import Conversation, Turn
-from protolink_bus.runtime.cancellation import CancellationToken
-from protolink_bus.runtime.policy import CapabilityPolicy, Policy
-from protolink_bus.runtime.sinks import EventSink, InMemoryEventSink
+from protolink_bus.run.policy import CapabilityPolicy, Policy
 from protolink_bus.settings import Settings
 
 if TYPE_CHECKING:
     from protolink_bus.agent import Agent
-    from protolink_bus.runtime.run import Run
-    from protolink_bus.runtime.worker import Worker
+    from protolink_bus.run.run import Run
     from protolink_bus.tools.tool import RETRY, Tool
+    from protolink_bus.worker.worker import Worker
 else:
     # A program that is only a client starts sooner without the runtime and pydantic.
     _LATER = {
         "Agent": "agent",
-        "Run": "runtime.run",
-        "Worker": "runtime.worker",
+        "Run": "run.run",
+        "Worker": "worker.worker",
         "Tool": "tools.tool",
         "RETRY": "tools.tool",
     }

@@ -1,39 +1,35 @@
 """An agent: a name, with tools, a model, a handler, or any mix of them."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 import msgspec
 
 from protolink_bus.data.card import AgentCard, AgentSkill
-from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
-from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.values import to_json
-from protolink_bus.errors import RejectedError, UsageError, suggest
-from protolink_bus.llm import LLM, create_llm
-from protolink_bus.loop import infer
-from protolink_bus.loop.briefing import RETRIEVAL, Retrieval
-from protolink_bus.loop.output import Output
-from protolink_bus.loop.toolbox import RESERVED, asking_tool
-from protolink_bus.memory.access import OWN_STORAGE, answering
-from protolink_bus.mesh import Mesh
+from protolink_bus.errors import UsageError, suggest
+from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.llm.output import Output
+from protolink_bus.memory.access import Answering
 from protolink_bus.options import check_count, check_seconds
-from protolink_bus.runtime.calls import call_tool
-from protolink_bus.runtime.execution import Execution
-from protolink_bus.runtime.policy import Policy
+from protolink_bus.plugins import Plugin
+from protolink_bus.run.policy import Policy
 from protolink_bus.storage import Storage
-from protolink_bus.tools.tool import Tool, ToolSource, call_function
+from protolink_bus.tools.tool import Tool, ToolSource
 
 if TYPE_CHECKING:
     from protolink_bus.knowledge import Knowledge
 
 F = TypeVar("F", bound=Callable[..., Any])
+Retrieval = Literal["auto", "always", "required"]
+RETRIEVAL: tuple[Retrieval, ...] = get_args(Retrieval)
+"""From the mildest to the strictest."""
+AGENT_SEARCH = "agent_search"
+RESERVED = frozenset({AGENT_CALL, AGENT_SEARCH})
+"""The names of the tools with which a model delegates."""
 
 _CARD_FIELDS = frozenset(AgentCard.__struct_fields__) - {
     "name",
@@ -134,11 +130,10 @@ class Agent:
         self._lists_tools = skills == "auto"
         self._handler: Callable[..., Any] | None = None
         self._on_abort: Callable[..., Any] | None = None
-        self._plugins: list[Callable[[Mesh], AbstractAsyncContextManager[Any]]] = []
-        """What a worker keeps open beside the agent, once that takes tasks."""
+        self._plugins: list[Plugin] = []
         self._check_options()
         if storage is not None:
-            self._plugins.append(partial(answering, name, storage))
+            self._plugins.append(Answering(name, storage))
         for each in (*(tools if isinstance(tools, Iterable) else [tools]), *self.knowledge):
             self.add_tool(each)
 
@@ -205,98 +200,7 @@ class Agent:
     def served_agents(self) -> Iterable["Agent"]:
         return [self]
 
-    @asynccontextmanager
-    async def _open(self) -> AsyncIterator[tuple[AgentCard, dict[str, Tool], Any]]:
-        async with AsyncExitStack() as stack:
-            resources = None
-            if opener := self.lifespan:
-                opener = asynccontextmanager(opener) if inspect.isasyncgenfunction(opener) else opener
-                opened = opener(self) if inspect.signature(opener).parameters else opener()
-                resources = await stack.enter_async_context(opened)
-            if self.llm:
-                await stack.enter_async_context(self.llm._in_use())
-            if self.storage:
-                stack.push_async_callback(self.storage.aclose)
-                await self.storage.get("")  # a wrong address stops the worker at its start, and fails no task
-            tools = dict(self.tools)
-            for source in self._sources:
-                for tool in await stack.enter_async_context(source.open()):
-                    self._add(tools, tool)
-            card = self._full_card(tools)
-            if self.can_ask:
-                self._add(tools, asking_tool())
-            yield card, tools, resources
-
-    def _full_card(self, tools: Mapping[str, Tool]) -> AgentCard:
-        skills = [
-            AgentSkill(name, each.description, each.input_schema, each.output_schema, [*each.tags], [*each.examples])
-            for name, each in tools.items()
-            if self._lists_tools
-        ]
-        answers = bool(self.llm or self._handler)
-        capabilities = {
-            "has_llm": self.llm is not None,
-            "tool_calling": bool(tools),
-            "supports_inference": answers,
-            "streaming": True,
-            "delegation": answers and self.delegates != (),
-        }
-        if self.storage:
-            capabilities[OWN_STORAGE] = True
-        card = msgspec.structs.replace(
-            self.card, skills=self.card.skills + skills, capabilities=capabilities | self.card.capabilities
-        )
-        return msgspec.convert(to_json(card, f"The card of {self.name!r}"), AgentCard)
-
-    async def _perform(self, task: Task, execution: Execution) -> dict[str, Any]:
-        """Do a task, and give the payload of its completion."""
-        if self.called_by is not None and not {*execution.context.agent_chain[-2:-1]} <= {*self.called_by}:
-            raise RejectedError(f"Agent {self.name!r} takes no tasks from {execution.context.agent_chain[-2]!r}.")
-        parts, tools = task.messages[-1].parts if task.messages else [], execution.host.tools
-        calls = [_tool_call(part) for part in parts if part.type == "tool_call"]
-        if calls and (self._handler is None or all(name in tools for name, _, _ in calls)):
-            outputs = [Part.tool_output(id, await call_tool(execution, name, args)) for name, args, id in calls]
-            return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
-        if self._handler is not None:
-            if not execution.replay:  # the claim first, so that even a handler's own code runs in one place
-                await execution.writer.stored()
-                execution.check_open()
-            known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
-            return _completion(await call_function(self._handler, task, execution.run), known)
-        if self.llm is None:
-            offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."
-            raise RejectedError(f"Agent {self.name!r} has no model or handler to read a prompt. {offer}")
-        answer = to_json(await self._infer(execution, task, None, None), "The answer")
-        return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(answer)])]}
-
-    async def _infer(self, execution: Execution, task: Task, output: Any, instruction: str | None) -> Any:
-        if self.llm is None:
-            raise UsageError(f"Agent {self.name!r} has no model: give it llm=.")
-        return await infer(execution, self.llm, task, output, instruction)
-
 
 def _names(agents: Iterable[str | Agent] | Agent) -> tuple[str, ...]:
     agents = [agents] if isinstance(agents, str | Agent) else agents
     return tuple(getattr(each, "name", str(each)) for each in agents)
-
-
-def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:
-    content = part.content if isinstance(part.content, dict) else {}
-    name, args = content.get("tool_name"), content.get("args", {})
-    if not isinstance(name, str) or not isinstance(args, dict):
-        raise RejectedError("A tool call needs a `tool_name`, and an object as its `args`.")
-    return name, args, content.get("call_id")
-
-
-def _completion(result: Any, known: set[str]) -> dict[str, Any]:
-    """A handler may return any value, a part, an artifact, a message, or a task with new ones of those."""
-    ending: dict[str, Any] = {"state": TaskState.COMPLETED}
-    if isinstance(result, Task):
-        artifacts = [each for each in result.artifacts if each.id not in known]
-        extras = {"messages": [each for each in result.messages if each.id not in known], "metadata": result.metadata}
-        ending |= to_json({name: value for name, value in extras.items() if value}, "The handler's result")
-    elif isinstance(result, Artifact):
-        artifacts = [result]
-    else:
-        artifacts = [Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])]
-    return ending | {"artifacts": msgspec.convert(to_json(artifacts, "The handler's result"), list[Artifact])}

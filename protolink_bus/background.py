@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from contextvars import ContextVar
+from collections.abc import Callable, Coroutine
+from contextvars import Context, ContextVar, copy_context
 from functools import cache
 from typing import Any
 
 running: ContextVar[tuple[str, str] | None] = ContextVar("running", default=None)
 """The id and the agent of the task whose code this is, for log lines."""
+on_death: ContextVar[Callable[[str, BaseException | None], None] | None] = ContextVar("on_death", default=None)
+"""Whom to tell when a task that must not end has ended. A worker sets it for all that it opens."""
 
 
 @cache
@@ -26,17 +28,32 @@ def log() -> Any:
 
 
 class Background:
-    """Holds the tasks that it starts, logs those that fail, and ends them all on `close`."""
+    """Holds the tasks that it starts, logs those that fail, and ends them all on `close`.
 
-    def __init__(self) -> None:
+    They run in `context`, and not in that of whoever starts one, who may be a task's code.
+    """
+
+    def __init__(self, context: Context | None = None) -> None:
+        self.context = copy_context() if context is None else context
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._on_death = on_death.get()
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = self._loop.create_task(work)
+        context = self.context.copy()
+        task = self._loop.create_task(work, context=context)
         self._tasks.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._ended, context=context)
         return task
+
+    def keep(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Start a task that must run until `close`."""
+
+        def ended(task: asyncio.Task[Any]) -> None:
+            if self._on_death and (task.cancelled() or task.exception()):
+                self._on_death(getattr(work, "__qualname__", "task"), None if task.cancelled() else task.exception())
+
+        self.start(work).add_done_callback(ended, context=self.context.copy())
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
@@ -44,6 +61,7 @@ class Background:
             log().error("background work failed", exc_info=error)
 
     async def close(self, grace: float = 0) -> None:
+        self._on_death = None
         if self._tasks and grace:
             await asyncio.wait(self._tasks, timeout=grace)
         for task in self._tasks:

@@ -144,7 +144,7 @@ class WaitTimeoutError(ProtolinkError, TimeoutError):
 
 
 class CanceledError(ProtolinkError):
-    """Raised by `CancellationToken.raise_if_cancelled`."""
+    """The task is canceled. Raised by `CancellationToken.raise_if_cancelled`, and by what a clean-up may not do."""
 
     code = "canceled"
 
@@ -153,6 +153,12 @@ class StepError(ProtolinkError):
     """A step failed with an exception whose class cannot be rebuilt, or was settled as failed."""
 
     code = "step_failed"
+
+
+class WorkerError(ProtolinkError):
+    """A worker has stopped by itself, because a part of it has died."""
+
+    code = "worker_error"
 
 
 class FlowError(ProtolinkError):

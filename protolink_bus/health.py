@@ -13,7 +13,7 @@ from aiohttp import web
 from protolink_bus.addresses import listening_socket, with_port
 from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import BusError, PermissionDeniedError, UsageError
-from protolink_bus.runtime.worker import Worker
+from protolink_bus.worker.worker import Worker
 
 __all__ = ["Health", "Sample", "metrics_response", "probe_routes"]
 
@@ -62,7 +62,7 @@ class Health:
         self._may_read_queues = True
 
     async def __aenter__(self) -> Self:
-        if self._worker._stack is not None:
+        if self._worker.ready:
             raise UsageError("Enter Health before its worker starts: `async with Health(worker), worker:`.")
         app = web.Application()
         app.add_routes([*probe_routes(lambda: self._worker.ready), web.get("/metrics", self._metrics)])
@@ -72,8 +72,8 @@ class Health:
             stack.push_async_callback(runner.cleanup)
             await web.SockSite(runner, listener).start()
             self.address = f"http://{with_port(*listener.getsockname()[:2])}"
-            stack.callback(setattr, self._worker, "_sinks", self._worker._sinks)
-            self._worker._sinks = [self._counts, *self._worker._sinks]
+            self._worker.sinks.insert(0, self._counts)
+            stack.callback(self._worker.sinks.remove, self._counts)
             self._stack = stack.pop_all()
         return self
 
@@ -82,13 +82,12 @@ class Health:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         worker, counts = self._worker, self._counts
-        in_memory = Counter(each.host.agent.name for each in worker._running.values())
-        hosts = [({"agent": each.host.agent.name}, each.host) for each in worker._stations]
+        loads = [({"agent": each.agent}, each) for each in worker._load()]
         families = {
             "ready gauge": [Sample({}, int(worker.ready))],
-            "info gauge": [Sample({**of, "replica": worker.id, "version": host.card.version}, 1) for of, host in hosts],
-            "free_slots gauge": [Sample(of, host.slots.free) for of, host in hosts],
-            "tasks_in_memory gauge": [Sample(of, in_memory[host.agent.name]) for of, host in hosts],
+            "info gauge": [Sample({**of, "replica": worker.id, "version": load.version}, 1) for of, load in loads],
+            "free_slots gauge": [Sample(of, load.free_slots) for of, load in loads],
+            "tasks_in_memory gauge": [Sample(of, load.tasks_in_memory) for of, load in loads],
             "queue_depth gauge": await self._queue_depths(),
             "tasks_total counter": _samples(counts.tasks, "state"),
             "events_total counter": _samples(counts.events, "type"),

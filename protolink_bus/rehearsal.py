@@ -9,22 +9,27 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from protolink_bus.agent import Agent
 from protolink_bus.background import Background
 from protolink_bus.bus import memory
 from protolink_bus.client import AgentClient
+from protolink_bus.data.card import AgentCard
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import JournalEntry, Wake
+from protolink_bus.engine import hooks
+from protolink_bus.engine.environment import Environment, Slots
+from protolink_bus.engine.execution import Ending, Execution, Exit
+from protolink_bus.engine.scope import Scope
 from protolink_bus.errors import UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.queues import Queued
-from protolink_bus.runtime.execution import Execution
-from protolink_bus.runtime.host import Host, Slots
-from protolink_bus.runtime.replay import Replay
-from protolink_bus.runtime.worker import Servable
+from protolink_bus.run.task import ServedAgent
 from protolink_bus.settings import Settings
+from protolink_bus.worker.program import AgentProgram
+from protolink_bus.worker.serving import Servable, opened
 
 __all__ = ["Rehearsal", "check_waiting_tasks", "dump_tree", "load_tree", "replay"]
 
@@ -46,17 +51,17 @@ class Rehearsal(NamedTuple):
 
 async def check_waiting_tasks(*agents: Servable, **settings: Any) -> list[Rehearsal]:
     """The unfinished tasks of these agents that this code would break. The keyword arguments are `Settings`."""
-    async with AgentClient(**settings) as client, _hosts(client.mesh, agents) as hosts:
+    async with AgentClient(**settings) as client, _opened(client.mesh, agents) as served:
         some = asyncio.Semaphore(256)
 
-        async def check(task_id: str, host: Host) -> Rehearsal:
+        async def check(task_id: str, agent: _Opened) -> Rehearsal:
             async with some:
-                if (history := await client.mesh.journals.load(task_id, host.agent.name)) and history.events:
-                    return await _rehearse(host, history)
-                return Rehearsal(task_id, host.agent.name, _missing_tool(host, await client.get_task(task_id)))
+                if (history := await client.mesh.journals.load(task_id, agent.agent.name)) and history.events:
+                    return await _rehearse(agent, history)
+                return Rehearsal(task_id, agent.agent.name, _missing_tool(agent, await client.get_task(task_id)))
 
-        rows = [row for name in hosts for row in await client.list_tasks(agent=name, children=True, limit=None)]
-        found = await asyncio.gather(*(check(row.id, hosts[row.agent]) for row in rows if not row.state.ended))
+        rows = [row for name in served for row in await client.list_tasks(agent=name, children=True, limit=None)]
+        found = await asyncio.gather(*(check(row.id, served[row.agent]) for row in rows if not row.state.ended))
         return [each for each in found if each.mismatch]
 
 
@@ -100,67 +105,100 @@ async def replay(events: Iterable[RunEvent], *agents: Servable) -> list[Rehearsa
     """Run these agents' code on their tasks in a tree's events, one task after another, the root first."""
     mesh = await Mesh.connect(Settings(url=f"memory://{new_id()}"))
     try:
-        async with _hosts(mesh, agents) as hosts:
+        async with _opened(mesh, agents) as served:
             found = []
             for task_id, own in _by_task(events).items():
-                if own and own[0].sequence == 1 and (host := hosts.get(own[0].agent_name)):
-                    (history := History(task_id, host.agent.name)).add(0, JournalEntry(TaskState.WORKING, own, ""))
-                    found.append(await _rehearse(host, history))
+                if own and own[0].sequence == 1 and (agent := served.get(own[0].agent_name)):
+                    (history := History(task_id, agent.agent.name)).add(0, JournalEntry(TaskState.WORKING, own, ""))
+                    found.append(await _rehearse(agent, history))
             return found
     finally:
         await mesh.bus.close()
         memory.forget(mesh.settings.url)
 
 
+class _Opened(NamedTuple):
+    agent: Agent
+    served: ServedAgent
+
+
 @asynccontextmanager
-async def _hosts(mesh: Mesh, agents: Iterable[Servable]) -> AsyncIterator[dict[str, Host]]:
+async def _opened(mesh: Mesh, agents: Iterable[Servable]) -> AsyncIterator[dict[str, _Opened]]:
     async with AsyncExitStack() as stack:
-        hosts, work = {}, Background()
+        stack.enter_context(hooks.installed(asyncio.get_running_loop()))
+        found, work = {}, Background()
+
+        def environment(card: AgentCard) -> Environment:
+            return Environment(mesh, "", card.version, Slots(0), work)
+
         for agent in dict.fromkeys(agent for each in agents for agent in each.served_agents()):
-            opened = await stack.enter_async_context(agent._open())
-            hosts[agent.name] = Host(agent, *opened, mesh, "", Slots(0), work, None, asyncio.Lock())
-        stack.push_async_callback(work.close)
-        yield hosts
+            found[agent.name] = _Opened(agent, await stack.enter_async_context(opened(agent, environment)))
+        stack.push_async_callback(work.close, 1)
+        yield found
 
 
-def _missing_tool(host: Host, task: Task) -> str | None:
+def _missing_tool(agent: _Opened, task: Task) -> str | None:
     """A task that has not started has no journal to match, but may name a tool."""
-    for part in task.messages[-1].parts if task.messages and host.agent._handler is None else ():
+    for part in task.messages[-1].parts if task.messages and agent.agent._handler is None else ():
         if (
             part.type == "tool_call"
             and isinstance(part.content, dict)
-            and part.content.get("tool_name") not in host.tools
+            and part.content.get("tool_name") not in agent.served.tools
         ):
-            return f"Agent {host.agent.name!r} has no tool {part.content.get('tool_name')!r}."
+            return f"Agent {agent.agent.name!r} has no tool {part.content.get('tool_name')!r}."
     return None
 
 
-async def _rehearse(host: Host, history: History) -> Rehearsal:
-    where = history.task_id, history.agent
-    execution = Execution(host, history, Queued(history.agent, history.task_id, Wake(), b"", 0, 0), lambda *_: None)
-    execution.writer.held, execution.gate.open = True, False  # and neither ever changes
-    execution.replay = script = Replay(history)
+class _DryRun(Execution):
+    """It replays for ever, so no step begins and nothing is written."""
 
-    async def run() -> dict[str, Any]:
+    is_replayed = False
+
+    def on_replayed(self, scope: Scope) -> None:
+        self.is_replayed = True
+        scope.go_live()
+
+    async def go_live(self) -> None:
+        self.is_replayed = True
+
+
+class _Watched(AgentProgram):
+    ending: Ending | None = None
+    error: BaseException | None = None
+
+    async def load_earlier_task(self) -> None:
+        """No step begins, so none takes a result from there."""
+
+    async def work(self, task: Task) -> Ending:
         try:
-            return await execution.perform(execution.prepare())
-        finally:
-            script.stall(main=True)
+            self.ending = await super().work(task)
+        except BaseException as error:
+            self.error = error
+            raise
+        return self.ending
 
-    execution.main_task = code = asyncio.create_task(run())
-    execution.player = playing = asyncio.create_task(script.play())
-    await asyncio.wait([playing])
-    if not playing.cancelled() and (missing := playing.result()):
-        execution.mismatch = missing
-    while not (execution.mismatch or code.done() or script.stalled) and history.state.ended:
-        await asyncio.wait([code], timeout=0.01)
-    finished = code.done() and not code.cancelled()
-    if execution.close():
-        execution.stop_code()
-    error = code.exception() if finished else None
-    if execution.mismatch or not finished:
-        return Rehearsal(*where, execution.mismatch)
+
+async def _rehearse(agent: _Opened, history: History) -> Rehearsal:
+    where = history.task_id, history.agent
+    execution = _DryRun(agent.served.environment, history, Queued(history.agent, history.task_id, Wake(), b"", 0, 0))
+    execution.journal.dry_run = True
+    execution.program = program = _Watched(*agent, execution)
+    execution.start_code()
+    pause = 0.0
+    while not execution.closed:
+        has_stopped = program.ending or program.error or execution.steps.in_flight
+        if execution.is_replayed and (has_stopped or not history.state.ended):
+            break
+        await asyncio.sleep(pause := min(pause + 0.001, 0.02))
+    ending, error = program.ending, program.error
+    execution.close(Exit.HANDED_OVER, force=True)
+    if execution.mismatch:
+        return Rehearsal(*where, execution.mismatch.reason)
+    if history.canceling and (ending or error):
+        return Rehearsal(*where, None, TaskState.CANCELED)
     if error:
         return Rehearsal(*where, None, TaskState.FAILED, error=error)
-    result = Task(state=TaskState.COMPLETED, artifacts=code.result()["artifacts"]).result
+    if ending is None:
+        return Rehearsal(*where)
+    result = Task(state=TaskState.COMPLETED, artifacts=ending["artifacts"]).result
     return Rehearsal(*where, None, TaskState.COMPLETED, result)

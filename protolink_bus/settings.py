@@ -31,6 +31,7 @@ class Settings:
     lease: float = _setting(10.0, "seconds of a worker's silence before a takeover", float, worker=True)
     linger: float = _setting(2.0, "seconds that a waiting task stays in memory", float, worker=True)
     drain_timeout: float = _setting(25.0, "seconds that a stopping worker gives to effects", float, worker=True)
+    cleanup_timeout: float = _setting(30.0, "seconds that a canceled task has to clean up", float, worker=True)
     max_crashes: int = _setting(5, "crashes in a row, with no progress, that fail a task", int, worker=True)
     retention: float = _setting(7 * 86400.0, "seconds that ended tasks are kept; 0 for ever", float, worker=True)
 
@@ -61,7 +62,7 @@ class Settings:
 
 
 def _number(name: str, value: Any, kind: type) -> Any:
-    zero_is_fine = name in ("linger", "drain_timeout", "retention")
+    zero_is_fine = name in ("linger", "drain_timeout", "cleanup_timeout", "retention")
     try:
         number = kind(value)
     except (TypeError, ValueError, OverflowError):

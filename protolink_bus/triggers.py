@@ -26,9 +26,9 @@ from protolink_bus.data.task import Task, TaskState, check_state
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import BusError, UsageError, suggest
 from protolink_bus.flows import Flow
+from protolink_bus.functions import call_function
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
-from protolink_bus.tools.tool import call_function
 
 __all__ = ["Received", "on_event", "on_stream", "on_subject"]
 
@@ -69,7 +69,7 @@ def on_subject(
     _check_subject(subject)
     if re.match(r"[*>$]|(protolink|_INBOX)\.", subject):
         raise UsageError(f"{subject!r} covers the bus's own traffic, so it would feed itself. Use on_event for tasks.")
-    _Trigger(target, name or subject, task or _as_task).attach(partial(_listen, subject))
+    _Trigger(target, name or subject, task or _as_task).add(partial(_listen, subject))
 
 
 def on_stream(
@@ -86,7 +86,7 @@ def on_stream(
         raise UsageError(f"{stream!r} is no stream's name. A subject goes after it: on_stream(agent, 'ORDERS', 'a.b').")
     if _OWN_STREAM.fullmatch(stream):
         raise UsageError(f"The stream {stream} is the mesh's own, so it would feed itself. Use on_event for tasks.")
-    _Trigger(target, name or f"{stream} {subject}", task or _as_task).attach(partial(_pull, stream, subject))
+    _Trigger(target, name or f"{stream} {subject}", task or _as_task).add(partial(_pull, stream, subject))
 
 
 def on_event(
@@ -116,7 +116,7 @@ def on_event(
         )
 
     about = " ".join(filter(None, [type, state, source]))
-    _Trigger(target, name or about, task or as_text).attach(partial(_follow, wanted))
+    _Trigger(target, name or about, task or as_text).add(partial(_follow, wanted))
 
 
 class _Trigger:
@@ -128,13 +128,13 @@ class _Trigger:
         self.mark = short_hash(f"{self.agent.name}\n{name}".encode())[:8]
         self.consumer = f"trigger-{token(self.agent.name)[:40]}-{self.mark}"
 
-    def attach(self, source: Callable[["_Trigger", Mesh], AbstractAsyncContextManager[None]]) -> None:
+    def add(self, source: Callable[["_Trigger", Mesh], AbstractAsyncContextManager[None]]) -> None:
         if any(isinstance(each, _Trigger) and each.mark == self.mark for each in self.agent._plugins):
             raise UsageError(f"{self.agent.name!r} has a trigger {self.name!r} already. Give this one a name=.")
         self._source = source
         self.agent._plugins.append(self)
 
-    def __call__(self, mesh: Mesh) -> AbstractAsyncContextManager[None]:
+    def attach(self, mesh: Mesh) -> AbstractAsyncContextManager[None]:
         return self._source(self, mesh)
 
     async def fire(self, mesh: Mesh, cause: Received | RunEvent, identity: str, chain: str = "") -> None:
@@ -258,7 +258,7 @@ async def _follow(wanted: Callable[[RunEvent], bool], trigger: _Trigger, mesh: M
 @asynccontextmanager
 async def _running(work: Callable[[], Any]) -> AsyncIterator[None]:
     background = Background()
-    background.start(work())
+    background.keep(work())
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from subjects.payloads import EVENTS
 
 FOLDER = Path(__file__).parent
 EVENTS_PAGE = FOLDER.parent / "docs/events.md"
-BOOKKEEPING = ("instant", "reused", "same_round", "start")
+BOOKKEEPING = ("instant", "reused", "same_round", "start", "after_callbacks", "engine")
 DIALECT = "http://json-schema.org/draft-07/schema#"  # the one that AsyncAPI's own schemas extend
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.requests import Answer, ApprovalRequest, Question, UnknownOutcome
+from protolink_bus.data.requests import Answer, ApprovalRequest, PossibleEffect, Question, UnknownOutcome
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.wire import Submission
 from protolink_bus.llm import Reply
@@ -27,7 +27,9 @@ def optional(kind):
     return kind | None, None
 
 
-ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any]), "same_round": optional(bool)}
+given = {"same_round": optional(bool), "after_callbacks": optional(int), "interrupted": optional(bool)}
+ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any]), **given}
+answered = {"answer": Answer, "stored_at": optional(datetime)}
 failed = {**ended, "failure": Failure}
 flow = {"path": list[str], "instant": bool}
 node = {"name": str, **flow}
@@ -41,13 +43,23 @@ event(
     message=optional(int),
     replica=optional(str),
     version=optional(str),
+    engine=optional(int),
     request_id=optional(str),
     failure=optional(Failure),
+    may_have_happened=optional(list[PossibleEffect]),
     messages=optional(list[Message]),
     metadata=optional(dict[str, Any]),
 )
-event("task.resumed", "A worker took the task up again.", reason=Literal["crash", "wake"], replica=str, version=str)
+event(
+    "task.resumed",
+    "A worker took the task up again.",
+    reason=Literal["crash", "wake"],
+    replica=str,
+    version=str,
+    engine=optional(int),
+)
 event("task.blocked", "The task cannot go on for now, and will be tried again.", reason=str, version=optional(str))
+event("task.canceling", "Its worker has taken a cancel in. Only clean-up follows.", reason=optional(str))
 event("task.progress", "A word from `run.progress`. Its details are further fields.", message=str, instant=bool)
 event(
     "task.artifact",
@@ -76,7 +88,14 @@ event(
 event("action.completed", "The action's result. A delegation's is an `Outcome`, in any state.", **ended, result=Any)
 event("action.failed", "The action, or any other step but a model call, raised.", **failed)
 event("action.denied", "A policy or a person did not let the action run.", **failed)
-event("action.canceled", "A step of any kind was cut short by a cancel or by its task's end.", name=optional(str))
+event(
+    "action.canceled",
+    "A step of any kind was cut short by a cancel or by its task's end. If it had begun, it may have had its effect.",
+    name=optional(str),
+    never_began=optional(bool),
+    failure=optional(Failure),
+    **given,
+)
 
 event("context.prepared", "What the model is told before its first call.", **ended, result=dict[str, Any])
 event(
@@ -99,15 +118,22 @@ event("llm.call.failed", "A model call failed. A retry is a new step.", **failed
 
 event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", **ended, result=Any)
 event("step.recorded", "A value that a resume must see again, such as `run.now()`.", result=Any, instant=bool)
+event(
+    "replay.noted",
+    "What a replay needs beside the steps: asyncio's timers, the ends of threads, and the place of a cancel.",
+    series=optional(dict[str, str]),
+    set=optional(list[tuple[str, int, datetime]]),
+    fired=optional(list[tuple[str, int, int, int | None]]),
+)
 event("timer.started", "The task sleeps until `due`.", name=str, due=datetime)
 event("timer.fired", "The sleep is over.", **ended, result=None)
 
 event("approval.required", "An action waits for a person's approval.", request=ApprovalRequest)
-event("approval.decided", "It was approved or denied, or it expired.", answer=Answer)
+event("approval.decided", "It was approved or denied, or it expired.", **answered)
 event("question.asked", "The task waits for a reply.", request=Question)
-event("question.answered", "The reply came, or the question expired.", answer=Answer)
+event("question.answered", "The reply came, or the question expired.", **answered)
 event("outcome.unknown", "An action was cut short, and waits to be settled.", request=UnknownOutcome)
-event("outcome.settled", "It is to run again, has a result, or has failed.", answer=Answer)
+event("outcome.settled", "It is to run again, has a result, or has failed.", **answered)
 event("request.withdrawn", "An open request needs no answer any more.", request_id=str)
 
 event(

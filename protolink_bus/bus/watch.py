@@ -56,7 +56,7 @@ class Mirror:
         await self._bus.subscribe(subject, self._notify)
         self._bus.on_reconnect.add(self._notify)
         await self.catch_up()
-        owner.start(self._keep_up())
+        owner.keep(self._keep_up())
 
     def _notify(self, *_: object) -> None:
         self.behind = self._again = True

@@ -4,11 +4,13 @@ import asyncio
 import getpass
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextvars import Context
 from datetime import datetime
 from typing import Any, Self
 
 import msgspec
 
+from protolink_bus.approvals import decide
 from protolink_bus.background import Background
 from protolink_bus.client import events, listing
 from protolink_bus.client.retry import retry
@@ -54,7 +56,7 @@ class AgentClient:
 
     async def __aenter__(self) -> Self:
         self._mesh = mesh = await Mesh.connect(self.settings)
-        self._background, self._results = Background(), Results(mesh)
+        self._background, self._results = Background(Context()), Results(mesh)
         await self._results.open(self._background)
         return self
 
@@ -103,7 +105,7 @@ class AgentClient:
         try:
             async with asyncio.timeout(timeout) as limit, aclosing(status.changes(self.mesh, task_id)) as changes:
                 async for task in changes:
-                    if task.state.ended or (task.requests and not await self._decide(task) and not until_end):
+                    if status.is_over(task) or (task.requests and not await self._decide(task) and not until_end):
                         return task
         except TimeoutError:
             if not limit.expired():
@@ -114,8 +116,6 @@ class AgentClient:
         """Whether the approval handler answered any of the task's requests."""
         if self._approval_handler is None:
             return False
-        from protolink_bus.runtime.actions import decide
-
         answered = False
         for request in task.requests:
             if isinstance(request, ApprovalRequest) and (
@@ -140,7 +140,9 @@ class AgentClient:
             await self.mesh.cancels.send(task.agent or "", Cancel(task_id, reason and reason[:10_000]))
             try:
                 task = await self.wait(task_id, timeout=CANCEL_WAIT, until_end=True)
-            except WaitTimeoutError:  # its worker is stuck or has just died, and the cancel is stored all the same
+            except (
+                WaitTimeoutError
+            ):  # it is slow to clean up, or its worker has died, and the cancel is stored all the same
                 task = await self.get_task(task_id)
             if task.state is TaskState.CANCELED:  # there may be no worker to tell its caller or its parent
                 self._results.resolve(task_id, None)

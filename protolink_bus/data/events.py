@@ -12,12 +12,13 @@ VERSION = "1.0"
 STORED_TYPES = [
     f"{family}.{kind}"
     for family, kinds in {
-        "task": "status resumed blocked progress artifact",
+        "task": "status resumed blocked canceling progress artifact",
         "action": "requested started completed failed denied canceled",
         "context": "prepared",
         "llm.call": "started completed failed",
         "step": "completed recorded",
         "timer": "started fired",
+        "replay": "noted",
         "approval": "required decided",
         "question": "asked answered",
         "outcome": "unknown settled",
@@ -54,6 +55,8 @@ class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, rep
     """Whether this ends its task."""
     cursor: str | None = None
     """Set by readers of the journal: pass it as `after` to go on from here."""
+    branch: str | None = None
+    """In a step's first event: the asyncio task that asked for it, unless that is the main one."""
 
     @property
     def version(self) -> str:

@@ -32,12 +32,13 @@ class Failure(Struct, omit_defaults=True):
         while isinstance(error, BaseExceptionGroup):  # a task group's says nothing; the traceback has all its members
             error = error.exceptions[0]
         ours = isinstance(error, ProtolinkError)
-        failure = cls(error.code if isinstance(error, ProtolinkError) else type(error).__name__, "")
+        code = error.code if isinstance(error, ProtolinkError) else None
+        failure = cls(_clean(code if type(code) is str else type(error).__name__), "")
         with suppress(Exception):
             failure.message = _clean(str(error))
-        failure.classes = [f"{each.__module__}:{each.__qualname__}" for each in type(error).__mro__[:-3]]
+        failure.classes = [_clean(f"{each.__module__}:{each.__qualname__}") for each in type(error).__mro__[:-3]]
         if not ours or error.__cause__ or error is not raised:
-            failure.traceback = _clean("".join(traceback.format_exception(raised))[-_MAX_TEXT:])
+            failure.traceback = _clean("".join(_format(raised))[-_MAX_TEXT:])
 
         def harmless(value: Any) -> bool:  # what others' errors do not show may be a request, with its key
             return ours or isinstance(value, int | float) or any(f(value) in failure.message for f in (str, repr))
@@ -46,10 +47,11 @@ class Failure(Struct, omit_defaults=True):
             args = to_json(error.args, "An error") if all(map(harmless, error.args)) else None
             failure.args = args if len(str(args)) < _MAX_TEXT else None
         slots = ("errno", "strerror", "filename") if isinstance(error, OSError) else ()
-        for name, value in ({name: getattr(error, name) for name in slots} | vars(error)).items():
-            if ours or (isinstance(value, str | int | float) and harmless(value)):
-                with suppress(ProtolinkError):
-                    failure.attributes[name] = to_json(value, "An error")
+        with suppress(Exception):
+            for name, value in ({name: getattr(error, name) for name in slots} | vars(error)).items():
+                if type(name) is str and (ours or (isinstance(value, str | int | float) and harmless(value))):
+                    with suppress(ProtolinkError):
+                        failure.attributes[_clean(name)] = to_json(value, "An error")
         return failure
 
     def exception(self) -> Exception:
@@ -76,6 +78,13 @@ class Failure(Struct, omit_defaults=True):
         members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__repr__": Exception.__repr__}
         members |= {"__str__": lambda _: self.message, "__getattr__": object.__getattribute__}
         return self._rebuilt(type(kind.__name__, (kind,), members))
+
+
+def _format(error: BaseException) -> list[str]:
+    try:
+        return traceback.format_exception(error)
+    except Exception:  # its class answers to attributes that it does not have
+        return ["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)]
 
 
 def _clean(text: str) -> str:

@@ -62,6 +62,15 @@ class UnknownOutcome(_Request, tag="outcome", kw_only=True):
     idempotency_key: str
 
 
+class PossibleEffect(Struct):
+    """An effect that had begun, and had no result when its task ended."""
+
+    kind: Literal["tool.call", "step"]
+    name: str
+    step: str
+    idempotency_key: str
+
+
 InboxRequest = ApprovalRequest | Question | UnknownOutcome
 
 

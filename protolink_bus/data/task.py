@@ -10,7 +10,7 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import Budget, RunContext, Usage
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import new_id, now
-from protolink_bus.data.requests import InboxRequest
+from protolink_bus.data.requests import InboxRequest, PossibleEffect
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import InputRequiredError, TaskFailedError, UsageError, suggest
 
@@ -59,6 +59,8 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
     failure: Failure | None = None
     requests: list[InboxRequest] = []
     """What it or a descendant needs from a person."""
+    may_have_happened: list[PossibleEffect] = []
+    """Its own effects that were cut short, and that nobody will settle, since it has ended."""
     usage: Usage | None = None
     """Its own, without its descendants'."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from protolink_bus.data.sets import may_hold_sets, order_sets
 from protolink_bus.errors import TooLargeError, UsageError
 
 MAX_BYTES = 100 * 2**20
@@ -117,8 +118,13 @@ def restore(value: Any, kind: Any) -> Any:
     if kind is Any or type(value) is kind:
         return value
     with suppress(TypeError, ValueError, msgspec.ValidationError):
-        return _reader(kind)(value)
+        return with_ordered_sets(_reader(kind)(value), kind)
     return value
+
+
+def with_ordered_sets(value: Any, kind: Any) -> Any:
+    """A value just built as this type, with sets that iterate alike in every process."""
+    return order_sets(value, canonical) if may_hold_sets(kind) else value
 
 
 @lru_cache(1024)

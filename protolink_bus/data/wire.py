@@ -9,6 +9,7 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
+from protolink_bus.data.requests import PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -87,8 +88,11 @@ class Outcome(Struct, omit_defaults=True):
     messages: list[Message] = []
     metadata: dict[str, Any] = {}
     failure: Failure | None = None
+    may_have_happened: list[PossibleEffect] = []
 
     def applied(self, task: Task, agent: str) -> Task:
+        effects = self.may_have_happened
+        names = ", ".join(dict.fromkeys(repr(each.name) for each in effects)) if effects else None
         return structs.replace(
             task,
             agent=agent,
@@ -99,6 +103,8 @@ class Outcome(Struct, omit_defaults=True):
             messages=task.messages + self.messages,
             metadata=task.metadata | self.metadata,
             failure=self.failure,
+            may_have_happened=effects,
+            status_message=f"Cut short, and may have happened: {names}." if names else None,
         )
 
 

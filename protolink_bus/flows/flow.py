@@ -9,16 +9,16 @@ from msgspec import structs
 
 from protolink_bus.agent import Agent
 from protolink_bus.data.content import Artifact
+from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.errors import UsageError
-from protolink_bus.flows import direct
 from protolink_bus.flows.guidance import Cards, profile
 from protolink_bus.flows.members import AgentNode, Node
 from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
 from protolink_bus.flows.step import Step
 from protolink_bus.flows.visit import DECISIONS, OUTPUT_OF, Output, Visit
 from protolink_bus.llm import LLM
-from protolink_bus.runtime.run import Run
+from protolink_bus.run.run import Run
 
 MAX_NESTING = 100
 _LIMITS = frozenset(
@@ -81,15 +81,17 @@ class Flow(Node):
 
         The keyword arguments are `AgentClient`'s. If no bus is named and none is needed, it runs in memory.
         """
+        from protolink_bus.worker.one_task import execute
+
         nodes = self._nodes()
         self_contained = all(each.agent for each in nodes if isinstance(each, AgentNode))
-        entry = self._agent if self.name else self._as_agent(direct.private_name(), advertised=False)
-        return await direct.execute(entry, _agents(nodes), task, self_contained, settings)
+        entry = self._agent if self.name else self._as_agent(f"flow-{new_id()}", advertised=False)
+        return await execute(entry, _agents(nodes), task, self_contained, settings)
 
     async def handle(self, task: Task, run: Run) -> Task:
         """Run it as part of another agent's handler. Gives the task with all that its members produced."""
         # Another agent's handler may yet change the output.
-        visit = Visit.first(task, run).replace(last=run._execution.host.agent is self._agent)
+        visit = Visit.first(task, run).replace(last=run._agent is self._agent)
         trail = visit.trail
         try:
             output = await self._walk(visit if self.inject_context else visit.replace(guidance=None))
@@ -121,11 +123,12 @@ class Flow(Node):
     def _as_agent(self, name: str, **card: Any) -> Agent:
         agent = Agent(name, self.description, **self._options | card)
         agent.handler(self.handle)
-        agent._plugins.append(self._using_models)
+        agent._plugins.append(self)
         return agent
 
     @asynccontextmanager
-    async def _using_models(self, _: object) -> AsyncIterator[None]:
+    async def attach(self, mesh: object) -> AsyncIterator[None]:
+        """As its agent's plugin, it keeps its routers' models open."""
         async with AsyncExitStack() as stack:
             for node in self._nodes():
                 if isinstance(node, Flow) and node.llm:

@@ -16,12 +16,11 @@ async def look_ahead(visit: Visit, write: Callable[[Cards], str]) -> str | None:
     """An instruction written from the registry's cards. It is recorded, so a resume sees the same text."""
     if visit.guidance is None:
         return None
-    execution = visit.run._execution
 
-    async def work(_: object) -> str:
-        return write(await execution.host.mesh.registry.cards())
+    async def work() -> str:
+        return write(await visit.run._cards())
 
-    text: str = await execution.steps.run(execution.steps.key("look ahead"), "look ahead", work, "step.completed")
+    text: str = await visit.run._record("look ahead", work)
     return text
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from protolink_bus.flows import mermaid
 from protolink_bus.flows.guidance import Cards, listing, profile
 from protolink_bus.flows.parameters import Parameters, as_data
 from protolink_bus.flows.visit import DECISIONS, Output, Visit
-from protolink_bus.tools.tool import call_function
 
 ROUTING = "routing"
 """In the metadata of a served router's card: what the step before it must be told."""
@@ -67,14 +66,12 @@ class AgentNode(Node):
 
     async def _tool_results(self, visit: Visit, child: Task) -> list[Part]:
         """What its model was told by tools and delegates, as far as a quotation of that could pass for a route."""
-        execution = visit.run._execution
 
-        async def work(_: object) -> list[Any]:
-            history = await execution.host.mesh.journals.load(child.id, self._label)
-            done = (each.payload for each in (history.events if history else []) if each.type in _ANSWERED)
+        async def work() -> list[Any]:
+            done = (each.payload for each in await visit.run._events_of(child) if each.type in _ANSWERED)
             return list(filter(_may_name_a_route, (each.get("result", each.get("failure")) for each in done)))
 
-        found = await execution.steps.run(execution.steps.key("sources"), "sources", work, "step.completed")
+        found = await visit.run._record("sources", work)
         return [Part.of(each) for each in found]
 
     def _tool_call(self, tool: str, visit: Visit) -> Task:
@@ -117,10 +114,16 @@ class FunctionNode(Node):
     async def _run(self, visit: Visit) -> Output:
         async def call(_: Any) -> Any:  # the input is part of the step's identity
             args, kwargs = self._parameters.fill(visit)
-            return _recordable(await call_function(self._function, *args, **kwargs))
+            return await _awaited(self._function(*args, **kwargs))
+
+        def call_in_thread(_: Any) -> Any:
+            args, kwargs = self._parameters.fill(visit)
+            result = self._function(*args, **kwargs)
+            return _awaited(result) if inspect.isawaitable(result) else _recordable(result)
 
         name, options = visit.path[-1], {"idempotent": self._idempotent, "capabilities": self._capabilities}
-        result = await visit.run.step(name, call, visit.value, **options)
+        body = call if inspect.iscoroutinefunction(self._function) else call_in_thread
+        result = await visit.run.step(name, body, visit.value, **options)
         made = msgspec.convert(result[_ARTIFACT], Artifact) if _is_wrapped(result) else Artifact([Part.of(result)])
         visit.trail.add(name, [made])
         return Output(name, made.parts, visit.input)
@@ -138,6 +141,10 @@ class FunctionNode(Node):
 
 def _may_name_a_route(value: Any) -> bool:
     return re.search(r"route\s*:|route_key", as_text(value), re.IGNORECASE) is not None
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return _recordable(await result)
 
 
 def _recordable(result: Any) -> Any:

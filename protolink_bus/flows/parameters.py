@@ -15,7 +15,7 @@ from protolink_bus.data.task import Task
 from protolink_bus.data.values import as_text, encode, restore
 from protolink_bus.errors import FlowError, UsageError
 from protolink_bus.flows.visit import Visit
-from protolink_bus.runtime.run import Run
+from protolink_bus.run.run import Run
 from protolink_bus.tools.signature import BYTES_AS_BASE64, describe
 
 _FENCE = re.compile(r"^```\w*[ \t\r]*$", re.MULTILINE)

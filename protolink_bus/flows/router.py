@@ -16,7 +16,6 @@ from protolink_bus.flows.mermaid import CHOICE, Drawing, Figure
 from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
 from protolink_bus.llm import LLM, ChatMessage, Request, create_llm
-from protolink_bus.loop.model_call import call_model
 
 
 class Router(Flow):
@@ -93,11 +92,10 @@ class Router(Flow):
         return read_decisions(visit.previous.parts, asked + visit.previous.given)
 
     async def _ask(self, llm: LLM, visit: Visit, given: list[Part]) -> list[dict[str, Any]]:
-        execution = visit.run._execution
         system = await look_ahead(visit.replace(guidance=""), lambda cards: f"You are {self._menu(cards)}")
         text = "\n\n".join(as_text(each.content) for each in given if each.type != "file")
         messages = [ChatMessage("system", system or ""), ChatMessage("user", text)]
-        reply = await call_model(execution, llm, Request(messages, call_number=next(execution.model_calls)))
+        reply = await visit.run._call_model(llm, Request(messages, call_number=visit.run._next_call_number()))
         answer = reply.message.content
         if (bare := answer.strip(" \n.\"'`*")).casefold() in self._keys:
             return [{"route_key": bare}]

@@ -11,8 +11,8 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import as_text, to_json
 from protolink_bus.errors import FlowError
-from protolink_bus.runtime.run import Run
-from protolink_bus.tools.tool import call_function
+from protolink_bus.functions import call_function
+from protolink_bus.run.run import Run
 
 FOR_A_PERSON = "Your output is the flow's final answer, and a person will read it. Make it complete and clear."
 OUTPUT_OF = "output_of"
@@ -144,7 +144,7 @@ class Visit(Struct, frozen=True):
         return await self.run.step(name, ask, idempotent=True)
 
     def emit(self, type: str, **payload: Any) -> None:
-        self.run._instant(type, None, lambda: to_json({"path": self.path, **payload}, "A flow's event"))
+        self.run._emit(type, None, lambda: to_json({"path": self.path, **payload}, "A flow's event"))
 
     def blocked(self, reason: str) -> FlowError:
         self.emit("workflow.blocked", reason=reason)

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from protolink_bus.errors import ModelError
+from protolink_bus.functions import call_function
 from protolink_bus.knowledge.sources import KnowledgeError
 from protolink_bus.llm import OllamaLLM
-from protolink_bus.tools.tool import call_function
 
 # Sync or async. It gives one vector a text, as lists of numbers or as an array.
 Embedder = Callable[[list[str]], Any | Awaitable[Any]]

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from protolink_bus.background import log
+from protolink_bus.functions import call_function
 from protolink_bus.knowledge.embedders import Embedder, embed
 from protolink_bus.knowledge.passages import Passage, cut
 from protolink_bus.knowledge.sources import Document, KnowledgeError, Source, documents, fetch, fingerprint
 from protolink_bus.knowledge.store import Store
 from protolink_bus.tools.readable import read
 from protolink_bus.tools.textfile import UnreadableError
-from protolink_bus.tools.tool import call_function
 
 _DOCUMENTS_A_BATCH = 200
 _PASSAGES_A_BATCH = 32

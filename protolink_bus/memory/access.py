@@ -11,7 +11,7 @@ from protolink_bus.data.failure import Failure
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageError
 from protolink_bus.memory.conversations import Conversations
-from protolink_bus.memory.home import home
+from protolink_bus.memory.home import storage_of
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
 from protolink_bus.storage import Storage, StorageError
@@ -36,7 +36,7 @@ async def inquire(mesh: Mesh, agent: str, inquiry: Inquiry) -> Any:
         raise UsageError(f"A session_id is text, not {inquiry.session_id!r}.")
     card = (await mesh.registry.cards()).get(agent)
     if card is None or not card.capabilities.get(OWN_STORAGE):
-        storage = home(mesh, agent, None)
+        storage = storage_of(mesh, agent, None)
         if card is None and not await storage.keys():  # an agent that was removed may have left some
             await mesh.registry.require(agent)
         return to_json(await _perform(storage, inquiry), "The conversation")
@@ -52,32 +52,37 @@ async def inquire(mesh: Mesh, agent: str, inquiry: Inquiry) -> Any:
     return response.result
 
 
-@asynccontextmanager
-async def answering(agent: str, storage: Storage, mesh: Mesh) -> AsyncIterator[None]:
-    """Answer clients' inquiries for as long as this is open."""
-    background = Background()
+class Answering:
+    """The plugin that answers clients' inquiries."""
 
-    async def answer(data: bytes, reply: str) -> None:
+    def __init__(self, agent: str, storage: Storage) -> None:
+        self._agent, self._storage = agent, storage
+
+    @asynccontextmanager
+    async def attach(self, mesh: Mesh) -> AsyncIterator[None]:
+        background, subject = Background(), _subject(mesh, self._agent)
+
+        def hear(_: str, data: bytes, reply: str) -> None:
+            if reply:
+                background.start(self._answer(mesh, data, reply))
+
+        stop = await mesh.bus.subscribe(subject, hear, group="workers")
+        try:
+            await mesh.bus.confirm(subject)
+            yield
+        finally:
+            stop()
+            await background.close(grace=1)
+
+    async def _answer(self, mesh: Mesh, data: bytes, reply: str) -> None:
         try:
             inquiry = msgspec.json.decode(data, type=Inquiry)
-            body = encode(Response(await _perform(home(mesh, agent, storage), inquiry)))
+            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), inquiry)))
         except (ProtolinkError, msgspec.DecodeError) as error:
             body = encode(Response(failure=Failure.of(error)))
         if len(body) > mesh.bus.max_payload:
-            body = await mesh.objects.put(f"=agent-{token(agent)}", body)
+            body = await mesh.objects.put(f"=agent-{token(self._agent)}", body)
         mesh.bus.publish(reply, body)
-
-    def hear(subject: str, data: bytes, reply: str) -> None:
-        if reply:
-            background.start(answer(data, reply))
-
-    stop = await mesh.bus.subscribe(_subject(mesh, agent), hear, group="workers")
-    try:
-        await mesh.bus.confirm(_subject(mesh, agent))
-        yield
-    finally:
-        stop()
-        await background.close(grace=1)
 
 
 def _subject(mesh: Mesh, agent: str) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -14,9 +14,6 @@ from protolink_bus.mesh.subjects import token
 from protolink_bus.storage import Entry, Storage, StorageError
 from protolink_bus.storage.base import FormatError, check_format
 from protolink_bus.storage.jetstream import JetStreamStorage
-
-if TYPE_CHECKING:
-    from protolink_bus.runtime.host import Host
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -61,35 +58,34 @@ async def load(storage: Storage, key: str, kind: type[T]) -> tuple[T | None, int
         raise FormatError(f"The stored value of {key!r} is damaged: {error}.") from None
 
 
-def home(mesh: Mesh, agent: str, storage: Storage | None) -> Storage:
+def storage_of(mesh: Mesh, agent: str, storage: Storage | None) -> Storage:
     """An agent's keys: on the bus, or in its own storage, which other agents may use too."""
     return JetStreamStorage.of_agent(mesh, agent) if storage is None else Folder(storage, f"{token(agent)}/")
 
 
-def home_of(host: "Host") -> Storage:
-    if "home" not in host.cache:
-        host.cache["home"] = home(host.mesh, host.agent.name, host.agent.storage)
-    storage: Storage = host.cache["home"]
-    return storage
+class Home:
+    """An agent's keys, as its tasks in one worker share them."""
 
+    def __init__(self, mesh: Mesh, agent: str, storage: Storage | None) -> None:
+        self.storage = storage_of(mesh, agent, storage)
+        self._patience = mesh.settings.outage_timeout
+        self._locks: WeakValueDictionary[Any, asyncio.Lock] = WeakValueDictionary()
 
-def lock(host: "Host", *name: Any) -> asyncio.Lock:
-    """Writers in one worker queue up, so that only workers race each other."""
-    locks: WeakValueDictionary[Any, asyncio.Lock] = host.cache.setdefault("locks", WeakValueDictionary())
-    return locks.setdefault(name, asyncio.Lock())
+    def lock(self, *name: Any) -> asyncio.Lock:
+        """Writers in one worker queue up, so that only workers race each other."""
+        return self._locks.setdefault(name, asyncio.Lock())
 
-
-async def with_retry(host: "Host", work: Callable[[], Awaitable[T]]) -> T:
-    """Ride out an outage of the store. `work` must be safe to repeat."""
-    deadline, pause = time.monotonic() + host.mesh.settings.outage_timeout, 0.05
-    while True:
-        try:
-            return await work()
-        except StorageError as error:
-            if isinstance(error, FormatError) or time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 2)
+    async def with_retry(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Ride out an outage of the store. `work` must be safe to repeat."""
+        deadline, pause = time.monotonic() + self._patience, 0.05
+        while True:
+            try:
+                return await work()
+            except StorageError as error:
+                if isinstance(error, FormatError) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 2)
 
 
 async def for_each(work: Callable[[K], Awaitable[T]], keys: Sequence[K]) -> list[T]:

@@ -10,9 +10,9 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.requests import InboxRequest
+from protolink_bus.data.requests import InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import JournalEntry, Outcome, Submission
+from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission
 
 SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
@@ -26,6 +26,8 @@ class History:
     queued_seq: int
     """The queue message that brought the task, and so its place in its conversation."""
     started_at: datetime
+    canceling: Cancel | None = None
+    """The cancel that a worker has taken in, after which the task can only clean up."""
 
     def __init__(self, task_id: str, agent: str) -> None:
         self.task_id = task_id
@@ -76,11 +78,12 @@ class History:
             outcome.messages = msgspec.convert(ending.get("messages", []), list[Message])
             outcome.metadata = ending.get("metadata", {})
             outcome.failure = msgspec.convert(ending.get("failure"), Failure | None)
+            outcome.may_have_happened = msgspec.convert(ending.get("may_have_happened", []), list[PossibleEffect])
         return outcome
 
     def task(self) -> Task:
         task = self.outcome().applied(self.submission.task, self.agent)
-        task.status_message = self.blocked
+        task.status_message = self.blocked or task.status_message
         return task
 
     def _status(self, event: RunEvent) -> None:
@@ -100,6 +103,9 @@ class History:
 
     def _blocked(self, event: RunEvent) -> None:
         self.blocked = event.payload["reason"]
+
+    def _canceling(self, event: RunEvent) -> None:
+        self.canceling = Cancel(self.task_id, event.payload.get("reason"))
 
     def _artifact(self, event: RunEvent) -> None:
         artifact = event.payload["artifact"]
@@ -163,6 +169,7 @@ _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
     "task.status": History._status,
     "task.resumed": History._resumed,
     "task.blocked": History._blocked,
+    "task.canceling": History._canceling,
     "task.artifact": History._artifact,
     "action.started": History._action_started,
     "llm.call.started": History._model_started,

@@ -1,4 +1,4 @@
-"""Reading tasks' journals. Only a task's owner writes to one: see `runtime.writer`."""
+"""Reading tasks' journals. Only a task's owner writes to one: see `engine.journal`."""
 
 from collections.abc import AsyncIterator
 from contextlib import suppress

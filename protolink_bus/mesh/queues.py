@@ -90,6 +90,15 @@ class Queues:
         subject = self._subjects.queue(agent, "*", request_id, task_id)
         return [each async for each in self._bus.scan(self._stream, subject)]
 
+    async def signals(self, agent: str, task_id: str) -> list[Queued]:
+        """The answers and wake-ups that are stored for a task, whether or not they have been delivered."""
+        subject = f"{self._subjects.prefix}.tasks.{token(agent)}.*.*.{place(task_id)}"
+        stored = [
+            each async for each in self._bus.scan(self._stream, subject) if each.subject.split(".")[-4] != "submit"
+        ]
+        found = [await self.read(each) for each in stored]
+        return [each for each in found if each and not (isinstance(each.body, Wake) and each.body.due)]
+
     async def read(self, message: Stored) -> Queued | None:
         """Decode a message. None for junk, and for a body that does not belong on its subject."""
         try:

@@ -17,6 +17,8 @@ from protolink_bus.mesh.history import History, lineage
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.subjects import place
 
+CLEANING_UP = "It is canceled, and its clean-up has not finished."
+
 
 async def locate(mesh: Mesh, task_id: str) -> History | Queued:
     """A task's journal or, before it has one, its message in the queue."""
@@ -58,13 +60,22 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
     up = bool(card and card.replicas)
     if not up:
         task.status_message = f"No worker is up for {found.agent!r}. The task is kept until one is."
-    if cancel and not (up and (found.holder if isinstance(found, History) else taken)):
+    if cancel and isinstance(found, History) and up:
+        if found.canceling or not found.holder:
+            task.status_message = CLEANING_UP
+            return _canceled(task, cancel)
+    elif cancel and not (up and taken):
         return _canceled(task, cancel)
     if isinstance(found, History):
         task.requests = await mesh.inbox.requests(under=task_id)
         if task.requests or task.state is TaskState.INPUT_REQUIRED:
             task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
     return task
+
+
+def is_over(task: Task) -> bool:
+    """Whether it has ended, with any clean-up that a worker is up for."""
+    return task.state.ended and task.status_message != CLEANING_UP
 
 
 def _canceled(task: Task, cancel: Cancel) -> Task:

@@ -61,7 +61,7 @@ class Exporter(ABC):
             self._lane.add(event)
 
     @asynccontextmanager
-    async def _open(self, mesh: Mesh) -> AsyncIterator["_Lane"]:
+    async def attach(self, mesh: Mesh) -> AsyncIterator["_Lane"]:
         if self._lane is not None:
             raise UsageError(f"This {type(self).__name__} is in use. Give each worker one of its own.")
         self._lane = lane = _Lane(self, mesh)
@@ -98,7 +98,7 @@ class _Lane:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         background = Background()
-        background.start(self._deliver())
+        background.keep(self._deliver())
         try:
             yield
         finally:
@@ -157,7 +157,7 @@ async def feed(client: AgentClient, name: str, *exporters: Exporter, follow: boo
     if (saved := (await mesh.cursors.all()).get(name)) is None:
         await mesh.cursors.save(name, saved := "{}.{}".format(*START))
     async with AsyncExitStack() as stack:
-        lanes = [await stack.enter_async_context(each._open(mesh)) for each in exporters]
+        lanes = [await stack.enter_async_context(each.attach(mesh)) for each in exporters]
         reached, unsaved = saved, 0
         async for event in await stack.enter_async_context(aclosing(of_mesh(mesh, saved, follow))):
             if event is not None:

@@ -1,14 +1,14 @@
 """Crashes of one task at a chosen step. The journal and the takeover are real; only the process lives on."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any, Self
 from unittest.mock import patch
 
 from protolink_bus.data.events import RunEvent
-from protolink_bus.runtime.execution import Execution
-from protolink_bus.runtime.steps import Step
-from protolink_bus.runtime.worker import Worker
+from protolink_bus.data.ids import now
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.execution import Execution, Exit
+from protolink_bus.worker.worker import Worker
 
 
 class Crashes:
@@ -17,15 +17,16 @@ class Crashes:
         """Steps by name, and whether the result is recorded before the crash."""
         original = Execution.record
 
-        def record(execution: Execution, step: Step, type: str, payload: dict[str, Any]) -> RunEvent:
-            ours = any(worker.id == execution.host.replica for worker in workers)
-            if not ours or execution.closed or payload["name"] not in self.planned:
+        def record(execution: Execution, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+            ours = any(worker.id == execution.environment.replica for worker in workers)
+            if not ours or execution.closed or step.name not in self.planned:
                 return original(execution, step, type, payload)
-            if self.planned.pop(payload["name"]):
-                original(execution, step, type, payload)
-            execution.close()
-            execution.host.background.start(_vanish(execution))
-            raise asyncio.CancelledError
+            if self.planned.pop(step.name):
+                event = original(execution, step, type, payload)
+            else:
+                event = RunEvent("action.canceled", execution.history.task_id, execution.history.agent, 0, now(), {})
+            crash(execution)
+            return event
 
         self._patch = patch.object(Execution, "record", record)
 
@@ -37,8 +38,10 @@ class Crashes:
         self._patch.stop()
 
 
-async def _vanish(execution: Execution) -> None:
+def crash(execution: Execution) -> None:
     """The journal still names this execution's message as the holder, so its redelivery is a takeover."""
-    execution.stop_code()
-    await execution.writer.stored()
-    execution.leave("handed over")
+    execution.journal.emit_notes()
+    execution.release = execution.journal.stored  # type: ignore[method-assign, assignment]
+    for scope in execution.scopes:
+        scope.due = ()
+    execution.close(Exit.HANDED_OVER, force=True)

@@ -15,15 +15,17 @@ from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import ApprovalRequest
 from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Wake
+from protolink_bus.engine.clock import Alarm
 from protolink_bus.errors import UsageError
+from protolink_bus.functions import call_function
 from protolink_bus.llm import MockLLM
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.options import as_timedelta
-from protolink_bus.runtime.run import Run
-from protolink_bus.runtime.steps import Steps
-from protolink_bus.runtime.worker import Servable, Worker
+from protolink_bus.run.run import Run
 from protolink_bus.testing.crashes import Crashes
-from protolink_bus.tools.tool import Tool, call_function
+from protolink_bus.tools.tool import Tool
+from protolink_bus.worker.serving import Servable
+from protolink_bus.worker.worker import Worker
 
 
 class MeshTester:
@@ -120,9 +122,9 @@ class MeshTester:
             raise UsageError(f"Some task is still at work after {timeout:g} s.") from None
 
     async def _is_idle(self) -> bool:
-        stations = [station for worker in self._workers if worker.ready for station in worker._stations]
-        depths = [await self.client.queue_depth(station.host.agent.name) for station in stations]
-        return not any(depths) and not any(station.at_work for station in stations)
+        dispatchers = [dispatcher for worker in self._workers if worker.ready for dispatcher in worker._dispatchers]
+        depths = [await self.client.queue_depth(dispatcher.agent.name) for dispatcher in dispatchers]
+        return not any(depths) and not any(dispatcher.at_work for dispatcher in dispatchers)
 
     async def _answer_open_approvals(self) -> bool:
         waiting = dict.fromkeys(each.task_id for each in await self.client.approvals()) if self._approver else ()
@@ -135,22 +137,22 @@ class MeshTester:
         self._stack.enter_context(patch.object(ids, "skipped", ids.skipped or timedelta()))
         rung: set[int] = set()
         while left > timedelta():
-            dues = [due for _, _, due in self._timers_in_memory()] + [due async for _, due in self._stored_timers(rung)]
+            dues = [each.due for each in self._alarms()] + [due async for _, due in self._stored_timers(rung)]
             stride = max(min([left, *(due - ids.now() for due in dues)]), timedelta())
             left, ids.skipped = left - stride, (ids.skipped or timedelta()) + stride
             # Neither the event loop nor the bus knows that the clock has moved.
-            for steps, key, due in self._timers_in_memory():
-                if due <= ids.now():
-                    steps.signal(key)
+            for alarm in self._alarms():
+                if alarm.due <= ids.now():
+                    alarm.ring()
             for timer, due in [each async for each in self._stored_timers(rung)]:
                 if due <= ids.now():
                     rung.add(timer.seq)
                     await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
             await self.idle()
 
-    def _timers_in_memory(self) -> list[tuple[Steps, str, datetime]]:
-        running = (each.steps for worker in self._workers for each in worker._running.values())
-        return [(steps, key, due) for steps in running for key, (_, due) in steps.waits.items() if due]
+    def _alarms(self) -> list[Alarm]:
+        running = (each for worker in self._workers for each in worker._running.values() if not each.closed)
+        return [alarm for each in running for alarm in each.alarms() if not alarm.is_spent]
 
     async def _stored_timers(self, but: set[int]) -> AsyncIterator[tuple[Queued, datetime]]:
         mesh = self.client.mesh

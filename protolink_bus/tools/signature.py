@@ -11,7 +11,8 @@ import msgspec
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from protolink_bus.data.values import encode
+from protolink_bus.data.sets import may_hold_sets, order_sets
+from protolink_bus.data.values import canonical, encode
 from protolink_bus.errors import InvalidArgumentsError, UsageError
 
 BYTES_AS_BASE64 = pydantic.ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
@@ -92,6 +93,7 @@ class Signature:
         except pydantic.PydanticUserError as error:
             raise UsageError(f"The parameters of tool {self.name!r} are not JSON types: {error.message}") from None
         del self.input_schema["title"]
+        self._has_sets = any(may_hold_sets(each.annotation) for each in model.model_fields.values())
         self._parse = model.__pydantic_validator__.validate_json
 
     def _check_model(self, args: bytes) -> dict[str, Any]:
@@ -99,8 +101,8 @@ class Signature:
             checked = self._parse(args)
         except pydantic.ValidationError as error:
             raise InvalidArgumentsError(f"Wrong arguments for tool {self.name!r}: {describe(error)}") from None
-        names = self._names
-        return {names[field]: value for field, value in checked.__dict__.items()} | (checked.__pydantic_extra__ or {})
+        names, values = self._names, order_sets(checked.__dict__, canonical) if self._has_sets else checked.__dict__
+        return {names[field]: value for field, value in values.items()} | (checked.__pydantic_extra__ or {})
 
     def _check_schema(self, args: bytes) -> dict[str, Any]:
         self._checker = self._checker or schema_checker(self.input_schema)

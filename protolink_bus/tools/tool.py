@@ -1,42 +1,21 @@
 """A function made callable by models and other agents."""
 
 import asyncio
-import contextvars
 import inspect
 import re
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from protolink_bus.errors import ToolError, UsageError
+from protolink_bus.functions import call_function
 from protolink_bus.options import check_seconds
 from protolink_bus.tools.signature import Signature
 
-# The worker's slots bound the threads. A smaller pool would queue a call behind slow ones.
-_threads = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="protolink-tool")
-
 RETRY = object()
 """What a `reconcile` function returns once it knows that the effect did not happen."""
-
-
-async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a sync one off the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    call = partial(contextvars.copy_context().run, _on_thread, function, *args, **kwargs)
-    result = await asyncio.get_running_loop().run_in_executor(_threads, call)
-    return await result if inspect.isawaitable(result) else result
-
-
-def _on_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except StopIteration as error:  # no future can carry it, so its caller would wait for ever
-        raise RuntimeError("The function raised StopIteration.") from error
 
 
 class Tool:
@@ -96,15 +75,17 @@ class Tool:
         """The function's keyword arguments for these JSON ones. Raises `InvalidArgumentsError`."""
         return self.signature.validate(args)
 
-    async def call(self, kwargs: dict[str, Any], run: object = None) -> Any:
+    async def call(
+        self, kwargs: dict[str, Any], run: object = None, through: Callable[..., Awaitable[Any]] = call_function
+    ) -> Any:
         """Run the function on validated arguments."""
         if self.signature.run_parameter:
             kwargs = {**kwargs, self.signature.run_parameter: run}
         if self.timeout is None:
-            return await call_function(self.function, **kwargs)
+            return await through(self.function, **kwargs)
         try:
             async with asyncio.timeout(self.timeout) as limit:
-                return await call_function(self.function, **kwargs)
+                return await through(self.function, **kwargs)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -4,7 +4,7 @@ import pytest
 
 from protolink_bus import Agent, MockLLM, Run, Worker
 from protolink_bus.storage import RedisStorage, StorageError
-from tests.loop.scripts import call, seen, session
+from tests.inference.scripts import call, seen, session
 from tests.nats_server import free_port
 from tests.storage.conftest import standalone_backends
 

@@ -6,6 +6,7 @@ All use of its private names is in this file, and is why its version is pinned.
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 import nats.aio.client
@@ -44,7 +45,7 @@ class Client(nats.aio.client.Client):
         return bool(self._server_info.get("cluster"))
 
     async def open(self, timeout: float, **options: Any) -> None:
-        connecting = asyncio.create_task(self.connect(**options))
+        connecting = asyncio.create_task(self.connect(**options), context=Context())  # no task may own its loops
         try:
             async with asyncio.timeout(timeout):
                 await asyncio.shield(connecting)

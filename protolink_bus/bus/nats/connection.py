@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from itertools import count
 from typing import Any
 
@@ -29,7 +30,7 @@ OnReply = Callable[[ServerReply], bool | None]
 class Connection:
     def __init__(self, settings: Settings, reconnected: Callable[[], None]) -> None:
         self.client = Client()
-        self.background = Background()
+        self.background = Background(Context())
         self.shown_url = settings.shown_url
         self._settings = settings
         self._reconnected = reconnected
@@ -83,8 +84,8 @@ class Connection:
             self.client.options["max_outstanding_pings"] = 12
         self._inbox = self.client.new_inbox()
         await self.client.listen(f"{self._inbox}.>", self._on_reply)
-        self.background.start(self._send_mail())
-        self.background.start(self._expire_requests())
+        self.background.keep(self._send_mail())
+        self.background.keep(self._expire_requests())
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:

@@ -1,0 +1,193 @@
+"""The asyncio tasks of a task's code, the steps that they are in, and how a cancel finds its way through both."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple, Protocol
+
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.ids import short_hash
+from protolink_bus.data.requests import RunAction
+
+
+class Interrupt(NamedTuple):
+    """A cancel on its way to the code."""
+
+    message: Any = None
+    of_task: bool = False
+    """The whole task is canceled, so this reaches every branch and opens clean-up."""
+
+
+class Body(Protocol):
+    """The code inside a step."""
+
+    main: "Branch"
+
+    def interrupt(self, interrupt: Interrupt) -> None: ...
+
+
+class Phase(Enum):
+    REPLAYING = auto()  # It waits for its recorded result, or for the replay to end.
+    RESUMING = auto()  # It began in an earlier execution, and is on its way back to where it was.
+    ACTIVE = auto()
+    DONE = auto()  # Its result waits until the code is quiet.
+
+
+Finish = Literal["always", "briefly", "never"]
+"""Whether a step is seen through when the code that started it has returned. Briefly is up to a time limit."""
+
+
+class OpenStep:
+    """A step, from when the code asks for it until the code has its result."""
+
+    key: str
+    action: RunAction
+    attempt: str
+    phase = Phase.ACTIVE
+    finish: Finish = "never"
+    question: str | None = None
+    place: str | None = None
+    """Which branch asked for it. Its first event says so."""
+    stands_for: Callable[[RunEvent], bool] | None = None
+    """For a prompt, which may be reworded: whether it may take the record that begins with this event."""
+    turn: asyncio.Future[RunEvent | None] | None = None
+    body: Body | None = None
+    cancel: Interrupt | None = None
+    """The newest cancel from outside it."""
+    cancel_pending = False
+    """That cancel has not been raised in it yet."""
+    resumed = admitted = begun = False
+    is_effect = False
+    """It is under way and cannot be repeated, so its task must stay in memory."""
+    is_late = False
+    """It was asked for after its code had returned."""
+    is_cleanup = False
+    waits = 0
+    """How many waits inside it are pending. With none, it is at work."""
+    partial: list[str] | None = None
+    streamed = 0
+    """How many characters of `partial` were sent live."""
+
+    def __init__(self, name: str, parent: "OpenStep | None", label: str, branch: "Branch | None", of: object) -> None:
+        self.name = name
+        self.parent = parent
+        self.label = label
+        self.branch = branch
+        """None if the scheduler does not know the code that asked. Such a step is neither ordered nor checked."""
+        self.of = of
+        self.task: Any = asyncio.current_task()
+
+    def enclosing(self) -> Iterator["OpenStep"]:
+        step: OpenStep | None = self
+        while step:
+            yield step
+            step = step.parent
+
+    def interrupt(self, interrupt: Interrupt) -> None:
+        self.cancel = interrupt
+        if self.phase is not Phase.ACTIVE:
+            self.cancel_pending = True
+        elif self.body:
+            self.body.interrupt(interrupt)
+        else:
+            abort(self.task, interrupt.message)
+
+
+class Branch:
+    """One asyncio task's part in one scope. Its name is the same on every run."""
+
+    step: OpenStep | None = None
+    last_step = ""
+    is_owned = False
+    is_unwinding = False
+    """It was started by a branch that is being cancelled."""
+    refusal: BaseException | None = None
+    """What it gets if it asks for a step."""
+    twin: "Branch | None" = None
+    """The branch as which it counts, if that is another."""
+
+    def __init__(self, scope: Any, name: str, task: Any) -> None:
+        self.scope = scope
+        self.name = name
+        self.task = task
+        self._counts: dict[Any, int] = {}
+
+    @property
+    def counted(self) -> "Branch":
+        return self.twin or self
+
+    def count(self, what: Any) -> int:
+        """How often this branch has now come to such a thing."""
+        self._counts[what] = number = self._counts.get(what, 0) + 1
+        return number
+
+    def interrupt(self, interrupt: Interrupt) -> None:
+        if self.step:
+            self.step.interrupt(interrupt)
+        else:
+            abort(self.task, interrupt.message)
+
+
+here: ContextVar[Branch | None] = ContextVar("here", default=None)
+"""The branch that is running. None in the engine's own code, which the scheduler leaves alone."""
+inside: ContextVar[tuple[OpenStep | None, str]] = ContextVar("inside", default=(None, ""))
+"""The step that the running code is inside, and the label that keeps its steps apart from equal ones elsewhere."""
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    step, outer = inside.get()
+    token = inside.set((step, short_hash(f"{outer} {label}".encode(errors="replace"))))
+    try:
+        yield
+    finally:
+        inside.reset(token)
+
+
+class BranchTask(asyncio.Task[Any]):
+    """A task whose cancel waits for its recorded place, and which has the same place in a set on every run."""
+
+    branch: Branch | None = None
+    is_swept = False
+    """The cancel of the whole task has reached it."""
+    cancels = 0
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], number: int, **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        caller = here.get()
+        if self.is_swept and caller and caller.task is not self and getattr(caller.task, "is_swept", False):
+            return True  # a task group passes on the cancel that we have had, and would cut our clean-up short
+        self.cancels += 1
+        step, _ = inside.get()
+        branch, around_caller = self.branch, set(step.enclosing()) if step else ()
+        while branch and branch.step and branch.step in around_caller:
+            branch = branch.step.body.main if branch.step.body else None
+        if branch:
+            branch.interrupt(Interrupt(msg))
+        else:
+            abort(self, msg)
+        return True
+
+    # asyncio counts a cancel when it is raised, and ours may be raised later.
+    def cancelling(self) -> int:
+        return self.cancels
+
+    def uncancel(self) -> int:
+        super().uncancel()
+        self.cancels = max(self.cancels - 1, 0)
+        return self.cancels
+
+
+def abort(task: asyncio.Task[Any], message: Any = None) -> None:
+    """Cancel at once, as asyncio does."""
+    asyncio.Task.cancel(task, message)

@@ -1,0 +1,58 @@
+"""What the executions of one agent share in a worker."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass, field
+
+from protolink_bus.background import Background
+from protolink_bus.engine.sinks import Sinks
+from protolink_bus.mesh import Mesh
+
+
+class Slots:
+    """Room for so many tasks. Those who find none are served in order."""
+
+    def __init__(self, capacity: int) -> None:
+        self.free = capacity
+        self.changed: Callable[[int], None] = lambda free: None
+        self._queue: deque[Callable[[], None]] = deque()
+
+    def take(self, granted: Callable[[], None]) -> None:
+        if self.free:
+            self.free -= 1
+            self.changed(self.free)
+            granted()
+        else:
+            self._queue.append(granted)
+
+    def give_back(self) -> None:
+        if self._queue:
+            self._queue.popleft()()
+        else:
+            self.free += 1
+            self.changed(self.free)
+
+
+@dataclass
+class Environment:
+    mesh: Mesh
+    replica: str
+    version: str
+    """Of the agent's code."""
+    slots: Slots
+    background: Background
+    sinks: Sinks | None = None
+    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Tasks that have been through several crashes run one at a time, so that only the guilty one ends failed."""
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    thread: int = field(default_factory=threading.get_ident)
+    waiting: int = 0
+    """How many tasks wait in memory."""
+    context: Context = field(init=False)
+    """For the engine's own callbacks, which must not count as those of the code that caused them."""
+
+    def __post_init__(self) -> None:
+        self.context = self.background.context.copy()

@@ -1,0 +1,86 @@
+"""Knows when code is quiet, by counting its callbacks in the event loop.
+
+Code gets one result at a time, and the next only once nothing of it is ready to run. What it does between two results
+then depends on nothing but their order, which the journal keeps.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from protolink_bus.engine.branches import Branch
+
+# Code that polls with `sleep(0)` is never quiet. It gets its result while it runs, and the record says after how many
+# callbacks. So these numbers say only how long a first run waits for quiet.
+CALLBACKS = 1000
+CALLBACKS_PER_BRANCH = 10
+CALLBACKS_ONCE_POLLING = 16
+LONGEST_WAIT = 0.1
+
+
+class Scheduler(ABC):
+    loop: asyncio.AbstractEventLoop
+    main: Branch
+    branches: dict[asyncio.Task[Any], Branch]
+    """Those beside the main one that have not ended, oldest first."""
+    counting = True
+    ready = 0
+    """Its callbacks that wait in the loop, or are running."""
+    ran = 0
+    """Its callbacks since the last hand-over."""
+    bound = CALLBACKS
+    waiting_since = 0.0
+
+    @property
+    def quiet(self) -> bool:
+        """Whether it has come to rest, or never will."""
+        return not self.ready or self.ran >= self.bound
+
+    @property
+    def overdue(self) -> bool:
+        return self.quiet or time.monotonic() - self.waiting_since > LONGEST_WAIT
+
+    def hand_over(self) -> int | None:
+        """The code is about to get something. Gives the count of callbacks, if a replay cannot do without it."""
+        count = self.ran if self.ready or self.ran >= self.bound else None
+        self.ran = 0
+        self.bound = CALLBACKS_ONCE_POLLING if self.ready else CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
+        return count
+
+    @abstractmethod
+    def pump(self) -> None:
+        """Hand over what is due. It is called between the code's callbacks."""
+
+    @abstractmethod
+    def arrive(self, give: Callable[[], object]) -> None:
+        """Have `give` called in its turn."""
+
+
+class Callback:
+    """A counted callback, and the handle that `call_soon` gives for it."""
+
+    __slots__ = ("_args", "_function", "_scheduler")
+
+    def __init__(self, scheduler: Scheduler, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._scheduler = scheduler
+        self._function: Callable[..., Any] | None = function
+        self._args = args
+        scheduler.ready += 1
+
+    def __call__(self) -> None:
+        scheduler = self._scheduler
+        try:
+            if self._function is not None:
+                self._function(*self._args)
+        finally:
+            scheduler.ready -= 1
+            scheduler.ran += 1
+            scheduler.pump()
+
+    def cancel(self) -> None:
+        self._function = None
+
+    def cancelled(self) -> bool:
+        return self._function is None

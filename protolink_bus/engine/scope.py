@@ -1,0 +1,400 @@
+"""A piece of code that is replayed as a whole: a handler, or the body of a step."""
+
+import asyncio
+import inspect
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from functools import cached_property, partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, Protocol
+
+from protolink_bus.background import log
+from protolink_bus.engine.blockers import Blocker, survey
+from protolink_bus.engine.branches import Branch, BranchTask, Interrupt, OpenStep, abort, here
+from protolink_bus.engine.clock import Clock
+from protolink_bus.engine.environment import Environment
+from protolink_bus.engine.journal import Journal
+from protolink_bus.engine.keys import Keys
+from protolink_bus.engine.mismatch import Mismatch, Watchdog, ambiguous
+from protolink_bus.engine.replay import Replay
+from protolink_bus.engine.scheduler import CALLBACKS, CALLBACKS_PER_BRANCH, Scheduler
+from protolink_bus.engine.script import CANCEL, CANCEL_OF_TASK, NOTES, Recording, Script
+from protolink_bus.engine.timers import Timer, Timers
+from protolink_bus.errors import UsageError
+from protolink_bus.functions import in_thread
+
+_LIBRARY = str(Path(__file__).parents[1] / "_")[:-1]
+
+
+class Owner(Protocol):
+    """The execution, as its scopes see it."""
+
+    environment: Environment
+    journal: Journal
+    recording: Recording
+    attempts: int
+
+    @property
+    def clock(self) -> Clock: ...
+    def on_replayed(self, scope: "Scope") -> None: ...
+    def on_mismatch(self, mismatch: Mismatch) -> None: ...
+    def on_cancel_delivered(self) -> None: ...
+    def on_thread_end(self) -> None: ...
+    def own(self, task: asyncio.Task[Any]) -> None: ...
+
+
+class Scope(Scheduler):
+    script: Script | None = None
+    replay: Replay | None = None
+    function: Any = None
+    wanted: Interrupt | None = None
+    """A cancel that has not reached the code."""
+    ending: str | None = None
+    """How its main branch has ended."""
+    is_used = False
+    """It has asked for a step, so its order must be recorded."""
+    is_sealed = False
+    """Its main branch has ended, and what that had started has asked for its steps."""
+    is_cleaning_up = is_in_thread = False
+    takes_tasks = True
+    unordered: set[Any] | tuple[()] = ()
+    """Coroutines that `as_completed` was given as a set, and starts in no fixed order."""
+    due: deque[Callable[[], object]] | tuple[()] = ()
+    _cancels: tuple[str, ...] = ()
+    _real_timers: list[tuple[Any, float]] | tuple[()] = ()
+    _idle: asyncio.Future[None] | None = None
+    _watchdog: Watchdog | None = None
+    _next_look: asyncio.Handle | None = None
+    _is_replayed = False
+
+    def __init__(self, owner: Owner, key: str, script: Script | None) -> None:
+        self.owner, self.key, self.loop = owner, key, owner.environment.loop
+        self.main = Branch(self, "", None)
+        self.main.is_owned = True
+        self.branches = {}
+        if script:
+            self.script, self.is_used = script, True
+            self.keys = Keys(script)
+            self.replay = Replay(self, script, self.keys, self.timers, self._cancel, self.blockers)
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys()
+
+    @cached_property
+    def timers(self) -> Timers:
+        timers = Timers(self, self.owner.clock, self.script, self._on_note)
+        timers.are_raced = self.is_used
+        return timers
+
+    def use(self) -> None:
+        self.is_used = True
+        if "timers" in self.__dict__:
+            self.timers.start_racing()
+
+    # Running
+
+    async def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.main.task = asyncio.current_task(self.loop)
+        token = here.set(self.main)
+        try:
+            if self.replay:
+                self._poke()
+            try:
+                result = await self.call(function, *args, **kwargs)
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                if self.branches or self.replay:
+                    await self._wind_down(error)
+                raise
+            if self.branches or self.replay:
+                await self._wind_down(None)
+            return result
+        finally:
+            here.reset(token)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        """Call a sync or async function as the main branch."""
+        self.function = function
+        if inspect.iscoroutinefunction(function):
+            return function(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._call_in_thread(partial(function, *args, **kwargs))
+
+    async def _call_in_thread(self, function: Callable[[], Any]) -> Any:
+        context, token = copy_context(), here.set(None)
+        self.is_in_thread = True
+        try:
+            result = await in_thread(function, context)
+        finally:
+            self.is_in_thread = False
+            here.reset(token)
+            if self.wanted and self.counting:
+                self.owner.on_thread_end()
+        if not inspect.isawaitable(result):
+            return result
+        if self.wanted and not self.replay:
+            self.loop.call_soon(self.interrupt, self.wanted, context=self.owner.environment.context)
+        elif self.replay:
+            self._poke()
+        return await result
+
+    async def _wind_down(self, error: BaseException | None) -> None:
+        """See through the steps that other branches have begun, and let those that are being cancelled clean up."""
+        here.set(None)
+        self.ending = "ends" if error is None else f"raises {type(error).__name__}"
+        self.is_sealed = not self.ready
+        self.bound = self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
+        limit, pause = time.monotonic() + self.owner.environment.mesh.settings.cleanup_timeout, 0.0
+        while self.counting:
+            self._idle = self.loop.create_future()
+            look = self.loop.call_later(pause, self.pump)
+            try:
+                await self._idle
+            finally:
+                look.cancel()
+            in_time, pause = time.monotonic() < limit, 0.05
+            if not any(self._holds_up(each, error is not None, in_time) for each in self.branches.values()):
+                break
+        if self.replay:  # it was given up, so this is no result
+            raise asyncio.CancelledError
+        dropped = [each.step.name for each in self.branches.values() if each.step and each.step.finish != "never"]
+        if dropped and error is None:
+            log().warning("steps are dropped, since the code that started them has returned", steps=dropped[:10])
+
+    def _holds_up(self, branch: Branch, has_failed: bool, in_time: bool) -> bool:
+        if in_time and self.is_used and branch.task.cancelling():
+            return True
+        step: OpenStep | None = branch.step
+        if step is None or step.is_late or step.finish == "never":
+            return False
+        if step.is_effect:
+            return True
+        if step.waits and not step.begun:  # for an approval, or to be settled
+            return not has_failed
+        return step.finish == "always" or (in_time and not has_failed and not step.waits)
+
+    # Branches
+
+    def start(
+        self, parent: Branch, coroutine: Any, context: Context, options: dict[str, Any], is_twin: bool
+    ) -> BranchTask:
+        """A branch is named by its parent, its coroutine, and its place among the siblings of that coroutine."""
+        counted, code = parent.counted, getattr(coroutine, "cr_code", None)
+        name = counted.name
+        if not is_twin:
+            # The library's own functions have no name here, so that a later release may rename them.
+            kind = "" if code and code.co_filename.startswith(_LIBRARY) else getattr(coroutine, "__name__", "")
+            name = blake2b(f"{name} {kind} {counted.count(kind)}".encode(), digest_size=6).hexdigest()
+        branch = Branch(self, name, None)
+        branch.twin = counted if is_twin else None
+        branch.is_owned = not self.key
+        branch.is_unwinding = parent.is_unwinding or bool(parent.task.cancelling())
+        if coroutine in self.unordered:
+            branch.refusal = UsageError("A set has no order to replay: give asyncio.as_completed a list.")
+        elif not branch.is_unwinding:
+            branch.refusal = parent.refusal
+        try:
+            context.run(here.set, branch)
+        except RuntimeError:  # it is the caller's own, and in use
+            (context := context.copy()).run(here.set, branch)
+        number = zlib.crc32(f"{self.owner.journal.history.task_id} {self.key} {name}".encode())
+        branch.task = task = BranchTask(coroutine, number, loop=self.loop, context=context, **options)
+        task.branch = self.branches[task] = branch
+        task.add_done_callback(self._forget, context=context)
+        self.bound += CALLBACKS_PER_BRANCH
+        if self.replay:
+            self.replay.names.add(name)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        if branch := self.branches.pop(task, None):
+            branch.task.branch = None
+
+    def note_real_timer(self, handle: Any, when: float) -> None:
+        """One that is not asyncio's own has no record, and would be lost if the task parked."""
+        timers = list(self._live_real_timers()) if len(self._real_timers) % 64 == 0 else self._real_timers
+        assert isinstance(timers, list)
+        timers.append((handle, when))
+        self._real_timers = timers
+
+    def _live_real_timers(self) -> list[tuple[Any, float]]:
+        time = self.loop.time()
+        return [(handle, when) for handle, when in self._real_timers if when > time and not handle.cancelled()]
+
+    def survey(self) -> tuple[set[Blocker], list[Timer]]:
+        """What its own branches wait for beside steps and recorded timers, and those timers."""
+        if self.is_in_thread:
+            return {Blocker.IO}, []
+        package = str(getattr(self.function, "__module__", "")).partition(".")[0]
+        blockers, branches = survey(self, self.timers.futures(), package)
+        if self._live_real_timers():
+            blockers.add(Blocker.TIMER)
+        return blockers, [each for each in self.timers.live.values() if each.branch in branches and each.alarm]
+
+    def blockers(self) -> set[Blocker]:
+        """What may yet let a replay go on."""
+        blockers, timers = self.survey()
+        for timer in timers:
+            if timer.record is None:
+                is_first_sleep = timer.kind == "sleep" and timer.id[1] == 1
+                blockers.add(Blocker.SLEEP if is_first_sleep else Blocker.TIMER)
+        return blockers
+
+    # Handing over
+
+    def arrive(self, give: Callable[[], object]) -> None:
+        if not self.counting:
+            give()
+            return
+        if not self.due:
+            self.due, self.waiting_since = deque(), time.monotonic()
+        assert isinstance(self.due, deque)
+        self.due.append(give)
+        if not self.ready:
+            self.pump()
+
+    def pump(self) -> None:
+        if not (self.due or self.replay or self.ending) or not self.counting:
+            return
+        if self.ending and self.quiet:
+            self.is_sealed = True
+        if self.replay:
+            self._play(self.replay)
+            return
+        while self.due and self.overdue:
+            self.waiting_since = time.monotonic()
+            self.due.popleft()()
+        if self._idle and not self._idle.done() and not self.due and self.quiet:
+            self._idle.set_result(None)
+
+    def _poke(self) -> None:
+        self.loop.call_soon(self.pump, context=self.owner.environment.context)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has acted on all that it was given, or is held up by what another branch may hold."""
+        if self.replay:
+            return self._watchdog is not None and self._watchdog.blockers == {Blocker.LOCK}
+        return self.quiet and not self.due
+
+    def _on_note(self, is_urgent: bool) -> None:
+        if self.is_used and self.counting and not self.replay:
+            self.owner.journal.before_next_event(self._store_notes, is_urgent)
+
+    def _store_notes(self) -> None:
+        if self.counting and (notes := self.timers.take_notes()):
+            self.owner.recording.add(self.owner.journal.emit(NOTES, notes, f"{self.key}/notes" if self.key else None))
+
+    # Replaying
+
+    def _play(self, replay: Replay) -> None:
+        if self._is_replayed or self.main.task is None:
+            return
+        if not replay.advance():
+            if self.quiet and not self._next_look:
+                self._watchdog = self._watchdog or Watchdog(replay, self.owner.attempts)
+                context = self.owner.environment.context
+                self._next_look = self.loop.call_later(self._watchdog.pause, self._look, replay, context=context)
+        elif lost := replay.lost_value():
+            self.owner.on_mismatch(Mismatch(ambiguous(f"a value of the kind {lost.event.type!r}")))
+        else:
+            self._is_replayed = True
+            self.owner.on_replayed(self)
+
+    def _look(self, replay: Replay) -> None:
+        self.pump()
+        self._next_look = None
+        if not (self.counting and self._watchdog and self.replay is replay):
+            return
+        if replay.marks and self.quiet:
+            blockers = self.blockers() | ({Blocker.IO} if self.ready else set())
+            if mismatch := self._watchdog.look(blockers, self.ending):
+                self.owner.on_mismatch(mismatch)
+        self.pump()
+
+    def go_live(self) -> None:
+        """The replay is over. The steps that have no result go on, with any cancel that came meanwhile."""
+        replay, self.replay, self._watchdog, self.script = self.replay, None, None, None
+        assert replay
+        for _, record in replay.deferred:
+            record()
+        if wanted := self.wanted:
+            self.wanted = None
+            self.interrupt(wanted)
+        self.counting = False  # a first run had no such wake-ups
+        for step in replay.waiting.values():
+            if step.turn and not step.turn.done():
+                step.turn.set_result(None)
+        self.counting = True
+        self.timers.end_replay()
+        self._poke()
+
+    # Stopping
+
+    def interrupt(self, interrupt: Interrupt) -> None:
+        """Cancel the code, and record the place. A thread is waited for if the whole task is canceled."""
+        if not self.counting:
+            abort(self.main.task, interrupt.message)
+        elif self.replay or (self.is_in_thread and interrupt.of_task):
+            if not (self.wanted and self.wanted.of_task):
+                self.wanted = interrupt
+        elif CANCEL_OF_TASK not in self._cancels or not interrupt.of_task:
+            if (kind := CANCEL_OF_TASK if interrupt.of_task else CANCEL) not in self._cancels:
+                self.timers.note(kind, 0, self.hand_over())
+            self._cancel(interrupt)
+
+    def _cancel(self, interrupt: Interrupt) -> None:
+        self._cancels = (*{*self._cancels, CANCEL_OF_TASK if interrupt.of_task else CANCEL},)
+        if self.wanted and self.wanted.of_task == interrupt.of_task:
+            interrupt, self.wanted = self.wanted, None
+        if not (interrupt.of_task or self.ending):
+            self.main.interrupt(interrupt)
+            return
+        others = [branch for branch in self.branches.values() if branch.is_owned]
+        for branch in others:
+            branch.task.cancels += 1
+        if interrupt.of_task:
+            self.is_cleaning_up = True
+            self.owner.on_cancel_delivered()
+            for branch in self.main, *self.branches.values():
+                if branch.is_owned:
+                    branch.task.is_swept = True
+                else:
+                    branch.refusal = asyncio.CancelledError()
+        token = here.set(self.main)
+        if self.ending:
+            self.wanted = interrupt
+        else:
+            if not self.key:
+                self.main.task.cancels += 1
+            self.main.interrupt(interrupt)
+        for branch in others:
+            branch.interrupt(interrupt)
+        here.reset(token)
+
+    def stop(self) -> None:
+        """Order nothing more. Results that are due are recorded, and timers become plain ones."""
+        if self.counting:
+            self.counting = False
+            while self.due:
+                self.due.popleft()()
+            if "timers" in self.__dict__:
+                self.timers.stop()
+            if self._idle and not self._idle.done():
+                self._idle.set_result(None)
+
+    def close(self) -> None:
+        """Its own branches end with it. Others, such as a pool's reader, live on and must not keep it in memory."""
+        self.stop()
+        for task, branch in list(self.branches.items()):
+            if branch.is_owned:
+                self.owner.own(task)
+                branch.interrupt(Interrupt())
+        loop = self.loop
+        self.__dict__.clear()
+        self.loop, self.branches, self.counting, self.takes_tasks = loop, {}, False, False

@@ -1,0 +1,426 @@
+"""The journaled step, the one primitive: on a resume, a step that has finished gives its recorded result."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol
+
+import msgspec
+
+from protolink_bus.data.content import Artifact, Part
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.failure import Failure
+from protolink_bus.data.ids import now, short_hash
+from protolink_bus.data.values import canonical
+from protolink_bus.engine import scope as scopes
+from protolink_bus.engine.branches import Branch, BranchTask, OpenStep, Phase, here, inside
+from protolink_bus.engine.clock import Alarm, Kind
+from protolink_bus.engine.keys import Keys
+from protolink_bus.engine.mismatch import Mismatch, title
+from protolink_bus.engine.replay import was_cancelled
+from protolink_bus.engine.scope import Scope
+from protolink_bus.engine.script import UNSCHEDULED, VALUES, Recording
+from protolink_bus.errors import CanceledError, DeniedError
+from protolink_bus.mesh.history import RESULTS, SUCCESSES
+
+Work = Callable[[OpenStep], Awaitable[Any]]
+
+
+class Owner(scopes.Owner, Protocol):
+    """The execution, as its steps see it."""
+
+    root: Scope
+    closed: bool
+    is_stopped: bool
+    is_catching_up: bool
+
+    def admits(self, step: OpenStep) -> bool: ...
+    def changed(self) -> Awaitable[Any]: ...
+    def review(self) -> None: ...
+    def record(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent: ...
+    async def refuse(self) -> NoReturn: ...
+
+
+class Earlier(Protocol):
+    """The task that this one retries."""
+
+    recording: Recording
+
+    def result(self, key: str) -> tuple[str, dict[str, Any]] | None: ...
+
+
+class Steps:
+    working = 0
+    """The steps in flight that do not wait."""
+    earlier: Earlier | None = None
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self._journal, self._records = owner, owner.journal, owner.journal.history.steps
+        self._id = object()
+        self.in_flight: dict[str, OpenStep] = {}
+        self.bodies: dict[str, Scope] = {}
+        self.waits: dict[str, tuple[asyncio.Future[None], Alarm | None]] = {}
+        self.in_transit: set[OpenStep] = set()
+        """The steps that are about to come to a stored result, or to find that there is none."""
+        self._signals: dict[str, Any] = {}
+
+    @property
+    def effects(self) -> list[OpenStep]:
+        return [step for step in self.in_flight.values() if step.is_effect]
+
+    def current(self) -> OpenStep | None:
+        """The step that the running code is inside."""
+        step, _ = inside.get()
+        return step if step and step.of is self._id else None
+
+    # Keys
+
+    def ask(self, name: str, *identity: Any, key: str | None = None) -> OpenStep:
+        """A step, keyed by what it is, whatever other steps came before it. The key is final once it runs."""
+        (parent, label), branch = inside.get(), self._branch()
+        step = OpenStep(name, parent if parent and parent.of is self._id else None, label, branch, self._id)
+        if branch and branch.task is not step.task:  # a task that was made behind the loop's back
+            step.branch = branch = None
+        if branch and branch.refusal and not step.task.cancelling():
+            raise branch.refusal
+        if key:
+            step.key = key
+        else:
+            step.key, step.place = self._assign(self._base(identity, branch), branch)
+        if branch:
+            step.is_cleanup = branch.scope.is_cleaning_up
+            step.is_late = branch.scope.is_sealed and not (branch.is_unwinding or step.task.cancelling())
+        elif step.parent:
+            step.is_cleanup = step.parent.is_cleanup
+        return step
+
+    def _branch(self) -> Branch | None:
+        """The branch that calls, which the task owns from here on."""
+        branch = here.get()
+        if branch and branch.scope.counting and branch.scope.owner is self._owner:
+            branch.is_owned = True
+            if not branch.scope.is_used:
+                branch.scope.use()
+            return branch
+        if branch and self.current() and isinstance(branch.task, BranchTask) and branch.task.branch is branch:
+            self._owner.own(branch.task)  # it has outlived the step that started it
+        return None
+
+    def _base(self, identity: tuple[Any, ...], branch: Branch | None) -> str:
+        parent, label = self.current(), inside.get()[1]
+        if branch is None and (parent is None or parent.begun):  # or it could take the record of a scheduled step
+            label += UNSCHEDULED
+        base = short_hash(canonical((label, identity)))
+        return base if parent is None else f"{parent.key}/{base}"
+
+    def _assign(self, base: str, branch: Branch | None) -> tuple[str, str | None]:
+        if branch is None:
+            return self._unscheduled_keys.assign(base, None)[0], UNSCHEDULED
+        key, place = branch.scope.keys.assign(base, branch.counted)
+        return key, None if key in branch.scope.keys.recorded else place
+
+    @cached_property
+    def _unscheduled_keys(self) -> Keys:
+        return Keys()
+
+    def _claim(self, key: str, scope: Scope, name: str) -> None:
+        if not scope.keys.claim(key):
+            reason = f"This code asks for {name}, whose record an earlier step of it has taken for its own."
+            self._owner.on_mismatch(Mismatch(reason))
+
+    # Running
+
+    async def run(
+        self, step: OpenStep, work: Work, completed: str = "action.completed", failed: str = "action.failed"
+    ) -> Any:
+        """Give the step's recorded result or raise its recorded error, after doing its work if it has neither.
+
+        `work` returns JSON values, so that a first run and a resume see the same.
+        """
+        branch, result, cause = step.branch, None, None
+        if step.task._must_cancel:  # its own code has just cancelled it
+            await asyncio.sleep(0)
+        if branch and branch.scope.keys.recorded:
+            self._claim(step.key, branch.scope, title(step.name, step.question))
+        if self._owner.closed:
+            await self._owner.refuse()
+        if branch:
+            branch.step = step
+        try:
+            if branch and branch.scope.replay:
+                result = await self._replay(step, branch.scope)
+            if result is None and (result := self._records.get(step.key)) and result.type not in RESULTS:
+                result = None
+            if result is None:
+                result, cause = await self._perform(step, work, completed, failed)
+        finally:
+            if branch:
+                branch.step, branch.counted.last_step = None, step.key
+        if result.type in SUCCESSES and "interrupted" not in result.payload:
+            return result.payload["result"]
+        if was_cancelled(result):
+            raise asyncio.CancelledError(*([step.cancel.message] if step.cancel and step.cancel.message else []))
+        raise msgspec.convert(result.payload["failure"], Failure).exception() from cause
+
+    async def _replay(self, step: OpenStep, scope: Scope) -> RunEvent | None:
+        assert scope.replay and scope.script
+        script, step.phase, step.turn = scope.script, Phase.REPLAYING, scope.loop.create_future()
+        scope.replay.add(step)
+        if (result := await step.turn) is None:
+            step.resumed = step.key in script.first and step.key not in script.canceled
+            step.is_late &= not step.resumed
+        return result
+
+    async def _perform(
+        self, step: OpenStep, work: Work, completed: str, failed: str
+    ) -> tuple[RunEvent, BaseException | None]:
+        owner, cause = self._owner, None
+        self.in_flight[step.key] = step
+        try:
+            tokens = here.set(None), inside.set((step, step.label))
+            try:
+                step.phase = Phase.RESUMING if step.resumed else Phase.ACTIVE
+                if step.resumed or owner.is_catching_up:
+                    self.in_transit.add(step)
+                if step.cancel_pending and not step.resumed:
+                    self._raise_cancel(step)
+                while not owner.admits(step):
+                    await owner.changed()
+                step.admitted = True
+                self.working += 1
+                if self.earlier and (reused := self.earlier.result(step.key)):
+                    type, payload = reused
+                else:
+                    type, payload = completed, {"name": step.name, "result": await work(step)}
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                if owner.closed and isinstance(error, asyncio.CancelledError):
+                    raise
+                (type, payload), cause = self._failure(step, error, failed), error
+            finally:
+                here.reset(tokens[0])
+                inside.reset(tokens[1])
+            step.phase = Phase.DONE
+            if step.task._must_cancel:  # a cancel that came as the work ended must not get past the record
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0)
+                step.cancel_pending = step.cancel is not None
+            if owner.closed:
+                if step.is_effect and not owner.is_stopped:
+                    owner.record(step, type, payload)
+                self._finish(step)
+                await owner.refuse()
+            scope: Scope | None = step.branch.scope if step.branch else None
+            if scope and scope.counting and (scope.ready or scope.due):
+                step.turn = scope.loop.create_future()
+                scope.arrive(partial(self._give, step, type, payload))
+                result = await step.turn
+                assert result
+                return result, cause
+            result = self._give(step, type, payload)
+            if scope and scope.counting:
+                scope.ran = 1  # the code goes on in this callback, as it would in one of its own
+            if owner.closed:
+                await owner.refuse()
+            return result, cause
+        finally:
+            if step.phase is not Phase.DONE:
+                self._finish(step)
+
+    def _failure(self, step: OpenStep, error: BaseException, failed: str) -> tuple[str, dict[str, Any]]:
+        if isinstance(error, asyncio.CancelledError):
+            if step.cancel or step.branch is None or not isinstance(step.task, BranchTask):
+                never_began = {"never_began": True} if step.is_effect and not step.begun else {}
+                return "action.canceled", {"name": step.name, **never_began}
+        elif isinstance(error, CanceledError) and (step.cancel or step.is_cleanup):
+            failed = "action.canceled"  # so an effect that has begun stays one that may have happened
+        elif isinstance(error, DeniedError) and not step.begun:
+            failed = "action.denied"
+        return failed, {"name": step.name, "failure": Failure.of(error)}
+
+    def _give(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+        """Record a result in the moment when the code gets it, so that the journal has the code's order."""
+        if step.branch and step.branch.scope.counting and (after := step.branch.scope.hand_over()) is not None:
+            payload["after_callbacks"] = after
+        if step.cancel_pending and (type != "action.canceled" or "failure" in payload):
+            payload["interrupted"] = True
+        result = self._owner.record(step, type, payload)
+        if step.partial and type == "action.canceled" and step.cancel and step.cancel.of_task:
+            self.keep_partial(step)
+        self._finish(step)
+        if step.turn and not step.turn.done():
+            step.turn.set_result(result)
+        return result
+
+    def _finish(self, step: OpenStep) -> None:
+        del self.in_flight[step.key]
+        self.in_transit.discard(step)
+        if step.admitted and not step.waits:
+            self.working -= 1
+        if step.is_effect or not self.working:
+            self._owner.review()
+
+    def keep_partial(self, step: OpenStep) -> None:
+        self._journal.emit("task.artifact", {"artifact": Artifact([Part.text("".join(step.partial or ()))], "partial")})
+
+    def instant(self, type: str, identity: tuple[Any, ...], make: Callable[[], dict[str, Any]]) -> tuple[str, Any]:
+        """A step that takes no time: an event that is emitted once, however often the code is resumed."""
+        branch = self._branch()
+        scope, base = branch and branch.scope, self._base(identity, branch)
+        key, place = self._assign(base, branch)
+        if type not in VALUES:  # it goes by order alone
+            place = None
+        elif branch and scope and scope.keys.recorded:
+            if (
+                key not in scope.keys.recorded
+                and scope.replay
+                and (moved := scope.replay.adopt_value(base, branch.counted))
+            ):
+                key = moved
+            else:
+                self._claim(key, scope, f"a value of the kind {type!r}")
+        self.check_open()
+        if record := self._records.get(key):
+            return key, record.payload
+        reused = self.earlier and self.earlier.result(key)
+        payload = reused[1] if reused else {**make(), "instant": True}
+
+        def record_it() -> None:
+            self._owner.recording.add(self._journal.emit(type, payload, key, place))
+
+        if scope and scope.replay:  # code that may not match leaves no trace
+            scope.replay.deferred.append((key, record_it))
+        else:
+            record_it()
+        return key, payload
+
+    def has_more_recorded(self) -> bool:
+        """Whether an earlier execution came further than this one has."""
+        replays = [scope.replay for scope in (self._owner.root, *self.bodies.values()) if scope.replay]
+        unopened = [step for step in self.in_transit if step.phase is Phase.RESUMING]
+        unopened += [step for replay in replays for step in replay.waiting.values()]
+        return any(each.has_more() for each in replays) or any(each.key in self._owner.recording for each in unopened)
+
+    # Inside a step
+
+    def check_open(self) -> None:
+        if self._owner.closed:
+            raise asyncio.CancelledError
+
+    def emit(self, step: OpenStep, type: str, payload: dict[str, Any], key: str | None = None) -> RunEvent:
+        """An event of the step, under its own key or one below it."""
+        event = self._journal.emit(type, payload, key or step.key, step.place)
+        step.place = None
+        if step.parent and step.branch:
+            self._owner.recording.add(event)
+        return event
+
+    def at_work(self, step: OpenStep) -> None:
+        """The step has found nothing stored to go on with, and may now take any time."""
+        self.check_open()
+        step.phase = Phase.ACTIVE
+        self.in_transit.discard(step)
+        if step.cancel_pending:
+            self._raise_cancel(step)
+
+    def _raise_cancel(self, step: OpenStep) -> NoReturn:
+        step.cancel_pending = False
+        raise asyncio.CancelledError
+
+    async def begin(
+        self, step: OpenStep, type: str, payload: dict[str, Any], is_effect: bool = False, resumes: bool = False
+    ) -> None:
+        """Store the start of a call. That proves, too, that no successor has taken the task over.
+
+        With `resumes`, a body that has records is run again even to be cancelled, so that it can clean up.
+        """
+        owner, journal, cancels = self._owner, self._journal, self._owner.environment.mesh.cancels
+        if not (resumes and step.phase is Phase.RESUMING and step.key in owner.recording):
+            self.at_work(step)
+            while owner.is_catching_up:
+                await owner.changed()
+        self.check_open()
+        step.is_effect, step.begun = is_effect, False
+        self.emit(step, type, payload)
+        while True:
+            await journal.stored()
+            if cancels.behind:
+                await cancels.catch_up()
+            if not journal.in_doubt:  # or else we were frozen or cut off meanwhile
+                break
+        if step.task._must_cancel:
+            await asyncio.sleep(0)
+        if journal.failed:
+            raise asyncio.CancelledError
+        step.begun = True
+
+    async def call(self, step: OpenStep, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a user's function as the step's body, which is a scope of its own."""
+        owner = self._owner
+        body = Scope(owner, step.key, owner.recording.script(step.key))
+        body.is_cleaning_up = step.is_cleanup
+        if self.earlier and (script := self.earlier.recording.script(step.key)):
+            body.keys.follow(script)
+        if step.cancel_pending and body.replay:
+            body.wanted, step.cancel_pending = step.cancel, False
+        self.at_work(step)
+        step.body = self.bodies[step.key] = body
+        try:
+            return await body.run(function, args, kwargs)
+        finally:
+            step.cancel_pending |= body.wanted is not None
+            step.body = None
+            del self.bodies[step.key]
+            body.close()
+
+    async def wait(self, step: OpenStep, key: str, due: datetime | None = None, kind: Kind = "deadline") -> Any:
+        """Wait, at no cost, for `signal(key)` or until `due`. Gives the signal's value, or None.
+
+        The task may be parked meanwhile; then this never returns, and the step is run again on the resume.
+        """
+        owner, is_resuming = self._owner, step.phase is Phase.RESUMING
+        is_ordered = is_resuming or owner.is_catching_up
+        if key in self._signals or (due and not is_ordered and due <= now()):
+            return self._signals.pop(key, None)
+        self.at_work(step)
+        signalled = owner.environment.loop.create_future()
+        alarm = Alarm(owner.clock, due, kind, partial(self._wake, key), is_resuming) if due else None
+        self.waits[key] = (signalled, alarm)
+        around = [each for each in step.enclosing() if self.in_flight.get(each.key) is each]
+        for each in around:
+            if not each.waits:
+                self.working -= 1
+            each.waits += 1
+        if not self.working:
+            owner.review()
+        try:
+            await signalled
+        finally:
+            self.waits.pop(key, None)
+            if alarm:
+                alarm.cancel()
+            for each in around:
+                each.waits -= 1
+                if not each.waits and self.in_flight.get(each.key) is each:
+                    self.working += 1
+        self.in_transit.add(step)
+        while not owner.admits(step):
+            await owner.changed()
+        return self._signals.pop(key, None)
+
+    async def wait_in_order(self, step: OpenStep, happened_at: datetime) -> None:
+        """What the step waited for has happened. Let the timers that were due before that fire first."""
+        if not step.cancel_pending:
+            await self.wait(step, f"{step.key}/order", min(happened_at, now()), "signal")
+
+    def signal(self, key: str, value: Any = None) -> None:
+        if value is not None or key not in self._signals:
+            self._signals[key] = value
+        self._wake(key)
+
+    def _wake(self, key: str) -> None:
+        if (wait := self.waits.pop(key, None)) and not wait[0].done():
+            wait[0].set_result(None)

@@ -1,0 +1,50 @@
+"""What a call returned, as a message for the model."""
+
+import base64
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from protolink_bus.data.values import as_text
+from protolink_bus.inference.sizes import shorten
+from protolink_bus.llm import Attachment, ChatMessage, ToolCall
+
+
+def result_message(call: ToolCall, result: Any, max_chars: int) -> ChatMessage:
+    """A file in it is attached, since no model can read base64."""
+    files: list[Attachment] = []
+    text = result if type(result) is str else as_text(_take_files(result, files, depth=2))
+    return ChatMessage("tool", shorten(text, max_chars), files or (), call_id=call.id, name=call.name)
+
+
+def without_files(message: ChatMessage) -> ChatMessage:
+    notes = [f"[The file {each.filename or each.media_type} is not shown.]" for each in message.attachments]
+    return replace(message, content="\n".join([message.content, *notes]), attachments=()) if notes else message
+
+
+def _take_files(value: Any, files: list[Attachment], depth: int) -> Any:
+    if type(value) is list and depth:
+        return [_take_files(each, files, depth - 1) for each in value]
+    if type(value) is not dict:
+        return value
+    if file := _file(value):
+        files.append(file)
+        return f"[File: {file.filename or file.media_type}]"
+    return {key: _take_files(each, files, depth - 1) for key, each in value.items()} if depth else value
+
+
+def _file(value: dict[str, Any]) -> Attachment | None:
+    """A `Part.file`, or an image in MCP's shape."""
+    match value:
+        case {"type": "file", "content": str(data), "media_type": str(kind)} | {
+            "type": "image",
+            "data": str(data),
+            "mimeType": str(kind),
+        }:
+            name = value.get("filename")
+            with suppress(ValueError):
+                return Attachment(
+                    kind, base64.b64decode(data, validate=True), filename=name if isinstance(name, str) else None
+                )
+    return None

@@ -1,0 +1,93 @@
+"""What a model can call: its agent's tools, other agents, and whoever gave it the task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from protolink_bus.agent import RESERVED, Agent
+from protolink_bus.data.task import Task
+from protolink_bus.data.values import to_json
+from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
+from protolink_bus.inference.results import result_message
+from protolink_bus.inference.roster import DELEGATION, SEARCH, Roster, roster_of
+from protolink_bus.inference.sizes import shorten
+from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
+from protolink_bus.run.run import Run
+from protolink_bus.tools.tool import Tool
+
+
+async def ask_user(question: str, run: Run) -> Any:
+    """Ask the person who gave you this task for something that only they can tell you, and wait for the reply."""
+    return await run.ask(question)
+
+
+def asking_tool() -> Tool:
+    return Tool(ask_user, idempotent=True, capabilities=["user.ask"])
+
+
+class Toolbox:
+    def __init__(self, agent: Agent, tools: Mapping[str, Tool]) -> None:
+        self._agent = agent
+        self._own = tuple(ToolSpec(name, tool.description, tool.input_schema) for name, tool in tools.items())
+        self._with_delegation = (*self._own, DELEGATION)
+        self._with_search = (*self._with_delegation, SEARCH)
+        self._roster: tuple[object, Roster] = (None, Roster([], 0))
+
+    def specs(self, delegates: bool, search: bool) -> tuple[ToolSpec, ...]:
+        """The same tuple each time, so that what models derive from it is cached."""
+        return self._with_search if search else self._with_delegation if delegates else self._own
+
+    async def roster(self, run: Run) -> Roster:
+        if self._agent.delegates != () and (cards := await run._cards()) is not self._roster[0]:
+            self._roster = (cards, roster_of(self._agent, cards))
+        return self._roster[1]
+
+    async def act(self, run: Run, call: ToolCall, max_chars: int) -> ChatMessage:
+        """Run one call. What goes wrong goes back to the model, unless the budget is spent."""
+        try:
+            if call.name not in RESERVED:
+                result = await run._call_tool(call.name, call.args)
+            elif call.name == AGENT_CALL:
+                result = _answer(await run.call(*_delegation(self._agent, call.args)))
+            else:
+                result = await self._search(run, call.args.get("query"))
+        except BudgetExceededError:
+            raise
+        except Exception as error:
+            text = str(error) if isinstance(error, ProtolinkError) else f"{type(error).__name__}: {error}"
+            return ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
+        return result_message(call, result, max_chars)
+
+    async def _search(self, run: Run, query: Any) -> Any:
+        if not isinstance(query, str):
+            raise InvalidArgumentsError(f"{SEARCH.name} needs a `query`: a few key words.")
+
+        async def work() -> str:
+            return (await self.roster(run)).search(query)
+
+        return await run._record(SEARCH.name, work, query)
+
+
+def _answer(child: Task) -> Any:
+    """The result with all its parts, such as a text and a picture."""
+    parts = next((each.parts for each in reversed(child.artifacts) if each.kind == "result" and each.parts), [])
+    values = [to_json(part, "The result") if part.type == "file" else part.content for part in parts]
+    return values[0] if len(values) == 1 else values or None
+
+
+def _delegation(own: Agent, args: dict[str, Any]) -> tuple[str, Task]:
+    agent, prompt, tool = args.get("agent"), args.get("prompt"), args.get("tool")
+    action = args.get("action") or ("tool_call" if tool else "infer")
+    if agent == own.name:
+        raise InvalidArgumentsError("You cannot call yourself. Use your own tools, or answer.")
+    if isinstance(agent, str) and action == "infer" and isinstance(prompt, str) and prompt:
+        return agent, Task.create_infer(prompt)
+    if (
+        isinstance(agent, str)
+        and action == "tool_call"
+        and isinstance(tool, str)
+        and isinstance(args.get("args") or {}, dict)
+    ):
+        return agent, Task.create_tool_call(tool, args.get("args") or {})
+    raise InvalidArgumentsError(
+        f"{AGENT_CALL} needs `agent`, and either action 'infer' with `prompt`, or 'tool_call' with `tool` and `args`."
+    )

@@ -1,0 +1,136 @@
+"""What a model sees: the conversation so far, and the turn that it is taking."""
+
+from msgspec.structs import replace
+
+from protolink_bus.data.ids import now
+from protolink_bus.data.values import encode
+from protolink_bus.inference.results import without_files
+from protolink_bus.inference.setup import Setup
+from protolink_bus.inference.sizes import shorten, tokens
+from protolink_bus.llm import ChatMessage, ToolCall
+from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
+from protolink_bus.run.run import Run
+from protolink_bus.storage.base import MAX_VALUE_BYTES
+
+_NO_RESULT = "The turn ended before this call had a result. It may or may not have had its effect."
+_NO_ANSWER = "[This turn ended before the answer was complete.]"
+
+
+class Transcript:
+    """With a session, it is the hook that adds its turn to the conversation before the task ends."""
+
+    def __init__(self, run: Run, session: str | None, opening: list[ChatMessage]) -> None:
+        self._run, self._session = run, session
+        self._key = ""
+        self.turn = Turn(task_id=run.task_id, messages=opening)
+        self.bookmark = Bookmark()
+        self.past_tokens = 0
+        self.results: dict[str, ChatMessage] = {}
+        """Those of the newest calls, while others are under way."""
+        self.streamed: list[str] = []
+        """The reply that is coming in."""
+        self.answered = self.over = self.refused = False
+        self._heard = 0
+        """How many of the turn's messages a model has taken or written."""
+        self._past: Past | None = None
+        self._added = False
+
+    async def recall(self, setup: Setup) -> None:
+        """Read the conversation, with this task's own earlier turns, and note in the setup how far it goes."""
+        assert self._session is not None
+        run, session = self._run, self._session
+        for earlier in list(run._before_end):
+            if isinstance(earlier, Transcript) and earlier.over:
+                await run._home.with_retry(earlier)
+                setup.added += (earlier._key,)
+        conversations = Conversations(run._home.storage)
+        self.bookmark = await run._home.with_retry(lambda: conversations.bookmark(session))
+        earlier_messages = await self.earlier()
+        setup.known = _sent_again(self.turn.messages[:-1], earlier_messages)
+        setup.conversation, setup.past_tokens = self.bookmark, tokens(earlier_messages)
+
+    def begin(self, key: str, setup: Setup, passages: list[ChatMessage]) -> None:
+        self._key = key
+        *context, prompt = self.turn.messages
+        if context:
+            known = set(setup.known)
+            context = [each for index, each in enumerate(context) if index not in known]
+        self.turn.messages, self.turn.prompt_index = [*context, *passages, prompt], len(context) + len(passages)
+        if setup.conversation is not None:
+            self.bookmark, self.past_tokens = setup.conversation, setup.past_tokens
+            hooks = self._run._before_end
+            left = [each for each in hooks if not (isinstance(each, Transcript) and each._key in setup.added)]
+            hooks[:] = [*left, self]
+
+    def add_reply(self, message: ChatMessage) -> None:
+        self.turn.messages.append(message)
+        self._heard = len(self.turn.messages)
+        self.streamed.clear()
+
+    def drop_new_files(self) -> bool:
+        """Leave out the files of the newest results. False if they have none."""
+        new = self.turn.messages[self._heard :] if self._heard else []
+        self.turn.messages[len(self.turn.messages) - len(new) :] = map(without_files, new)
+        return any(each.attachments for each in new)
+
+    async def past(self) -> Past:
+        """It is read only for a call that really goes out, so a replay needs no storage."""
+        if self._past is None:
+            home, session = self._run._home, self._session or ""
+            self._past = await home.with_retry(lambda: Conversations(home.storage).read(session, self.bookmark))
+        if self.turn.summary is None:
+            return self._past
+        return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})
+
+    @property
+    def has_past(self) -> bool:
+        return self.bookmark.turns > 0 or self.turn.summary is not None
+
+    async def earlier(self) -> list[ChatMessage]:
+        summary, turns = await self.past()
+        recap = [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
+        return [*recap, *(message for turn in turns.values() for message in turn)]
+
+    async def __call__(self) -> None:
+        run, turn = self._run, self._closed()
+        if self._added or turn is None:
+            return
+        # What the conversation keeps must be in the journal first, and a worker that was replaced must add nothing.
+        await run._stored()
+        async with run._home.lock("turns", self._session):
+            await Conversations(run._home.storage).add(self._session or "", turn, self.bookmark)
+        self._added = True
+
+    def _closed(self) -> Turn | None:
+        """The turn in a form that any later call can carry, however it ended."""
+        messages = list(self.turn.messages)
+        if self.refused and not self._heard:  # it would be refused again, with every later prompt
+            return None
+        if not self.answered:
+            messages += [self.results.get(call.id) or _unfinished(call) for call in messages[-1].tool_calls]
+            messages[self._heard :] = map(without_files, messages[self._heard :])  # perhaps no model would take them
+            messages.append(ChatMessage("assistant", f"{''.join(self.streamed)}\n{_NO_ANSWER}".lstrip()))
+        id = self._run._unique(self._key)
+        turn = replace(self.turn, id=id, timestamp=now(), messages=messages)
+        if len(encode(turn)) > MAX_VALUE_BYTES:
+            room = MAX_VALUE_BYTES // 16 // len(messages)
+            turn.messages = [_outline(each, room) for each in messages]
+        return turn
+
+
+def _sent_again(context: list[ChatMessage], earlier: list[ChatMessage]) -> tuple[int, ...]:
+    """Some callers send the whole chat each time. An answer of ours among their messages shows how far that goes."""
+    said = {(each.role, each.content) for each in earlier} if context else set()
+    known = [index for index, each in enumerate(context) if (each.role, each.content) in said]
+    last = max((index for index in known if context[index].role == "assistant"), default=-1)
+    return tuple(index for index in known if index <= last)
+
+
+def _unfinished(call: ToolCall) -> ChatMessage:
+    return ChatMessage("tool", _NO_RESULT, call_id=call.id, name=call.name, is_error=True)
+
+
+def _outline(message: ChatMessage, room: int) -> ChatMessage:
+    calls = [call if len(encode(call)) < room else replace(call, args={}) for call in message.tool_calls]
+    message = without_files(message)
+    return replace(message, content=shorten(message.content, room), tool_calls=calls, native=None)

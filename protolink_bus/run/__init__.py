@@ -1,0 +1,1 @@
+"""`Run`, and what stands behind it: policy, approvals, budgets, delegation, model calls and state."""

@@ -1,0 +1,130 @@
+"""Giving a task to another agent, and waiting for its end."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from protolink_bus.data.context import RunContext, Usage
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.ids import child_id, now
+from protolink_bus.data.requests import RunAction
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import to_json
+from protolink_bus.data.wire import Cancel, Outcome, Parent, Submission
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.errors import BudgetExceededError, DeniedError
+from protolink_bus.mesh import Mesh, status
+from protolink_bus.mesh.history import RESULTS
+from protolink_bus.run import actions
+from protolink_bus.run.task import RunningTask, refuse_in_cleanup
+
+_TEXT = ("infer", "text")
+
+
+async def call_agent(task: RunningTask, agent: str, asked: Task, narrower: RunContext | None) -> Task:
+    """Delegate a task, and give it back once it has ended, in whatever state."""
+    step = task.steps.ask(agent, "agent", agent, asked.identity())
+    if asked.messages and all(part.type in _TEXT for part in asked.messages[-1].parts):
+        step.stands_for = partial(_is_prompt_for, task, agent)
+    child: Task | None = None
+
+    async def work(step: OpenStep) -> Any:
+        nonlocal child
+        child = _child(task, step, agent, asked, narrower)
+        try:
+            outcome = await _delegate(task, step, agent, child)
+        except asyncio.CancelledError:
+            if not task.execution.closed and step.key in task.history.started:
+                _cancel(task, agent, child.id)
+            raise
+        if outcome.state is TaskState.CANCELED:  # if that was our cancel, the code must get it as one
+            await task.execution.look_for_cancel()
+        await task.steps.wait_in_order(step, outcome.updated_at)
+        return to_json(outcome, f"The result of {agent!r}")
+
+    outcome = msgspec.convert(await task.steps.run(step, work), Outcome)
+    return outcome.applied(child or _child(task, step, agent, asked, narrower), agent)
+
+
+def _is_prompt_for(task: RunningTask, agent: str, first: RunEvent) -> bool:
+    """One that is not under way yet may be waiting for an approval, which holds for its own words only."""
+    if first.type != "action.requested" or (first.payload["kind"], first.payload["name"]) != ("agent.call", agent):
+        return False
+    key = first.step or ""
+    has_begun = key in task.history.started or task.history.steps[key].type in RESULTS
+    return has_begun and all(part["type"] in _TEXT for part in first.payload["payload"]["parts"])
+
+
+def _child(task: RunningTask, step: OpenStep, agent: str, asked: Task, narrower: RunContext | None) -> Task:
+    id = child_id(task.history.task_id, step.key)
+    context = task.context.child(id, agent)
+    if narrower is not None:
+        given = {
+            name: value for name in ("session_id", "workspace_uri", "budget") if (value := getattr(narrower, name))
+        }
+        context = msgspec.structs.replace(context, **given, metadata=narrower.metadata | context.metadata)
+        context = context.narrowed(now(), narrower.budget, narrower.permissions)
+    return Task(
+        id=id,
+        messages=asked.messages,
+        artifacts=asked.artifacts,
+        metadata=asked.metadata,
+        flow_state=asked.flow_state,
+        context=context,
+    )
+
+
+async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) -> Outcome:
+    mesh, outcome = task.mesh, None
+    request = {"parts": to_json(child.messages[-1].parts if child.messages else [], "The task")}
+    actions.announce(task, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
+    has_started = step.key in task.history.started
+    if not has_started:
+        refuse_in_cleanup(step, "call another agent")
+        _check(task, agent)
+        await mesh.registry.require(agent)
+        await actions.start(task, step, idempotent=True, child_id=child.id)
+    if has_started and (await mesh.journals.head(child.id, agent) or await mesh.queues.find(child.id)):
+        outcome = await _outcome(mesh, child.id, agent)
+    else:
+        task.steps.at_work(step)
+        retry = task.earlier.for_child(step.key, agent) if task.earlier else None
+        parent = Parent(task.agent.name, step.key, task.served.environment.replica)
+        await mesh.queues.submit(agent, Submission(child, task.history.submission.caller, parent, retry))
+    while outcome is None:
+        outcome = await task.steps.wait(step, step.key) or await _outcome(mesh, child.id, agent)
+    return outcome
+
+
+def _check(task: RunningTask, agent: str) -> None:
+    own = task.agent
+    if own.delegates is not None and agent not in own.delegates:
+        raise DeniedError(
+            f"Agent {own.name!r} may not call {agent!r}. It may call: {', '.join(own.delegates) or 'nobody'}."
+        )
+    if agent in own.never_calls:
+        raise DeniedError(f"Agent {own.name!r} may not call {agent!r}.")
+    if len(chain := task.context.agent_chain) > own.max_depth:
+        raise BudgetExceededError(f"Delegation may go {own.max_depth} deep (max_depth): {' → '.join(chain)} → {agent}.")
+
+
+def _cancel(task: RunningTask, agent: str, id: str) -> None:
+    if ours := task.execution.canceled:  # its record covers the child, which need only be woken
+        sending = task.mesh.queues.cancel(agent, Cancel(id, ours.reason))
+    else:
+        sending = task.mesh.cancels.send(agent, Cancel(id, "Its caller no longer waits for it."))
+    task.served.environment.background.start(sending)
+
+
+async def _outcome(mesh: Mesh, task_id: str, agent: str) -> Outcome | None:
+    head = await mesh.journals.head(task_id, agent)
+    if head and head.state.ended and (history := await mesh.journals.load(task_id, agent)):
+        return history.outcome()
+    # It may have been cancelled while its agent is down.
+    if await mesh.cancels.find([task_id]):
+        child = await status.get_task(mesh, task_id)
+        if child.state is TaskState.CANCELED and status.is_over(child):
+            return Outcome(child.state, now(), child.usage or Usage(), failure=child.failure)
+    return None

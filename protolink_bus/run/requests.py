@@ -1,0 +1,122 @@
+"""Asking a person, and taking the answer in."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from protolink_bus.data.ids import now
+from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
+from protolink_bus.data.task import TaskState
+from protolink_bus.data.values import encode, to_json
+from protolink_bus.data.wire import Notice
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.mesh.history import ANSWERS, REQUESTS
+from protolink_bus.mesh.inbox import counts, request_id
+from protolink_bus.run.task import RunningTask, refuse_in_cleanup
+
+MakeRequest = Callable[[], Awaitable[tuple[InboxRequest, Answer | None]]]
+
+_WAITS_FOR = {"approval": "an approval", "question": "a reply", "outcome": "an unknown outcome to be settled"}
+
+
+def outcome_key(step: str, attempt: str) -> str:
+    return f"{step}/outcome-{attempt}"
+
+
+def _is_answered(task: RunningTask, key: str) -> bool:
+    return (record := task.history.steps.get(key)) is not None and record.type in ANSWERS.values()
+
+
+def envelope(task: RunningTask, key: str, digest: str, timeout: float | None = None) -> dict[str, Any]:
+    """The fields that every request has."""
+    history = task.history
+    expires_at = None if timeout is None else now() + timedelta(seconds=timeout)
+    where = {"id": request_id(history.task_id, key), "task_id": history.task_id, "agent": history.agent}
+    return {**where, "digest": digest, "expires_at": expires_at}
+
+
+async def ask(task: RunningTask, step: OpenStep, key: str, make: MakeRequest) -> Answer:
+    """Open the request that `make` gives, unless it comes with its answer, and wait until it is answered."""
+    if key not in task.history.requests and not _is_answered(task, key):
+        task.steps.at_work(step)
+        await _open(task, step, key, *await make())
+    try:
+        await _wait(task, step, key)
+    except asyncio.CancelledError:
+        withdraw(task, key)
+        raise
+    record = task.history.steps[key]
+    answer = msgspec.convert(record.payload["answer"], Answer)
+    if answer.verdict not in ("approve", "retry"):  # it ends the step, and so may win a race
+        stored_at = record.payload.get("stored_at")
+        await task.steps.wait_in_order(step, datetime.fromisoformat(stored_at) if stored_at else record.timestamp)
+    return answer
+
+
+async def _open(task: RunningTask, step: OpenStep, key: str, request: InboxRequest, answer: Answer | None) -> None:
+    if answer is None:
+        refuse_in_cleanup(step, f"wait for {_WAITS_FOR[request.kind]}")
+        if not task.is_in_inbox:
+            await task.mesh.inbox.add(task.history.task_id, task.history.agent)
+            task.is_in_inbox = True
+    task.steps.check_open()
+    if not _is_answered(task, key):
+        task.steps.emit(step, REQUESTS[request.kind], {"request": to_json(request, "The request")}, key)
+        if answer:
+            _record(task, key, request.kind, answer)
+        else:
+            task.journal.emit("task.status", {"state": TaskState.INPUT_REQUIRED, "request_id": request.id})
+
+
+async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
+    history = task.history
+    if key in history.requests:
+        await task.journal.stored()
+        if caller := history.submission.caller:  # whoever waits for the root should look
+            task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(history.lineage[0])))
+    while request := history.requests.get(key):
+        await task.steps.wait(step, key, request.expires_at)
+        if key in history.requests and request.expires_at and request.expires_at <= now():
+            # An answer that was stored in time counts, even if no worker was up to take it.
+            in_time = await task.mesh.inbox.stored_answer(request)
+            if key in history.requests:
+                answer = in_time or Answer(request.id, request.digest, "expire")
+                _record(task, key, request.kind, answer, request.expires_at)
+
+
+def withdraw(task: RunningTask, key: str) -> None:
+    if not task.execution.closed and (request := task.history.requests.get(key)):
+        task.journal.emit("request.withdrawn", {"request_id": request.id}, key)
+        _back_to_work(task)
+
+
+def accept(task: RunningTask, answer: Answer, stored_at: float) -> None:
+    """Record an answer from the queue if it is the first valid one."""
+    history, time = task.history, datetime.fromtimestamp(stored_at, UTC)
+    for key, request in history.requests.items():
+        if counts(answer, stored_at, request):
+            return _record(task, key, request.kind, answer, time)
+    # A replaced worker's offer may come before we have asked.
+    for step, start in history.started.items():
+        key = outcome_key(step, start["attempt"])
+        offered = answer.request_id == request_id(history.task_id, key) and answer.verdict in VERDICTS["outcome"]
+        if offered and key not in history.steps:
+            return _record(task, key, "outcome", answer, time)
+    return None
+
+
+def _record(task: RunningTask, key: str, kind: str, answer: Answer, stored_at: datetime | None = None) -> None:
+    payload = {"answer": to_json(answer, "The answer")}
+    if stored_at:
+        payload["stored_at"] = stored_at.isoformat()
+    task.journal.emit(ANSWERS[kind], payload, key)
+    _back_to_work(task)
+    task.steps.signal(key)
+
+
+def _back_to_work(task: RunningTask) -> None:
+    if task.history.state is TaskState.INPUT_REQUIRED and not task.history.requests:
+        task.journal.emit("task.status", {"state": TaskState.WORKING})

@@ -1,0 +1,353 @@
+"""What a handler or a tool can do so that it survives a crash."""
+
+import asyncio
+import inspect
+import threading
+import uuid
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from datetime import datetime, timedelta
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar, overload
+
+from protolink_bus.data import ids
+from protolink_bus.data.card import AgentCard
+from protolink_bus.data.content import Artifact, Part
+from protolink_bus.data.context import RunContext, merged
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.requests import Question
+from protolink_bus.data.task import Task
+from protolink_bus.data.values import canonical, restore, to_json
+from protolink_bus.engine.branches import OpenStep, labelled
+from protolink_bus.engine.cancellation import CancellationToken
+from protolink_bus.errors import UsageError, WaitTimeoutError
+from protolink_bus.llm import LLM, Reply
+from protolink_bus.llm.output import Output
+from protolink_bus.memory.home import Home
+from protolink_bus.options import as_timedelta
+from protolink_bus.run import calls, delegation, model_calls, requests
+from protolink_bus.run.state import State
+from protolink_bus.run.task import RunningTask
+from protolink_bus.tools.signature import Injected
+
+T = TypeVar("T")
+
+
+class Run(Injected):
+    """One task's run. After a crash or a long wait its code starts again from the top, and each call here that has
+    finished gives its recorded result. So all that has an effect, or may differ next time, must go through it."""
+
+    def __init__(self, task: RunningTask) -> None:
+        self.__task = task
+        self.__steps = task.steps
+
+    @property
+    def task_id(self) -> str:
+        return self.__task.history.task_id
+
+    @property
+    def context(self) -> RunContext:
+        return self.__task.context
+
+    @property
+    def resources(self) -> Any:
+        """What the agent's `lifespan` yielded."""
+        return self.__task.served.resources
+
+    @cached_property
+    def state(self) -> State:
+        """Key-value stores: `conversation`, `tools`, `task` and `flow`. Each read and write is a recorded step."""
+        return State(self.__task)
+
+    @property
+    def cancellation(self) -> CancellationToken:
+        step, execution = self.__steps.current(), self.__task.execution
+        return execution.cleanup_token if step and step.is_cleanup else execution.token
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at the current tool call or step, and for no other. Hand it to outside APIs."""
+        step = self.__steps.current()
+        return self.__task.idempotency_key(step.key if step else "")
+
+    @overload
+    async def step(self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def step(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        idempotent: bool = False,
+        capabilities: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> Any:
+        """Call a sync or async function once, and record its result, which comes back as its annotated type.
+
+        If a crash cuts it short, it is run again only if it is `idempotent`.
+        """
+        if not isinstance(name, str) or not callable(function):
+            raise UsageError("run.step takes a name, a function and its arguments: run.step('load', load, day).")
+        capabilities = [capabilities] if isinstance(capabilities, str) else capabilities
+        result = await calls.call_step(self.__task, name, function, args, kwargs, idempotent, capabilities)
+        return restore(result, _returns(function))
+
+    async def tool(self, name: str, args: dict[str, Any] | None = None, /, **kwargs: Any) -> Any:
+        """Call one of this agent's own tools, under its policy."""
+        given = {**(args or {}), **kwargs}
+        # A set's own order differs from process to process, and would change the step's key.
+        given |= {key: sorted(each, key=canonical) for key, each in given.items() if isinstance(each, set | frozenset)}
+        result = await self._call_tool(name, to_json(given, "The arguments"))
+        tool = self.__task.served.tools.get(name)
+        return restore(result, tool.signature.returns) if tool else result
+
+    async def call(
+        self, agent: str, task: Task | str, *, context: RunContext | None = None, check: bool = True
+    ) -> Task:
+        """Delegate a task and wait for its end. Raises `TaskFailedError` unless it completes, or `check` is off.
+
+        The child inherits this run's context. A budget or permissions in `context`, or the task's, narrow it.
+        """
+        task = task if isinstance(task, Task) else Task.create_infer(task)
+        own = None if getattr(task.context, "run_id", None) else task.context
+        if own is not None or context is not None:
+            context = merged(own, context)
+        child = await delegation.call_agent(self.__task, getattr(agent, "name", agent), task, context)
+        return child.raise_for_state() if check else child
+
+    async def infer(self, prompt: Task | str, *, output: Any = None, instruction: str | None = None) -> Any:
+        """Let this agent's model work on a prompt, with its tools and delegates, until it answers."""
+        task = prompt if isinstance(prompt, Task) else Task.create_infer(prompt)
+        return await self.__task.served.infer(self, task, output, instruction)
+
+    async def ask(self, question: str, *, timeout: float | timedelta | None = None) -> Any:
+        """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`."""
+        task, around = self.__task, self.__steps.current()
+        seconds = None if timeout is None else as_timedelta(timeout).total_seconds()
+        if around and any(each.is_effect for each in around.enclosing()):
+            raise UsageError("A tool or step that asks must be idempotent=True: it starts again after the reply.")
+
+        async def work(step: OpenStep) -> Any:
+            async def request() -> tuple[Question, None]:
+                return Question(prompt=question, **requests.envelope(task, key, digest, seconds)), None
+
+            key, digest = f"{step.key}/question", ids.short_hash(question.encode())
+            answer = await requests.ask(task, step, key, request)
+            if answer.verdict == "expire":
+                raise WaitTimeoutError(
+                    f"Nobody replied {f'within {seconds:g} s' if seconds else 'in time'} to: {question}"
+                )
+            return answer.value
+
+        step = self.__steps.ask("ask", "ask", question)
+        step.question = question
+        return await self.__steps.run(step, work, "step.completed")
+
+    async def sleep(self, duration: float | timedelta) -> None:
+        """Wait for seconds or for weeks, holding no worker."""
+        await self.__sleep(as_timedelta(duration), is_deadline=False)
+
+    async def __sleep(self, length: timedelta, is_deadline: bool) -> None:
+        steps, history = self.__steps, self.__task.history
+
+        async def work(step: OpenStep) -> None:
+            key, due = f"{step.key}/timer", {"name": "sleep", "due": (ids.now() + length).isoformat()}
+            started = history.steps.get(key) or steps.emit(step, "timer.started", due, key)
+            kind: Any = "deadline" if is_deadline else "sleep"
+            await steps.wait(step, f"{step.key}/due", datetime.fromisoformat(started.payload["due"]), kind)
+
+        # The length is no part of the key: code that sleeps until a given time computes another on a resume.
+        await steps.run(steps.ask("sleep", "sleep"), work, "timer.fired")
+
+    async def wait_for(self, work: Awaitable[T], timeout: float | timedelta | None) -> T:
+        """`asyncio.wait_for` that raises `WaitTimeoutError`, and whose timer shows among the task's events."""
+        if timeout is None:
+            return await work
+        key, _ = self.__steps.instant("step.recorded", ("race",), lambda: {"result": None})
+
+        async def sleep() -> None:
+            with labelled(key):
+                await self.__sleep(as_timedelta(timeout), is_deadline=True)
+
+        attempt, timer = asyncio.ensure_future(work), asyncio.create_task(sleep())
+        try:
+            as_timedelta(timeout)  # a timer that fails must not pass for one that has fired
+            await asyncio.wait([attempt, timer], return_when=asyncio.FIRST_COMPLETED)
+            if self.__remember(["in time", key], attempt.done):
+                timer.cancel()
+                return await attempt
+            raise WaitTimeoutError(
+                f"It did not finish within {timeout}{'' if isinstance(timeout, timedelta) else ' s'}."
+            )
+        finally:
+            attempt.cancel()
+            timer.cancel()
+
+    async def discover(self, *names: str) -> list[AgentCard]:
+        """The cards of these agents, as far as they are registered; with no names, of all that are up."""
+
+        async def work() -> Any:
+            cards = await self._cards()
+            up = (name for name, card in cards.items() if card.replicas and card.advertised)
+            return to_json([cards[name] for name in names or up if name in cards], "The cards")
+
+        cards: list[AgentCard] = restore(await self._record("discover", work, names), list[AgentCard])
+        return cards
+
+    def patched(self, name: str) -> bool:
+        """Guards a change to the code: False for a task that had passed this place before the change, else True.
+
+        A task gets the same answer for a name for as long as it lives.
+        """
+        ids.check_name("A patch's name", name)
+        return self.__on_loop(partial(self.__patched, f"patch-{ids.short_hash(name.encode())}"))
+
+    def __patched(self, key: str) -> bool:
+        self.__steps.check_open()
+        if key not in self.__task.history.steps:
+            is_new = not self.__steps.has_more_recorded()
+            self.__task.journal.emit("step.recorded", {"result": is_new, "instant": True}, key)
+        return bool(self.__task.history.steps[key].payload["result"])
+
+    def scope(self, label: str) -> AbstractContextManager[None]:
+        """Steps in this block are never mistaken for equal ones outside it."""
+        return labelled(label)
+
+    def now(self) -> datetime:
+        """The time in UTC, as it was when the task first came here."""
+        return datetime.fromisoformat(self.__remember("now", lambda: ids.now().isoformat()))
+
+    def uuid(self) -> uuid.UUID:
+        """A random id, the same on a resume."""
+        return uuid.UUID(self.__remember("uuid", lambda: str(uuid.uuid4())))
+
+    def progress(self, message: str, **details: Any) -> None:
+        """Tell those who watch how it is going."""
+        self._emit("task.progress", None, lambda: to_json({"message": message, **details}, "The progress"))
+
+    def stream(self, text: str) -> None:
+        """Inside a step or a tool: send the next piece of text live, like a model's tokens. It is not stored."""
+        task, step = self.__task, self.__steps.current()
+        if step is None or not step.begun:
+            raise UsageError("run.stream works inside a step or a tool, whose result then takes the text's place.")
+        if not isinstance(text, str):
+            raise UsageError(f"run.stream takes text, not a {type(text).__name__}.")
+
+        def send() -> None:
+            if text and not task.execution.closed:
+                step.partial = step.partial or []
+                step.partial.append(text)
+                attempt = task.history.steps[step.key].sequence
+                task.journal.stream({"text": text, "offset": step.streamed, "attempt": attempt}, step.key)
+                step.streamed += len(text)
+
+        environment = task.served.environment
+        if threading.get_ident() == environment.thread:
+            send()
+        else:
+            environment.loop.call_soon_threadsafe(send, context=environment.context)
+
+    def artifact(self, content: Any, name: str | None = None) -> None:
+        """Add something to the task beside its result. It stays even if the task fails or is cancelled."""
+        made = content if isinstance(content, Artifact) else Artifact([Part.of(content)], "output", name)
+        self._emit("task.artifact", made.name, lambda: {"artifact": to_json(made, "The artifact")})
+
+    def __remember(self, name: Any, make: Callable[[], Any]) -> Any:
+        return self._emit("step.recorded", name, lambda: {"result": make()})["result"]
+
+    def __on_loop(self, function: Callable[[], T]) -> T:
+        environment = self.__task.served.environment
+        if threading.get_ident() == environment.thread:
+            return function()
+        done: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                done.set_result(function())
+            except BaseException as error:
+                done.set_exception(error)
+
+        environment.loop.call_soon_threadsafe(call)
+        return done.result()
+
+    # For the library's own code on `Run`: the model loop and flows.
+
+    @property
+    def _agent(self) -> object:
+        return self.__task.agent
+
+    @property
+    def _is_in_step(self) -> bool:
+        return self.__steps.current() is not None
+
+    @property
+    def _home(self) -> Home:
+        return self.__task.served.home
+
+    @property
+    def _before_end(self) -> list[Callable[[], Awaitable[None]]]:
+        """Awaited before the task's end is stored, whatever that end is. A crash may repeat them."""
+        return self.__task.before_end
+
+    def _stored(self) -> Awaitable[None]:
+        """Done once all that was recorded is stored, which proves that no other worker has taken the task over."""
+        return self.__task.journal.stored()
+
+    def _unique(self, key: str) -> str:
+        """An id that no other task has, even one that is given this task's id later."""
+        return ids.short_hash(f"{self.__task.idempotency_key('')} {key}".encode())
+
+    def _emit(self, type: str, identity: Any, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Emit an event once, however often the code is resumed, and give its payload."""
+        payload: dict[str, Any] = self.__on_loop(partial(self.__steps.instant, type, (type, identity), make))[1]
+        return payload
+
+    async def _record(self, name: str, work: Callable[[], Awaitable[Any]], *inputs: Any) -> Any:
+        """A step with no effect, and so with no policy and no cost. `work` gives a JSON value."""
+        return await self.__steps.run(self.__steps.ask(name, name, *inputs), lambda _: work(), "step.completed")
+
+    async def _record_prompt(self, prompt: Any, work: Callable[[], Awaitable[Any]]) -> tuple[str, Any]:
+        """Like `_record`, for what a model is told first. Gives a label too, which stays if the prompt is reworded."""
+        step = self.__steps.ask("infer", "infer", prompt)
+        step.stands_for = lambda first: first.type == "context.prepared"
+        result = await self.__steps.run(step, lambda _: work(), "context.prepared")
+        return step.key, result
+
+    def _call_tool(self, name: str, args: dict[str, Any]) -> Awaitable[Any]:
+        """`tool`, from JSON to JSON."""
+        return calls.call_tool(self.__task, self, name, args)
+
+    def _call_model(
+        self, llm: LLM, asked: model_calls.Asked, output: Output | None = None, streamed: list[str] | None = None
+    ) -> Awaitable[Reply]:
+        return model_calls.call_model(self.__task, self.sleep, llm, asked, output, streamed)
+
+    def _next_call_number(self) -> int:
+        return next(self.__task.model_calls)
+
+    def _cards(self) -> Awaitable[Mapping[str, AgentCard]]:
+        """The registry as it is now, and so only for use inside a step."""
+        return self.__task.mesh.registry.cards()
+
+    async def _events_of(self, child: Task) -> list[RunEvent]:
+        """Only for use inside a step."""
+        history = await self.__task.mesh.journals.load(child.id, child.agent)
+        return history.events if history else []
+
+
+def _returns(function: Callable[..., Any]) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    annotation = function if isinstance(function, type) else getattr(function, "__annotations__", {}).get("return", Any)
+    return _evaluated(getattr(function, "__func__", function)) if isinstance(annotation, str) else annotation
+
+
+@lru_cache(1024)
+def _evaluated(function: Callable[..., Any]) -> Any:
+    try:
+        return eval(function.__annotations__["return"], getattr(inspect.unwrap(function), "__globals__", {}))
+    except NameError:  # a type that is local, or imported only for checkers
+        return Any

@@ -1,0 +1,90 @@
+"""A task in a worker, with the agent that it is for."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, Protocol
+
+import msgspec
+
+from protolink_bus.data.card import AgentCard
+from protolink_bus.data.context import Budget, RunContext
+from protolink_bus.data.ids import root_of, short_hash
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.environment import Environment
+from protolink_bus.engine.execution import Execution
+from protolink_bus.errors import CanceledError
+from protolink_bus.memory.home import Home
+from protolink_bus.run.policy import Policy
+from protolink_bus.run.retry import EarlierTask
+from protolink_bus.storage import Storage
+from protolink_bus.tools.tool import Tool
+
+
+class Rules(Protocol):
+    """What a run needs to know of its `Agent`."""
+
+    name: str
+    policy: Policy | None
+    approval_handler: Callable[..., Any] | None
+    approval_timeout: float | None
+    budget: Budget | None
+    delegates: tuple[str, ...] | None
+    never_calls: tuple[str, ...]
+    max_depth: int
+    storage: Storage | None
+
+
+@dataclass
+class ServedAgent:
+    """An agent that a worker has opened."""
+
+    agent: Rules
+    card: AgentCard
+    tools: dict[str, Tool]
+    resources: Any
+    """What its lifespan yielded."""
+    infer: Callable[..., Awaitable[Any]]
+    """The model loop, which takes a `Run` first."""
+    environment: Environment
+
+    @cached_property
+    def home(self) -> Home:
+        return Home(self.environment.mesh, self.agent.name, self.agent.storage)
+
+
+class RunningTask:
+    earlier: EarlierTask | None = None
+    """The task that this one retries."""
+    is_in_inbox = False
+
+    def __init__(self, served: ServedAgent, execution: Execution) -> None:
+        self.served, self.agent, self.mesh = served, served.agent, served.environment.mesh
+        self.execution, self.steps, self.journal = execution, execution.steps, execution.journal
+        self.history = execution.history
+        self.model_calls = count()
+        self.before_end: list[Callable[[], Awaitable[None]]] = []
+        """Awaited before the task's end is stored, whatever that end is. A crash may repeat them."""
+        self.context: RunContext
+
+    def prepare(self) -> Task:
+        """The task as its code sees it, with the context that it runs in."""
+        history, agent = self.history, self.agent
+        task, since = history.submission.task, history.started_at
+        context = task.context or RunContext()
+        if history.submission.parent is None:
+            trace_id = context.trace_id or root_of(task.id)
+            context = msgspec.structs.replace(context, run_id=task.id, agent_chain=(agent.name,), trace_id=trace_id)
+            context = context.narrowed(since, context.budget, context.permissions)
+        self.context = context.narrowed(since, agent.budget, {})
+        return msgspec.structs.replace(task, context=self.context, agent=agent.name, state=TaskState.WORKING)
+
+    def idempotency_key(self, step_key: str) -> str:
+        return short_hash(f"{self.history.task_id} {self.history.started_at} {step_key}".encode())
+
+
+def refuse_in_cleanup(step: OpenStep, what: str) -> None:
+    if step.is_cleanup:
+        raise CanceledError(f"The task is canceled, and its clean-up cannot {what}.")

@@ -1,1 +1,0 @@
-"""What runs a task in a worker: the journaled step, and all that is built on it."""

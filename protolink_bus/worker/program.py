@@ -1,0 +1,174 @@
+"""What an agent does with a task: wait its turn, then call a tool, the handler or the model, and tell of the end."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from protolink_bus.agent import Agent
+from protolink_bus.background import log
+from protolink_bus.data.content import Artifact, Message, Part
+from protolink_bus.data.requests import Answer, PossibleEffect
+from protolink_bus.data.task import Task, TaskState
+from protolink_bus.data.values import to_json
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.execution import Ending, Execution
+from protolink_bus.errors import RejectedError, UsageError
+from protolink_bus.functions import call_function
+from protolink_bus.mesh.inbox import request_id
+from protolink_bus.mesh.queues import session_of
+from protolink_bus.mesh.turns import TURN, opener_of
+from protolink_bus.run import requests
+from protolink_bus.run.retry import EarlierTask
+from protolink_bus.run.run import Run
+from protolink_bus.run.task import RunningTask, ServedAgent
+from protolink_bus.worker import endings
+
+
+class AgentProgram:
+    def __init__(self, agent: Agent, served: ServedAgent, execution: Execution) -> None:
+        self._agent, self._served, self._execution = agent, served, execution
+        self._task = RunningTask(served, execution)
+
+    async def perform(self) -> Ending:
+        running, execution = self._task, self._execution
+        task = running.prepare()
+        if running.history.submission.retry:
+            await self.load_earlier_task()
+        if self._agent._handler and not running.journal.confirmed_at and not self._tool_calls(task):
+            await self._claim()
+        running.steps.check_open()
+        ending: Ending = await execution.root.run(self.work, (task,), {})
+        return ending
+
+    async def _claim(self) -> None:
+        """So that even a handler's own code runs in one place."""
+        if not self._task.journal.dry_run:
+            await self._task.journal.stored()
+
+    async def load_earlier_task(self) -> None:
+        running = self._task
+        running.earlier = running.steps.earlier = earlier = await EarlierTask.load(running.mesh, running.history)
+        if script := earlier.recording.script(""):
+            self._execution.root.keys.follow(script)
+
+    def _tool_calls(self, task: Task) -> list[Part]:
+        """Those that go straight to tools."""
+        calls = [part for part in task.messages[-1].parts if part.type == "tool_call"] if task.messages else []
+        if self._agent._handler and not all(_tool_name(each) in self._served.tools for each in calls):
+            return []
+        return calls
+
+    async def work(self, task: Task) -> Ending:
+        agent, running, run = self._agent, self._task, Run(self._task)
+        if (session := session_of(running.history.submission)) is not None and opener_of(session) != task.id:
+            await running.steps.run(running.steps.ask(TURN, key=TURN), self._wait_for_turn, "step.completed")
+        callers = running.context.agent_chain[-2:-1]
+        if agent.called_by is not None and callers and callers[0] not in agent.called_by:
+            raise RejectedError(f"Agent {agent.name!r} takes no tasks from {callers[0]!r}.")
+        if parts := self._tool_calls(task):
+            calls = [_tool_call(part) for part in parts]
+            outputs = [Part.tool_output(id, await run._call_tool(name, args)) for name, args, id in calls]
+            return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
+        if agent._handler is not None:
+            known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
+            return _completion(await self._execution.root.call(agent._handler, task, run), known)
+        if agent.llm is None:
+            tools = self._served.tools
+            offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."
+            raise RejectedError(f"Agent {agent.name!r} has no model or handler to read a prompt. {offer}")
+        answer = to_json(await run.infer(task), "The answer")
+        return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(answer)])]}
+
+    async def _wait_for_turn(self, step: OpenStep) -> None:
+        running = self._task
+        history, turns, session = running.history, running.mesh.turns, running.context.session_id or ""
+        await running.journal.stored()  # the claim first: a duplicate submit must not sign in
+        await turns.sign_in(history.agent, session, history.queued_seq, history.task_id)
+        while not await turns.is_next(history.agent, session, history.queued_seq):
+            await running.steps.wait(step, TURN)
+
+    def take_answer(self, answer: Answer, stored_at: float) -> None:
+        requests.accept(self._task, answer, stored_at)
+
+    def offer(self, step: OpenStep, result: dict[str, Any] | None) -> None:
+        history, environment = self._task.history, self._served.environment
+        id = request_id(history.task_id, requests.outcome_key(step.key, step.attempt))
+        answer = Answer(id, step.action.digest, "retry", decided_by=f"replica {environment.replica}")
+        if result and "result" in result:
+            answer.verdict, answer.value = "result", result["result"]
+        elif result and "failure" in result:
+            answer.verdict, answer.reason = "fail", str(result["failure"])
+        environment.background.start(environment.mesh.queues.answer(history.agent, history.task_id, answer))
+
+    async def before_end(self, ending: Ending) -> None:
+        running = self._task
+        while running.before_end:
+            await running.before_end.pop(0)()
+        if running.history.started and (cut_short := self._possible_effects()):
+            ending["may_have_happened"] = to_json(cut_short, "The effects")
+        if ending["state"] is not TaskState.COMPLETED and self._agent._on_abort:
+            running.journal.unpause()
+            await self._call_on_abort(self._agent._on_abort)
+
+    def _possible_effects(self) -> list[PossibleEffect]:
+        history = self._task.history
+        return [
+            PossibleEffect(start["kind"], start["name"], key, self._task.idempotency_key(key))
+            for key, start in history.started.items()
+            if not start["idempotent"] and "never_began" not in history.steps[key].payload
+        ]
+
+    async def _call_on_abort(self, on_abort: Any) -> None:
+        """Whatever it does, the task ends."""
+        history, environment = self._task.history, self._served.environment
+        done = (each for each in history.steps.values() if each.type == "action.completed")
+        results = {each.payload["name"]: each.payload["result"] for each in sorted(done, key=lambda e: e.sequence)}
+
+        async def call() -> None:
+            try:
+                await call_function(on_abort, history.task_id, results)
+            except (Exception, SystemExit) as error:
+                log().error("on_abort failed", task=history.task_id, exc_info=error)
+
+        calling = environment.background.start(call())
+        await asyncio.wait([calling], timeout=environment.mesh.settings.cleanup_timeout)
+        if calling.cancel():
+            log().error("on_abort is out of time", task=history.task_id)
+
+    async def after_end(self) -> None:
+        await endings.announce(self._task.mesh, self._task.history, self._execution.canceled)
+
+
+def _tool_name(part: Part) -> str | None:
+    name = part.content.get("tool_name") if isinstance(part.content, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:
+    if (name := _tool_name(part)) is None or not isinstance(args := part.content.get("args", {}), dict):
+        raise RejectedError("A tool call needs a `tool_name`, and an object as its `args`.")
+    return name, args, part.content.get("call_id")
+
+
+class _Returned(msgspec.Struct, omit_defaults=True):
+    artifacts: list[Artifact]
+    messages: list[Message] = []
+    metadata: dict[str, Any] = {}
+
+
+def _completion(result: Any, known: set[str]) -> Ending:
+    """A handler may return any value, a part, an artifact, a message, or a task with new ones of those."""
+    if isinstance(result, Task):
+        messages = [each for each in result.messages if each.id not in known]
+        returned = _Returned([each for each in result.artifacts if each.id not in known], messages, result.metadata)
+    elif isinstance(result, Artifact):
+        returned = _Returned([result])
+    else:
+        returned = _Returned([Artifact(result.parts if isinstance(result, Message) else [Part.of(result)])])
+    ending = to_json(returned, "The handler's result")
+    try:  # as its readers will
+        artifacts = msgspec.convert(ending, _Returned).artifacts
+    except msgspec.ValidationError as error:
+        raise UsageError(f"The handler's result is malformed: {error}.") from None
+    return {"state": TaskState.COMPLETED, **ending, "artifacts": artifacts}
