@@ -122,8 +122,8 @@ event(
     "replay.noted",
     "What a replay needs beside the steps: asyncio's timers, the ends of threads, and the place of a cancel.",
     series=optional(dict[str, str]),
-    set=optional(list[tuple[str, int, datetime]]),
-    fired=optional(list[tuple[str, int, int, int | None]]),
+    set=optional(list[list[str | int]]),
+    fired=optional(list[list[str | int | None]]),
 )
 event("timer.started", "The task sleeps until `due`.", name=str, due=datetime)
 event("timer.fired", "The sleep is over.", **ended, result=None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from protolink_bus.engine.branches import Branch
 from protolink_bus.engine.scheduler import Scheduler
+from protolink_bus.engine.timers import ThreadResult
 
 
 class Blocker(StrEnum):
@@ -44,6 +45,17 @@ def survey(scope: Scheduler, timed: set[asyncio.Future[Any]], package: str) -> t
             joins_all = True
             todo += everyone
     return blockers, {everyone[task] for task in seen if task in everyone}
+
+
+def is_in_io(branch: Branch) -> bool:
+    """Whether it waits for I/O itself, and not through another task."""
+    frames, waiter = _frames(branch.task.get_coro()), branch.task._fut_waiter
+    if branch.step or waiter is None or isinstance(waiter, asyncio.Task | ThreadResult) or not frames:
+        return False
+    if _is_asyncio(frames[-1]) and frames[-1].f_code.co_name == "sleep":
+        return False
+    found = _awaited(branch.task, set(), "")
+    return found is Blocker.IO or (found == [waiter] and _parts(waiter) is Blocker.IO)
 
 
 def _parts(future: Any) -> Blocker | Iterable[Any] | None:

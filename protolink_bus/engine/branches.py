@@ -101,6 +101,8 @@ class Branch:
     step: OpenStep | None = None
     last_step = ""
     is_owned = False
+    has_ended = False
+    """It is owned, and its scope has ended."""
     is_unwinding = False
     """It was started by a branch that is being cancelled."""
     refusal: BaseException | None = None

@@ -408,6 +408,8 @@ class Execution:
 
     def take(self, message: Queued) -> None:
         body = message.body
+        if self.closed and not isinstance(body, Cancel):
+            return
         if isinstance(body, Answer):
             self.program.take_answer(body, message.time)
         elif isinstance(body, Cancel):
@@ -434,8 +436,7 @@ class Execution:
         if any(alarm is None or alarm.kind == "deadline" for _, alarm in self.steps.waits.values()):
             with suppress(BusError):  # a timer must fire all the same
                 for message in await self.environment.mesh.queues.signals(self.history.agent, self.history.task_id):
-                    if not self.closed:
-                        self.take(message)
+                    self.take(message)
 
     def drain(self) -> None:
         """Begin no further step, and hand the task over as soon as none is at work."""

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
+from functools import partial
 from threading import Lock
 from types import FrameType
 from typing import Any
@@ -17,7 +18,7 @@ from protolink_bus.data.sets import OrderedSet
 from protolink_bus.engine.branches import Branch, here
 from protolink_bus.engine.scheduler import Callback
 from protolink_bus.engine.scope import Scope
-from protolink_bus.engine.timers import Kind
+from protolink_bus.engine.timers import Kind, ThreadResult
 
 _TIMERS: dict[str, Kind] = {
     "_set_result_unless_cancelled": "sleep",
@@ -78,9 +79,21 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
 
     def call_soon(callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         branch = here.get() if context is None else context.get(here)
-        if branch is None or not (scope := branch.scope).counting or scope.loop is not loop:
+        if (
+            branch is None
+            or not (scope := branch.scope).counting
+            or scope.loop is not loop
+            or type(callback) is Callback
+        ):
             return soon(callback, *args, context=context)
-        counted = Callback(scope, callback, args)
+        if context is None:
+            context = copy_context()
+        elif scope.steering and scope.steering.holds(branch, callback, partial(count, scope, callback, args, context)):
+            return None  # a future has no use for the handle
+        return count(scope, callback, args, context)
+
+    def count(scope: Scope, callback: Callable[..., Any], args: tuple[Any, ...], context: Context) -> Callback:
+        counted = Callback(scope, callback, args, context)
         soon(counted, context=context)
         return counted
 
@@ -90,12 +103,12 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
 
     def call_later(delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         if branch := scheduled(context):
-            return set_timer(branch, delay, callback, args, context or copy_context())
+            return set_timer(branch, delay, callback, args, copy_context() if context is None else context)
         return later(delay, callback, *args, context=context)
 
     def call_at(when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         if branch := scheduled(context):
-            return set_timer(branch, when - loop.time(), callback, args, context or copy_context())
+            return set_timer(branch, when - loop.time(), callback, args, copy_context() if context is None else context)
         return at(when, callback, *args, context=context)
 
     def set_timer(branch: Branch, delay: float, callback: Any, args: tuple[Any, ...], context: Context) -> Any:
@@ -118,13 +131,13 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
             return create(coro, **options) if context is None else create(coro, context=context, **options)
         # `wait_for` starts a task in Python 3.11 alone. As its caller's twin, it has the same records in any version.
         is_twin = sys.version_info < (3, 12) and _asyncio_caller() == "wait_for"
-        return branch.scope.start(branch, coro, context or copy_context(), options, is_twin)
+        return branch.scope.start(branch, coro, copy_context() if context is None else context, options, is_twin)
 
     def run_in_executor(executor: Any, func: Callable[..., Any], *args: Any) -> Any:
         branch = scheduled(None)
         if branch is None or _asyncio_caller() not in (None, "to_thread"):  # a look-up of a host's name may be cached
             return in_executor(executor, func, *args)
-        real, given = in_executor(executor, func, *args), loop.create_future()
+        real, given = Context().run(in_executor, executor, func, *args), ThreadResult(loop=loop)
         timer = branch.scope.timers.add(branch, "thread", 0, _site(), _copy, (given, real), copy_context())
         real.add_done_callback(timer.ring, context=Context())
 

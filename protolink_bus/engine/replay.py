@@ -43,6 +43,8 @@ class Replay:
         self.deferred: list[tuple[str, Callable[[], Any]]] = []
         """The keys of new steps that take no time, each with the function that records it."""
         self.progress = 0
+        self.serves_threads = False
+        """Some thread has called `run`, and so may be waiting for the code."""
         self._surveyed: set[Blocker] | None = None
         self._recorded_names = set(script.branch_of.values())
 
@@ -102,11 +104,17 @@ class Replay:
         return True
 
     def _fire(self, mark: Mark) -> bool:
-        timer = self._timers.live.get((mark.key, mark.first))
-        if timer is None and not self._scheduler.quiet:
+        scheduler, timer = self._scheduler, self._timers.live.get((mark.key, mark.first))
+        if timer is None and not scheduler.quiet:
             return False
-        if timer and timer.kind == "thread" and not timer.has_rung:
-            return False
+        if timer and timer.kind == "thread":
+            if not timer.has_rung:
+                if scheduler.ready and scheduler.paused is None and not self.serves_threads:
+                    scheduler.paused = []
+                return False
+            if scheduler.paused is not None and len(scheduler.paused) < scheduler.ready:
+                return False
+            scheduler.unpause()
         # A recorded timer that the code has not set blocks nothing. If it is set later, it fires then.
         self._timers.passed[mark.key] = reached = mark.first if timer else mark.last
         mark.first = reached + 1

@@ -8,6 +8,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 from protolink_bus.engine.branches import Branch
@@ -32,6 +33,8 @@ class Scheduler(ABC):
     """Its callbacks since the last hand-over."""
     bound = CALLBACKS
     waiting_since = 0.0
+    paused: "list[Callback] | None" = None
+    """Its callbacks, while code that polls must not run past the place where it got a thread's result."""
 
     @property
     def quiet(self) -> bool:
@@ -49,9 +52,18 @@ class Scheduler(ABC):
         self.bound = CALLBACKS_ONCE_POLLING if self.ready else CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
         return count
 
+    def unpause(self) -> None:
+        paused, self.paused = self.paused or [], None
+        for callback in paused:
+            self.loop.call_soon(callback, context=callback.context)
+
     @abstractmethod
     def pump(self) -> None:
         """Hand over what is due. It is called between the code's callbacks."""
+
+    @abstractmethod
+    def poke(self) -> None:
+        """Pump in the next turn of the loop."""
 
     @abstractmethod
     def arrive(self, give: Callable[[], object]) -> None:
@@ -61,16 +73,22 @@ class Scheduler(ABC):
 class Callback:
     """A counted callback, and the handle that `call_soon` gives for it."""
 
-    __slots__ = ("_args", "_function", "_scheduler")
+    __slots__ = ("_args", "_function", "_scheduler", "context")
 
-    def __init__(self, scheduler: Scheduler, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self, scheduler: Scheduler, function: Callable[..., Any], args: tuple[Any, ...], context: Context
+    ) -> None:
+        self._scheduler, self.context = scheduler, context
         self._function: Callable[..., Any] | None = function
         self._args = args
         scheduler.ready += 1
 
     def __call__(self) -> None:
         scheduler = self._scheduler
+        if scheduler.paused is not None:
+            scheduler.paused.append(self)
+            scheduler.pump()
+            return
         try:
             if self._function is not None:
                 self._function(*self._args)

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from functools import cached_property, partial
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Protocol
 
 from protolink_bus.background import log
+from protolink_bus.data.ids import short_hash
 from protolink_bus.engine.blockers import Blocker, survey
 from protolink_bus.engine.branches import Branch, BranchTask, Interrupt, OpenStep, abort, here
 from protolink_bus.engine.clock import Clock
@@ -23,10 +23,13 @@ from protolink_bus.engine.mismatch import Mismatch, Watchdog, ambiguous
 from protolink_bus.engine.replay import Replay
 from protolink_bus.engine.scheduler import CALLBACKS, CALLBACKS_PER_BRANCH, Scheduler
 from protolink_bus.engine.script import CANCEL, CANCEL_OF_TASK, NOTES, Recording, Script
+from protolink_bus.engine.steering import Steering
 from protolink_bus.engine.timers import Timer, Timers
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import in_thread
 
+MAX_NAME = 200
+"""Of a branch. A longer one has a hash in the place of its ancestors."""
 _LIBRARY = str(Path(__file__).parents[1] / "_")[:-1]
 
 
@@ -50,6 +53,7 @@ class Owner(Protocol):
 class Scope(Scheduler):
     script: Script | None = None
     replay: Replay | None = None
+    steering: Steering | None = None
     function: Any = None
     wanted: Interrupt | None = None
     """A cancel that has not reached the code."""
@@ -80,6 +84,7 @@ class Scope(Scheduler):
             self.script, self.is_used = script, True
             self.keys = Keys(script)
             self.replay = Replay(self, script, self.keys, self.timers, self._cancel, self.blockers)
+            self.steering = Steering(self, owner.attempts) if owner.attempts else None
 
     @cached_property
     def keys(self) -> Keys:
@@ -103,7 +108,7 @@ class Scope(Scheduler):
         token = here.set(self.main)
         try:
             if self.replay:
-                self._poke()
+                self.poke()
             try:
                 result = await self.call(function, *args, **kwargs)
             except (KeyboardInterrupt, GeneratorExit):
@@ -140,7 +145,7 @@ class Scope(Scheduler):
         if self.wanted and not self.replay:
             self.loop.call_soon(self.interrupt, self.wanted, context=self.owner.environment.context)
         elif self.replay:
-            self._poke()
+            self.poke()
         return await result
 
     async def _wind_down(self, error: BaseException | None) -> None:
@@ -189,7 +194,8 @@ class Scope(Scheduler):
         if not is_twin:
             # The library's own functions have no name here, so that a later release may rename them.
             kind = "" if code and code.co_filename.startswith(_LIBRARY) else getattr(coroutine, "__name__", "")
-            name = blake2b(f"{name} {kind} {counted.count(kind)}".encode(), digest_size=6).hexdigest()
+            stem = name if len(name) < MAX_NAME else short_hash(name.encode())
+            name = f"{stem}/{kind}.{counted.count(kind)}"
         branch = Branch(self, name, None)
         branch.twin = counted if is_twin else None
         branch.is_owned = not self.key
@@ -209,6 +215,9 @@ class Scope(Scheduler):
         self.bound += CALLBACKS_PER_BRANCH
         if self.replay:
             self.replay.names.add(name)
+            if asyncio.current_task(self.loop) is None:
+                self.replay.serves_threads = True
+                self.unpause()
         return task
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
@@ -272,7 +281,7 @@ class Scope(Scheduler):
         if self._idle and not self._idle.done() and not self.due and self.quiet:
             self._idle.set_result(None)
 
-    def _poke(self) -> None:
+    def poke(self) -> None:
         self.loop.call_soon(self.pump, context=self.owner.environment.context)
 
     @property
@@ -296,6 +305,8 @@ class Scope(Scheduler):
         if self._is_replayed or self.main.task is None:
             return
         if not replay.advance():
+            if self.steering and not self.ready:
+                self.steering.steer(self.script.branch_of.get(replay.marks[0].key, "") if self.script else "")
             if self.quiet and not self._next_look:
                 self._watchdog = self._watchdog or Watchdog(replay, self.owner.attempts)
                 context = self.owner.environment.context
@@ -321,6 +332,7 @@ class Scope(Scheduler):
         """The replay is over. The steps that have no result go on, with any cancel that came meanwhile."""
         replay, self.replay, self._watchdog, self.script = self.replay, None, None, None
         assert replay
+        self._stop_steering()
         for _, record in replay.deferred:
             record()
         if wanted := self.wanted:
@@ -332,7 +344,12 @@ class Scope(Scheduler):
                 step.turn.set_result(None)
         self.counting = True
         self.timers.end_replay()
-        self._poke()
+        self.poke()
+
+    def _stop_steering(self) -> None:
+        if steering := self.steering:
+            self.steering = None
+            steering.release()
 
     # Stopping
 
@@ -381,6 +398,8 @@ class Scope(Scheduler):
         """Order nothing more. Results that are due are recorded, and timers become plain ones."""
         if self.counting:
             self.counting = False
+            self._stop_steering()
+            self.unpause()
             while self.due:
                 self.due.popleft()()
             if "timers" in self.__dict__:
@@ -393,6 +412,7 @@ class Scope(Scheduler):
         self.stop()
         for task, branch in list(self.branches.items()):
             if branch.is_owned:
+                branch.has_ended = True
                 self.owner.own(task)
                 branch.interrupt(Interrupt())
         loop = self.loop

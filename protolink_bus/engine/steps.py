@@ -104,6 +104,8 @@ class Steps:
             if not branch.scope.is_used:
                 branch.scope.use()
             return branch
+        if branch and branch.has_ended and self.current():
+            raise asyncio.CancelledError
         if branch and self.current() and isinstance(branch.task, BranchTask) and branch.task.branch is branch:
             self._owner.own(branch.task)  # it has outlived the step that started it
         return None

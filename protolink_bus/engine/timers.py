@@ -27,6 +27,10 @@ MAX_NOTES = 1000
 Kind = Literal["sleep", "deadline", "thread"]
 
 
+class ThreadResult(asyncio.Future[Any]):
+    """What `run_in_executor` gives. It is done in the thread's turn."""
+
+
 class Timer:
     """What `call_later` gives for one of asyncio's timers."""
 
@@ -40,6 +44,10 @@ class Timer:
 
     def ring(self, *_: object) -> None:
         self._timers.ring(self)
+
+    def run(self) -> None:
+        if not self.is_cancelled:
+            self.call[0](*self.call[1])
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -131,8 +139,7 @@ class Timers:
             after = self._scheduler.hand_over()
             if timer.record != "fired" and self.unscripted is None:
                 self.note(*timer.id, after)
-            function, args, context = timer.call
-            self._scheduler.loop.call_soon(function, *args, context=context)
+            self._scheduler.loop.call_soon(timer.run, context=timer.call[2])
 
     def drop(self, timer: Timer) -> bool:
         if timer.alarm:

@@ -135,7 +135,9 @@ async def _settle(
 ) -> Answer:
     key, action = requests.outcome_key(step.key, attempt), step.action
     if interrupted and key not in task.history.steps:
-        await task.steps.wait(step, key, now() + OFFER_GRACE)
+        since = task.history.events[task.history.steps[step.key].sequence :]
+        taken_over = next((event.timestamp for event in since if event.type == "task.resumed"), now())
+        await task.steps.wait(step, key, taken_over + OFFER_GRACE)
 
     async def request() -> tuple[UnknownOutcome, Answer | None]:
         fields = requests.envelope(task, key, action.digest)

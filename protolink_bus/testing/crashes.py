@@ -38,10 +38,18 @@ class Crashes:
         self._patch.stop()
 
 
-def crash(execution: Execution) -> None:
+def crash(execution: Execution, lose_unwritten: bool = False) -> None:
     """The journal still names this execution's message as the holder, so its redelivery is a takeover."""
-    execution.journal.emit_notes()
-    execution.release = execution.journal.stored  # type: ignore[method-assign, assignment]
+    journal = execution.journal
+
+    async def keep_holding() -> None:
+        if not journal.dry_run:
+            await journal.stored()
+
+    execution.release = keep_holding  # type: ignore[method-assign]
     for scope in execution.scopes:
         scope.due = ()
+    if lose_unwritten:
+        journal.dry_run = True
+        journal._write = lambda: None  # type: ignore[method-assign]
     execution.close(Exit.HANDED_OVER, force=True)

@@ -1,0 +1,50 @@
+"""Helps a replay whose branches do I/O outside steps, and then share a lock.
+
+I/O has no record. If it ends in another order, the wrong branch gets the lock, and the replay is stuck. So on a later
+attempt a branch whose I/O has ended waits until the script needs it, or one of its near relatives.
+"""
+
+import time
+from collections.abc import Callable
+from os.path import commonprefix
+
+from protolink_bus.engine.blockers import is_in_io
+from protolink_bus.engine.branches import Branch
+from protolink_bus.engine.scheduler import Scheduler
+
+LONGEST_WAIT = 1.0
+"""Seconds, doubled with each attempt. The branch that is needed may wait for a connection which another holds."""
+
+
+class Steering:
+    def __init__(self, scheduler: Scheduler, attempts: int) -> None:
+        self._scheduler = scheduler
+        self._patience = LONGEST_WAIT * 2 ** min(attempts - 1, 20)
+        self._held: dict[Branch, Callable[[], object]] = {}
+        self._moved_at = time.monotonic()
+
+    def holds(self, branch: Branch, callback: object, schedule: Callable[[], object]) -> bool:
+        """Whether this callback wakes the branch from I/O. If so, `schedule` is called when its turn comes."""
+        if getattr(callback, "__self__", None) is not branch.task or not is_in_io(branch):
+            return False
+        self._held[branch] = schedule
+        self._scheduler.poke()
+        return True
+
+    def steer(self, needed: str) -> None:
+        """The code is quiet, and the script waits for the branch of this name."""
+        scheduler = self._scheduler
+        is_patient = time.monotonic() - self._moved_at < self._patience
+        branches = filter(is_in_io, [scheduler.main, *scheduler.branches.values()]) if is_patient else self._held
+
+        def nearness(branch: Branch) -> tuple[int, bool]:
+            return len(commonprefix([needed.split("/"), branch.name.split("/")])), branch in self._held
+
+        if self._held and (nearest := max(branches, key=nearness)) in self._held:
+            self._moved_at = time.monotonic()
+            self._held.pop(nearest)()
+
+    def release(self) -> None:
+        for schedule in self._held.values():
+            schedule()
+        self._held.clear()
