@@ -1,6 +1,7 @@
 """Plays a script: the code gets what it got before, in the same order. It begins nothing new until the end."""
 
 from collections.abc import Callable
+from os.path import commonprefix
 from typing import Any
 
 from protolink_bus.data.events import RunEvent
@@ -141,12 +142,12 @@ class Replay:
         """Find the step whose record this is, though its branch was renamed or its prompt reworded."""
         recorded_branch = self._script.branch_of.get(record.key)
         if equal := self._new.get(split(record.key)[0]):
-            found = equal if len(equal) == 1 and self._may_move(record.key) else []
+            found = [step for step in equal if len(equal) == 1 and self._may_move(record.key, step.branch)]
         else:
             if recorded_branch in self.names:
                 prompts = [self._prompts[recorded_branch]] if recorded_branch in self._prompts else []
             else:
-                prompts = [] if self._may_yet_ask() else list(self._prompts.values())
+                prompts = [step for step in self._prompts.values() if self._is_gone(recorded_branch, step.branch)]
             found = [step for step in prompts if step.stands_for and step.stands_for(record.event)]
         if len(found) != 1 or self.waiting.get(found[0].key) is not found[0]:
             return False
@@ -166,21 +167,27 @@ class Replay:
         key = min(unclaimed, key=lambda each: unclaimed[each] in self.names)
         next_given = next((mark.record.event.sequence for mark in self.marks if mark.kind != "ask"), None)
         self._surveyed = None
-        if (next_given and next_given < self._script.first[key].event.sequence) or not self._may_move(key):
+        if (next_given and next_given < self._script.first[key].event.sequence) or not self._may_move(key, branch):
             return None
         self._take(key, branch, reworded=False)
         return key
 
-    def _may_move(self, key: str) -> bool:
+    def _may_move(self, key: str, to: Branch | None) -> bool:
         """Whether another branch may take this record. Equal steps of several unknown branches are never dealt out."""
-        branch = self._script.branch_of.get(key)
-        others = set(self._keys.unclaimed[split(key)[0]].values()) - {branch}
-        if branch is None or not others <= self.names or self._may_yet_ask():
-            return False
-        return not (branch in self.names and Blocker.LOCK in self._survey())
+        name = self._script.branch_of.get(key)
+        others = set(self._keys.unclaimed[split(key)[0]].values()) - {name}
+        return name is not None and others <= self.names and self._is_gone(name, to)
 
-    def _may_yet_ask(self) -> bool:
-        return not self._survey().isdisjoint({Blocker.IO, Blocker.SLEEP})
+    def _is_gone(self, name: str | None, successor: Branch | None) -> bool:
+        """Whether the branch of this name cannot be on its way. Behind a lock it can, unless it was plainly renamed."""
+        if not self._survey().isdisjoint({Blocker.IO, Blocker.SLEEP}):
+            return False
+        if Blocker.LOCK not in self._survey():
+            return True
+        old, new = (name or "").split("/"), successor.counted.name.split("/") if successor else []
+        if [part.rpartition(".")[2] for part in old] != [part.rpartition(".")[2] for part in new]:
+            return False
+        return "/".join(old[: len(commonprefix([old, new])) + 1]) not in self.names
 
     def _survey(self) -> set[Blocker]:
         if self._surveyed is None:
@@ -199,7 +206,7 @@ class Replay:
         self._surveyed = None
         for base in {split(key)[0] for key, _ in self.deferred}:
             for key, branch in self._keys.unclaimed.get(base, {}).items():
-                if branch is not None and not self._may_yet_ask() and Blocker.LOCK not in self._survey():
+                if branch is not None and self._is_gone(branch, None):
                     return self._script.first[key]
         return None
 

@@ -248,6 +248,8 @@ class Scope(Scheduler):
     def blockers(self) -> set[Blocker]:
         """What may yet let a replay go on."""
         blockers, timers = self.survey()
+        if self.steering and self.steering.held:
+            blockers.add(Blocker.IO)
         for timer in timers:
             if timer.record is None:
                 is_first_sleep = timer.kind == "sleep" and timer.id[1] == 1

@@ -20,14 +20,14 @@ class Steering:
     def __init__(self, scheduler: Scheduler, attempts: int) -> None:
         self._scheduler = scheduler
         self._patience = LONGEST_WAIT * 2 ** min(attempts - 1, 20)
-        self._held: dict[Branch, Callable[[], object]] = {}
+        self.held: dict[Branch, Callable[[], object]] = {}
         self._moved_at = time.monotonic()
 
     def holds(self, branch: Branch, callback: object, schedule: Callable[[], object]) -> bool:
         """Whether this callback wakes the branch from I/O. If so, `schedule` is called when its turn comes."""
         if getattr(callback, "__self__", None) is not branch.task or not is_in_io(branch):
             return False
-        self._held[branch] = schedule
+        self.held[branch] = schedule
         self._scheduler.poke()
         return True
 
@@ -35,16 +35,16 @@ class Steering:
         """The code is quiet, and the script waits for the branch of this name."""
         scheduler = self._scheduler
         is_patient = time.monotonic() - self._moved_at < self._patience
-        branches = filter(is_in_io, [scheduler.main, *scheduler.branches.values()]) if is_patient else self._held
+        branches = filter(is_in_io, [scheduler.main, *scheduler.branches.values()]) if is_patient else self.held
 
         def nearness(branch: Branch) -> tuple[int, bool]:
-            return len(commonprefix([needed.split("/"), branch.name.split("/")])), branch in self._held
+            return len(commonprefix([needed.split("/"), branch.name.split("/")])), branch in self.held
 
-        if self._held and (nearest := max(branches, key=nearness)) in self._held:
+        if self.held and (nearest := max(branches, key=nearness)) in self.held:
             self._moved_at = time.monotonic()
-            self._held.pop(nearest)()
+            self.held.pop(nearest)()
 
     def release(self) -> None:
-        for schedule in self._held.values():
+        for schedule in self.held.values():
             schedule()
-        self._held.clear()
+        self.held.clear()

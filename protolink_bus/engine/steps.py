@@ -184,7 +184,7 @@ class Steps:
             tokens = here.set(None), inside.set((step, step.label))
             try:
                 step.phase = Phase.RESUMING if step.resumed else Phase.ACTIVE
-                if step.resumed or owner.is_catching_up:
+                if step.resumed:
                     self.in_transit.add(step)
                 if step.cancel_pending and not step.resumed:
                     self._raise_cancel(step)
@@ -192,6 +192,8 @@ class Steps:
                     await owner.changed()
                 step.admitted = True
                 self.working += 1
+                if owner.is_catching_up:
+                    self.in_transit.add(step)
                 if self.earlier and (reused := self.earlier.result(step.key)):
                     type, payload = reused
                 else:

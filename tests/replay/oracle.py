@@ -9,11 +9,13 @@ usage: python -m tests.replay.oracle [--programs N] [--first SEED] [--uvloop]
 import argparse
 import asyncio
 import logging
+import math
 import random
 import sys
 import threading
 import time
 import uuid
+import warnings
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -41,7 +43,12 @@ class Trace:
         self._world, self._task_id, self._scope = world, task_id, here.get().scope
         self._execution = self._scope.owner
         self._journal, self.seed = self._execution.journal, int(task_id)
-        self.seen, self._sequences = [], []
+        self.seen, self._sequences, self._closed_at = [], [], math.inf
+        self._close, self._scope.close = self._scope.close, self.close
+
+    def close(self):
+        self._closed_at = self._journal.history.sequence
+        self._close()
 
     def add(self, path, value):
         if scope := self._scope.counting and self._scope:
@@ -50,8 +57,9 @@ class Trace:
             self._sequences.append(self._journal.history.sequence if is_on_record else None)
 
     def stored(self):
-        """What it saw before the last event that was stored."""
-        counts = (n for n, each in enumerate(self._sequences, 1) if each and each < self._journal.stored_sequence)
+        """What it saw before the last event that was stored while it ran."""
+        last = min(self._journal.stored_sequence, self._closed_at)
+        counts = (n for n, each in enumerate(self._sequences, 1) if each and each < last)
         return self.seen[: max(counts, default=0)]
 
     def effect(self, path, key, idempotent):
@@ -208,6 +216,7 @@ def main():
     args, began = parser.parse_args(), time.monotonic()
     logging.getLogger("protolink_bus").setLevel(logging.ERROR)
     logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a branch cancelled before it began
     problems, counts = (uvloop.run if args.uvloop else asyncio.run)(run(range(args.first, args.first + args.programs)))
     for seed, found in list(problems.items())[:20]:
         print(f"Seed {seed}: {found[0]}")

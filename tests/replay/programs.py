@@ -31,11 +31,15 @@ LEAVES = {
     "question": 1,
 }
 BRANCHING = {"gather": 4, "task_group": 2, "wait": 2, "wait_all": 1, "as_completed": 2, "race": 2, "semaphore": 1}
-BRANCHING |= {"queue": 1, "event": 1, "anyio_group": 0.5, "then": 5}
+BRANCHING |= {"queue": 1, "event": 1, "then": 5}
 WRAPPING = {"wait_for": 2, "timeout": 2, "stored_timeout": 1, "cancel": 1, "clean_up": 3, "shield": 0.5, "deep": 0.5}
 WRAPPING |= {"body": 3, "stray": 0.5, "poll": 0.3, "heartbeat": 0.5}
 # I/O outside steps has no record, so the order of branches is free. Each must still get its own values.
-WITH_IO = ({"effect": 3, "uuid": 3, "io": 4, "child": 0.5}, {"gather": 2, "then": 3, "semaphore": 0.5}, {"body": 1})
+WITH_IO = (
+    {"effect": 3, "uuid": 3, "io": 4, "child": 0.5},
+    {"gather": 2, "then": 3, "semaphore": 0.5, "anyio_group": 1},
+    {"body": 1},
+)
 
 
 def has_io(seed):
