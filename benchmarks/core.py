@@ -1,14 +1,17 @@
 """The main path beside its peers: one tool call, a five-call model loop, and ten recorded steps.
 
-usage: python -m benchmarks.core [--seconds S] [--rounds N] [--alone] [JOB...]
+usage: python -m benchmarks.core [--seconds S] [--rounds N] [--alone] [--against COMMIT] [JOB...]
 
 Caller, worker and server are separate processes, and every step is stored. A round times us and then each peer; the
 figures are the medians of the rounds.
 """
 
 import argparse
+import json
+import subprocess
+import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -54,6 +57,22 @@ async def ours(job, seconds, bus):
             return {n: await harness.measure(call, n, seconds, *servers, worker) for n in (1, 64)}
 
 
+@contextmanager
+def checkout(commit):
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", commit], cwd=harness.ROOT, check=True, capture_output=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield folder
+
+
+def in_checkout(folder, job, seconds):
+    """`ours`, with that checkout's own caller and worker."""
+    measure = f"uvloop.run(ours({job!r}, {seconds}, one_server()))"
+    script = f"import json; from benchmarks.core import *; print(json.dumps({measure}))"
+    done = subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, capture_output=True)
+    return {int(callers): figures for callers, figures in json.loads(done.stdout).items()}
+
+
 def report(job, rounds):
     def figure(name, callers, field="per_s"):
         return median(each[name][callers][field] for each in rounds)
@@ -65,24 +84,29 @@ def report(job, rounds):
         print(f"| {name} | {' | '.join(cells)} | {figure(name, 64, 'cpu_us'):,.0f} |", flush=True)
 
 
+def one_round(job, args, earlier):
+    figures = {"protolink-bus": in_checkout(harness.ROOT, job, args.seconds)}
+    if earlier:
+        figures[f"protolink-bus at {args.against}"] = in_checkout(earlier, job, args.seconds)
+    if not args.alone:
+        figures |= {name: harness.peer(name, args.seconds) for name in JOBS[job][2]}
+        figures["protolink-bus, every write synced"] = uvloop.run(ours(job, args.seconds, one_server(synced=True)))
+        figures["protolink-bus, three replicas"] = uvloop.run(ours(job, args.seconds, three_servers()))
+    return figures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="leave out the peers, the synced server and the cluster")
+    parser.add_argument("--against", metavar="COMMIT", help="time this commit too, such as the last release")
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     args = parser.parse_args()
-    for job in args.jobs:
-        rounds = []
-        for _ in range(args.rounds):
-            rounds.append(figures := {"protolink-bus": uvloop.run(ours(job, args.seconds, one_server()))})
-            if not args.alone:
-                figures |= {name: harness.peer(name, args.seconds) for name in JOBS[job][2]}
-                figures["protolink-bus, every write synced"] = uvloop.run(
-                    ours(job, args.seconds, one_server(synced=True))
-                )
-                figures["protolink-bus, three replicas"] = uvloop.run(ours(job, args.seconds, three_servers()))
-        report(job, rounds)
+    with ExitStack() as stack:
+        earlier = args.against and stack.enter_context(checkout(args.against))
+        for job in args.jobs:
+            report(job, [one_round(job, args, earlier) for _ in range(args.rounds)])
 
 
 if __name__ == "__main__":

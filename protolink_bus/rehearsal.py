@@ -19,8 +19,9 @@ from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import JournalEntry, Wake
 from protolink_bus.engine import hooks
+from protolink_bus.engine.claims import Ending
 from protolink_bus.engine.environment import Environment, Slots
-from protolink_bus.engine.execution import Ending, Execution, Exit
+from protolink_bus.engine.execution import Execution, Exit
 from protolink_bus.engine.scope import Scope
 from protolink_bus.errors import UsageError
 from protolink_bus.mesh import Mesh
@@ -185,7 +186,7 @@ async def _rehearse(agent: _Opened, history: History) -> Rehearsal:
     execution.program = program = _Watched(*agent, execution)
     execution.start_code()
     pause = 0.0
-    while not execution.closed:
+    while execution.is_open:
         has_stopped = program.ending or program.error or execution.steps.in_flight
         if execution.is_replayed and (has_stopped or not history.state.ended):
             break

@@ -72,4 +72,4 @@ class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, rep
 
     @property
     def severity(self) -> str:
-        return "error" if self.final and self.payload["state"] == "failed" else _SEVERITY.get(self.type, "info")
+        return "error" if self.final and self.payload.get("state") == "failed" else _SEVERITY.get(self.type, "info")

@@ -28,6 +28,13 @@ class Failure(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, raised: BaseException) -> Self:
+        try:
+            return cls._of(raised)
+        except Exception:  # its class can do anything, and its task must end all the same
+            return cls(_clean(type(raised).__name__), "")
+
+    @classmethod
+    def _of(cls, raised: BaseException) -> Self:
         error = raised
         while isinstance(error, BaseExceptionGroup):  # a task group's says nothing; the traceback has all its members
             error = error.exceptions[0]

@@ -1,15 +1,21 @@
 """The asyncio tasks of a task's code, the steps that they are in, and how a cancel finds its way through both."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import short_hash
 from protolink_bus.data.requests import RunAction
+
+MAX_NAME = 200
+"""Of a branch. A longer one has a hash in the place of its ancestors."""
+_LIBRARY = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Interrupt(NamedTuple):
@@ -119,6 +125,21 @@ class Branch:
     @property
     def counted(self) -> "Branch":
         return self.twin or self
+
+    def child(self, coroutine: Any, is_twin: bool) -> "Branch":
+        """A branch is named by its parent, its coroutine, and its place among the siblings of that coroutine."""
+        counted, code = self.counted, getattr(coroutine, "cr_code", None)
+        child = Branch(self.scope, counted.name, None)
+        if is_twin:
+            child.twin = counted
+        else:
+            # The library's own functions have no name here, so that a later release may rename them.
+            kind = "" if code and code.co_filename.startswith(_LIBRARY) else getattr(coroutine, "__name__", "")
+            stem = counted.name if len(counted.name) < MAX_NAME else short_hash(counted.name.encode())
+            child.name = f"{stem}/{kind}.{counted.count(kind)}"
+        child.is_unwinding = self.is_unwinding or bool(self.task.cancelling())
+        child.refusal = None if child.is_unwinding else self.refusal
+        return child
 
     def count(self, what: Any) -> int:
         """How often this branch has now come to such a thing."""

@@ -122,7 +122,7 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
         finally:
             scope.counting = True
         if asyncio.current_task(loop) is branch.task:
-            scope.note_real_timer(handle, loop.time() + delay)
+            scope.timers.add_real(handle, loop.time() + delay)
         return handle
 
     def create_task(coro: Any, *, context: Context | None = None, **options: Any) -> Any:

@@ -18,6 +18,12 @@ class Mismatch(NamedTuple):
     is_certain: bool = True
     """If not, the code waits for something that may come another time."""
 
+    @property
+    def status(self) -> str:
+        if self.is_certain:
+            return f"It waits for a worker whose code matches its journal. {self.reason}"
+        return f"Its replay was given up, and will be tried again. {self.reason}"
+
 
 class Watchdog:
     def __init__(self, replay: Replay, attempts: int) -> None:

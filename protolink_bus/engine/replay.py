@@ -1,7 +1,6 @@
 """Plays a script: the code gets what it got before, in the same order. It begins nothing new until the end."""
 
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any
 
 from protolink_bus.data.events import RunEvent
@@ -179,15 +178,19 @@ class Replay:
         return name is not None and others <= self.names and self._is_gone(name, to)
 
     def _is_gone(self, name: str | None, successor: Branch | None) -> bool:
-        """Whether the branch of this name cannot be on its way. Behind a lock it can, unless it was plainly renamed."""
+        """Whether the branch of this name cannot be on its way.
+
+        Behind a lock, or while others are about to run, it can, unless it was plainly renamed.
+        """
         if not self._survey().isdisjoint({Blocker.IO, Blocker.SLEEP}):
             return False
-        if Blocker.LOCK not in self._survey():
+        if Blocker.LOCK not in self._survey() and self._scheduler.ready <= 1:
             return True
         old, new = (name or "").split("/"), successor.counted.name.split("/") if successor else []
         if [part.rpartition(".")[2] for part in old] != [part.rpartition(".")[2] for part in new]:
             return False
-        return "/".join(old[: len(commonprefix([old, new])) + 1]) not in self.names
+        differing = [n for n, part in enumerate(old) if part != new[n]]
+        return bool(differing) and "/".join(old[: differing[0] + 1]) not in self.names
 
     def _survey(self) -> set[Blocker]:
         if self._surveyed is None:

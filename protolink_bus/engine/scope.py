@@ -8,11 +8,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Protocol
 
 from protolink_bus.background import log
-from protolink_bus.data.ids import short_hash
 from protolink_bus.engine.blockers import Blocker, survey
 from protolink_bus.engine.branches import Branch, BranchTask, Interrupt, OpenStep, abort, here
 from protolink_bus.engine.clock import Clock
@@ -28,10 +26,6 @@ from protolink_bus.engine.timers import Timer, Timers
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import in_thread
 
-MAX_NAME = 200
-"""Of a branch. A longer one has a hash in the place of its ancestors."""
-_LIBRARY = str(Path(__file__).parents[1] / "_")[:-1]
-
 
 class Owner(Protocol):
     """The execution, as its scopes see it."""
@@ -45,9 +39,8 @@ class Owner(Protocol):
     def clock(self) -> Clock: ...
     def on_replayed(self, scope: "Scope") -> None: ...
     def on_mismatch(self, mismatch: Mismatch) -> None: ...
-    def on_cancel_delivered(self) -> None: ...
+    def cancel_token(self) -> None: ...
     def on_thread_end(self) -> None: ...
-    def own(self, task: asyncio.Task[Any]) -> None: ...
 
 
 class Scope(Scheduler):
@@ -69,7 +62,6 @@ class Scope(Scheduler):
     """Coroutines that `as_completed` was given as a set, and starts in no fixed order."""
     due: deque[Callable[[], object]] | tuple[()] = ()
     _cancels: tuple[str, ...] = ()
-    _real_timers: list[tuple[Any, float]] | tuple[()] = ()
     _idle: asyncio.Future[None] | None = None
     _watchdog: Watchdog | None = None
     _next_look: asyncio.Handle | None = None
@@ -188,34 +180,22 @@ class Scope(Scheduler):
     def start(
         self, parent: Branch, coroutine: Any, context: Context, options: dict[str, Any], is_twin: bool
     ) -> BranchTask:
-        """A branch is named by its parent, its coroutine, and its place among the siblings of that coroutine."""
-        counted, code = parent.counted, getattr(coroutine, "cr_code", None)
-        name = counted.name
-        if not is_twin:
-            # The library's own functions have no name here, so that a later release may rename them.
-            kind = "" if code and code.co_filename.startswith(_LIBRARY) else getattr(coroutine, "__name__", "")
-            stem = name if len(name) < MAX_NAME else short_hash(name.encode())
-            name = f"{stem}/{kind}.{counted.count(kind)}"
-        branch = Branch(self, name, None)
-        branch.twin = counted if is_twin else None
+        branch = parent.child(coroutine, is_twin)
         branch.is_owned = not self.key
-        branch.is_unwinding = parent.is_unwinding or bool(parent.task.cancelling())
         if coroutine in self.unordered:
             branch.refusal = UsageError("A set has no order to replay: give asyncio.as_completed a list.")
-        elif not branch.is_unwinding:
-            branch.refusal = parent.refusal
         try:
             context.run(here.set, branch)
         except RuntimeError:  # it is the caller's own, and in use
             (context := context.copy()).run(here.set, branch)
-        number = zlib.crc32(f"{self.owner.journal.history.task_id} {self.key} {name}".encode())
+        number = zlib.crc32(f"{self.owner.journal.history.task_id} {self.key} {branch.name}".encode())
         branch.task = task = BranchTask(coroutine, number, loop=self.loop, context=context, **options)
         task.branch = self.branches[task] = branch
         task.add_done_callback(self._forget, context=context)
         self.bound += CALLBACKS_PER_BRANCH
         if self.replay:
-            self.replay.names.add(name)
-            if asyncio.current_task(self.loop) is None:
+            self.replay.names.add(branch.name)
+            if asyncio.current_task(self.loop) is None:  # as by `run_coroutine_threadsafe`
                 self.replay.serves_threads = True
                 self.unpause()
         return task
@@ -224,24 +204,13 @@ class Scope(Scheduler):
         if branch := self.branches.pop(task, None):
             branch.task.branch = None
 
-    def note_real_timer(self, handle: Any, when: float) -> None:
-        """One that is not asyncio's own has no record, and would be lost if the task parked."""
-        timers = list(self._live_real_timers()) if len(self._real_timers) % 64 == 0 else self._real_timers
-        assert isinstance(timers, list)
-        timers.append((handle, when))
-        self._real_timers = timers
-
-    def _live_real_timers(self) -> list[tuple[Any, float]]:
-        time = self.loop.time()
-        return [(handle, when) for handle, when in self._real_timers if when > time and not handle.cancelled()]
-
     def survey(self) -> tuple[set[Blocker], list[Timer]]:
         """What its own branches wait for beside steps and recorded timers, and those timers."""
         if self.is_in_thread:
             return {Blocker.IO}, []
         package = str(getattr(self.function, "__module__", "")).partition(".")[0]
         blockers, branches = survey(self, self.timers.futures(), package)
-        if self._live_real_timers():
+        if self.timers.real():
             blockers.add(Blocker.TIMER)
         return blockers, [each for each in self.timers.live.values() if each.branch in branches and each.alarm]
 
@@ -379,7 +348,7 @@ class Scope(Scheduler):
             branch.task.cancels += 1
         if interrupt.of_task:
             self.is_cleaning_up = True
-            self.owner.on_cancel_delivered()
+            self.owner.cancel_token()
             for branch in self.main, *self.branches.values():
                 if branch.is_owned:
                     branch.task.is_swept = True
@@ -409,14 +378,14 @@ class Scope(Scheduler):
             if self._idle and not self._idle.done():
                 self._idle.set_result(None)
 
-    def close(self) -> None:
-        """Its own branches end with it. Others, such as a pool's reader, live on and must not keep it in memory."""
+    def close(self) -> list[asyncio.Task[Any]]:
+        """Cancel its own branches, and give them. Others, such as a pool's reader, must not keep it in memory."""
         self.stop()
-        for task, branch in list(self.branches.items()):
-            if branch.is_owned:
-                branch.has_ended = True
-                self.owner.own(task)
-                branch.interrupt(Interrupt())
+        own = [branch for branch in self.branches.values() if branch.is_owned]
+        for branch in own:
+            branch.has_ended = True
+            branch.interrupt(Interrupt())
         loop = self.loop
         self.__dict__.clear()
         self.loop, self.branches, self.counting, self.takes_tasks = loop, {}, False, False
+        return [branch.task for branch in own]

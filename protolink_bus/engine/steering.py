@@ -6,7 +6,7 @@ attempt a branch whose I/O has ended waits until the script needs it, or one of 
 
 import time
 from collections.abc import Callable
-from os.path import commonprefix
+from itertools import accumulate
 
 from protolink_bus.engine.blockers import is_in_io
 from protolink_bus.engine.branches import Branch
@@ -21,6 +21,7 @@ class Steering:
         self._scheduler = scheduler
         self._patience = LONGEST_WAIT * 2 ** min(attempts - 1, 20)
         self.held: dict[Branch, Callable[[], object]] = {}
+        self._under_way: set[str] = set()
         self._moved_at = time.monotonic()
 
     def holds(self, branch: Branch, callback: object, schedule: Callable[[], object]) -> bool:
@@ -37,14 +38,23 @@ class Steering:
         is_patient = time.monotonic() - self._moved_at < self._patience
         branches = filter(is_in_io, [scheduler.main, *scheduler.branches.values()]) if is_patient else self.held
 
-        def nearness(branch: Branch) -> tuple[int, bool]:
-            return len(commonprefix([needed.split("/"), branch.name.split("/")])), branch in self.held
+        self._under_way.update(wanted := _lineage(needed))
 
-        if self.held and (nearest := max(branches, key=nearness)) in self.held:
+        def rank(branch: Branch) -> tuple[int, int, bool]:
+            """The needed one's nearest relatives first. Then those that were let through, and may hold the lock."""
+            lineage = _lineage(branch.name)
+            return len(lineage & wanted), len(lineage & self._under_way), branch in self.held
+
+        if self.held and (best := max(branches, key=rank)) in self.held:
             self._moved_at = time.monotonic()
-            self.held.pop(nearest)()
+            self._under_way.update(_lineage(best.name))
+            self.held.pop(best)()
 
     def release(self) -> None:
         for schedule in self.held.values():
             schedule()
         self.held.clear()
+
+
+def _lineage(name: str) -> set[str]:
+    return set(accumulate(name.split("/"), "{}/{}".format))

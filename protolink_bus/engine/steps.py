@@ -14,7 +14,9 @@ from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import now, short_hash
 from protolink_bus.data.values import canonical
+from protolink_bus.data.wire import Wake
 from protolink_bus.engine import scope as scopes
+from protolink_bus.engine.admission import Admission, State
 from protolink_bus.engine.branches import Branch, BranchTask, OpenStep, Phase, here, inside
 from protolink_bus.engine.clock import Alarm, Kind
 from protolink_bus.engine.keys import Keys
@@ -31,16 +33,10 @@ Work = Callable[[OpenStep], Awaitable[Any]]
 class Owner(scopes.Owner, Protocol):
     """The execution, as its steps see it."""
 
-    root: Scope
-    closed: bool
-    is_stopped: bool
-    is_catching_up: bool
+    admission: Admission
 
-    def admits(self, step: OpenStep) -> bool: ...
-    def changed(self) -> Awaitable[Any]: ...
     def review(self) -> None: ...
-    def record(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent: ...
-    async def refuse(self) -> NoReturn: ...
+    def offer(self, step: OpenStep, result: dict[str, Any] | None) -> None: ...
 
 
 class Earlier(Protocol):
@@ -58,13 +54,23 @@ class Steps:
 
     def __init__(self, owner: Owner) -> None:
         self._owner, self._journal, self._records = owner, owner.journal, owner.journal.history.steps
-        self._id = object()
+        self._admission, self._id = owner.admission, object()
+        self.root = Scope(owner, "", owner.recording.script(""))
+        self.root.is_used = True
         self.in_flight: dict[str, OpenStep] = {}
         self.bodies: dict[str, Scope] = {}
         self.waits: dict[str, tuple[asyncio.Future[None], Alarm | None]] = {}
         self.in_transit: set[OpenStep] = set()
         """The steps that are about to come to a stored result, or to find that there is none."""
         self._signals: dict[str, Any] = {}
+        self._strays: set[asyncio.Task[Any]] = set()
+        """Tasks that a step's body has started, and that must not outlive the execution."""
+        self._unstored: list[tuple[OpenStep, RunEvent]] = []
+        """The newest results of effects, which an append may yet fail to store."""
+
+    @property
+    def scopes(self) -> list[Scope]:
+        return [self.root, *self.bodies.values()]
 
     @property
     def effects(self) -> list[OpenStep]:
@@ -107,7 +113,7 @@ class Steps:
         if branch and branch.has_ended and self.current():
             raise asyncio.CancelledError
         if branch and self.current() and isinstance(branch.task, BranchTask) and branch.task.branch is branch:
-            self._owner.own(branch.task)  # it has outlived the step that started it
+            self._own(branch.task)  # it has outlived the step that started it
         return None
 
     def _base(self, identity: tuple[Any, ...], branch: Branch | None) -> str:
@@ -146,8 +152,8 @@ class Steps:
             await asyncio.sleep(0)
         if branch and branch.scope.keys.recorded:
             self._claim(step.key, branch.scope, title(step.name, step.question))
-        if self._owner.closed:
-            await self._owner.refuse()
+        if not self._admission.is_open:
+            await self._refuse()
         if branch:
             branch.step = step
         try:
@@ -178,7 +184,7 @@ class Steps:
     async def _perform(
         self, step: OpenStep, work: Work, completed: str, failed: str
     ) -> tuple[RunEvent, BaseException | None]:
-        owner, cause = self._owner, None
+        cause = None
         self.in_flight[step.key] = step
         try:
             tokens = here.set(None), inside.set((step, step.label))
@@ -188,11 +194,11 @@ class Steps:
                     self.in_transit.add(step)
                 if step.cancel_pending and not step.resumed:
                     self._raise_cancel(step)
-                while not owner.admits(step):
-                    await owner.changed()
+                if not self._admission.admits(step):
+                    await self._hold(step)
                 step.admitted = True
                 self.working += 1
-                if owner.is_catching_up:
+                if self._admission.is_catching_up:
                     self.in_transit.add(step)
                 if self.earlier and (reused := self.earlier.result(step.key)):
                     type, payload = reused
@@ -201,7 +207,7 @@ class Steps:
             except (KeyboardInterrupt, GeneratorExit):
                 raise
             except BaseException as error:
-                if owner.closed and isinstance(error, asyncio.CancelledError):
+                if not self._admission.is_open and isinstance(error, asyncio.CancelledError):
                     raise
                 (type, payload), cause = self._failure(step, error, failed), error
             finally:
@@ -212,11 +218,11 @@ class Steps:
                 with suppress(asyncio.CancelledError):
                     await asyncio.sleep(0)
                 step.cancel_pending = step.cancel is not None
-            if owner.closed:
-                if step.is_effect and not owner.is_stopped:
-                    owner.record(step, type, payload)
+            if not self._admission.is_open:
+                if step.is_effect and self._admission.state is State.CLOSING:
+                    self.record(step, type, payload)
                 self._finish(step)
-                await owner.refuse()
+                await self._refuse()
             scope: Scope | None = step.branch.scope if step.branch else None
             if scope and scope.counting and (scope.ready or scope.due):
                 step.turn = scope.loop.create_future()
@@ -227,12 +233,24 @@ class Steps:
             result = self._give(step, type, payload)
             if scope and scope.counting:
                 scope.ran = 1  # the code goes on in this callback, as it would in one of its own
-            if owner.closed:
-                await owner.refuse()
+            if not self._admission.is_open:
+                await self._refuse()
             return result, cause
         finally:
             if step.phase is not Phase.DONE:
                 self._finish(step)
+
+    async def _hold(self, step: OpenStep) -> None:
+        while not self._admission.admits(step):
+            if self._admission.state is State.DRAINING:
+                self._owner.review()
+            await self._admission.changed()
+
+    async def _refuse(self) -> NoReturn:
+        """What a step gets once the execution is no longer open. While an effect finishes, it must not upset that."""
+        is_closing = self._admission.state is State.CLOSING
+        await (asyncio.get_running_loop().create_future() if is_closing else asyncio.sleep(0))
+        raise asyncio.CancelledError
 
     def _failure(self, step: OpenStep, error: BaseException, failed: str) -> tuple[str, dict[str, Any]]:
         if isinstance(error, asyncio.CancelledError):
@@ -251,13 +269,27 @@ class Steps:
             payload["after_callbacks"] = after
         if step.cancel_pending and (type != "action.canceled" or "failure" in payload):
             payload["interrupted"] = True
-        result = self._owner.record(step, type, payload)
+        result = self.record(step, type, payload)
         if step.partial and type == "action.canceled" and step.cancel and step.cancel.of_task:
-            self.keep_partial(step)
+            self._keep_partial(step)
         self._finish(step)
         if step.turn and not step.turn.done():
             step.turn.set_result(result)
         return result
+
+    def record(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+        """Emit a step's result. If it is an effect's and cannot be stored, it is offered to whoever goes on."""
+        event = self.emit(step, type, payload)
+        if step.is_effect and (type != "action.canceled" or not step.begun):
+            if self._journal.failed:
+                self._owner.offer(step, payload)
+            elif self._unstored and self._unstored[-1][1].sequence <= self._journal.stored_sequence:
+                self._unstored.clear()
+            self._unstored.append((step, event))
+        self._owner.recording.forget(step.key)
+        if self._admission.is_quarantined:
+            self._admission.end_quarantine()
+        return event
 
     def _finish(self, step: OpenStep) -> None:
         del self.in_flight[step.key]
@@ -267,7 +299,7 @@ class Steps:
         if step.is_effect or not self.working:
             self._owner.review()
 
-    def keep_partial(self, step: OpenStep) -> None:
+    def _keep_partial(self, step: OpenStep) -> None:
         self._journal.emit("task.artifact", {"artifact": Artifact([Part.text("".join(step.partial or ()))], "partial")})
 
     def instant(self, type: str, identity: tuple[Any, ...], make: Callable[[], dict[str, Any]]) -> tuple[str, Any]:
@@ -303,7 +335,7 @@ class Steps:
 
     def has_more_recorded(self) -> bool:
         """Whether an earlier execution came further than this one has."""
-        replays = [scope.replay for scope in (self._owner.root, *self.bodies.values()) if scope.replay]
+        replays = [scope.replay for scope in self.scopes if scope.replay]
         unopened = [step for step in self.in_transit if step.phase is Phase.RESUMING]
         unopened += [step for replay in replays for step in replay.waiting.values()]
         return any(each.has_more() for each in replays) or any(each.key in self._owner.recording for each in unopened)
@@ -311,7 +343,7 @@ class Steps:
     # Inside a step
 
     def check_open(self) -> None:
-        if self._owner.closed:
+        if not self._admission.is_open:
             raise asyncio.CancelledError
 
     def emit(self, step: OpenStep, type: str, payload: dict[str, Any], key: str | None = None) -> RunEvent:
@@ -344,8 +376,8 @@ class Steps:
         owner, journal, cancels = self._owner, self._journal, self._owner.environment.mesh.cancels
         if not (resumes and step.phase is Phase.RESUMING and step.key in owner.recording):
             self.at_work(step)
-            while owner.is_catching_up:
-                await owner.changed()
+            while self._admission.is_catching_up:
+                await self._admission.changed()
         self.check_open()
         step.is_effect, step.begun = is_effect, False
         self.emit(step, type, payload)
@@ -378,7 +410,8 @@ class Steps:
             step.cancel_pending |= body.wanted is not None
             step.body = None
             del self.bodies[step.key]
-            body.close()
+            for task in body.close():
+                self._own(task)
 
     async def wait(self, step: OpenStep, key: str, due: datetime | None = None, kind: Kind = "deadline") -> Any:
         """Wait, at no cost, for `signal(key)` or until `due`. Gives the signal's value, or None.
@@ -386,7 +419,7 @@ class Steps:
         The task may be parked meanwhile; then this never returns, and the step is run again on the resume.
         """
         owner, is_resuming = self._owner, step.phase is Phase.RESUMING
-        is_ordered = is_resuming or owner.is_catching_up
+        is_ordered = is_resuming or self._admission.is_catching_up
         if key in self._signals or (due and not is_ordered and due <= now()):
             return self._signals.pop(key, None)
         self.at_work(step)
@@ -411,8 +444,8 @@ class Steps:
                 if not each.waits and self.in_flight.get(each.key) is each:
                     self.working += 1
         self.in_transit.add(step)
-        while not owner.admits(step):
-            await owner.changed()
+        if not self._admission.admits(step):
+            await self._hold(step)
         return self._signals.pop(key, None)
 
     async def wait_in_order(self, step: OpenStep, happened_at: datetime) -> None:
@@ -428,3 +461,51 @@ class Steps:
     def _wake(self, key: str) -> None:
         if (wait := self.waits.pop(key, None)) and not wait[0].done():
             wait[0].set_result(None)
+
+    def wake(self, wake: Wake) -> None:
+        if wake.due is None:
+            self.signal(wake.step)
+            return
+        for alarm in self.alarms():
+            if alarm.due <= wake.due:  # by the clock of the replica that took it, which may be ahead of ours
+                alarm.ring()
+
+    def alarms(self) -> list[Alarm]:
+        timers = (timer.alarm for scope in self.scopes for timer in scope.timers.live.values())
+        return [alarm for alarm in (*timers, *(alarm for _, alarm in self.waits.values())) if alarm]
+
+    # Closing
+
+    def stop_ordering(self) -> None:
+        for key, body in self.bodies.items():
+            for step in self.in_flight[key].enclosing() if body.replay else ():
+                step.is_effect = False  # it will come no further, so it is not waited for
+        for scope in self.scopes:
+            scope.stop()
+
+    def offer_effects(self) -> None:
+        """An append has failed. What we know of effects goes to the successor."""
+        for step, event in self._unstored:
+            if event.sequence > self._journal.stored_sequence:
+                self._owner.offer(step, event.payload)
+        for step in self.effects:
+            if not step.begun:
+                self._owner.offer(step, None)
+
+    def record_cut_short(self) -> None:
+        for step in self.in_flight.values():
+            if step.admitted or step.resumed:
+                self.emit(step, "action.canceled", {})
+            if step.partial:
+                self._keep_partial(step)
+
+    def _own(self, task: asyncio.Task[Any]) -> None:
+        self._strays.add(task)
+        task.add_done_callback(self._strays.discard, context=self._owner.environment.context)
+
+    def tasks(self) -> list[asyncio.Task[Any]]:
+        """The asyncio tasks that the code owns, and those of others that are inside its steps."""
+        if not (self.in_flight or self.root.branches or self._strays):
+            return []
+        own = (task for scope in self.scopes for task, branch in scope.branches.items() if branch.is_owned)
+        return list(dict.fromkeys([*own, *self._strays, *(step.task for step in self.in_flight.values())]))

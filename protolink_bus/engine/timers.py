@@ -74,6 +74,7 @@ class Timers:
         self.unscripted: list[Timer] | None = [] if script else None
         """During a replay: those that have rung, and have no place in the script."""
         self.are_raced = False
+        self._real: list[tuple[Any, float]] = []
         self._series: dict[str, str] = {}
         self._set: dict[tuple[str, int], datetime] = {}
         self._fired: list[list[Any]] = []
@@ -182,6 +183,16 @@ class Timers:
     def has_unreached(self) -> bool:
         """Whether the recorded run had set a timer that this one has not."""
         return bool(self._unmatched)
+
+    def add_real(self, handle: Any, when: float) -> None:
+        """A timer that is not asyncio's own has no record, and would be lost if the task parked."""
+        if len(self._real) % 64 == 63:
+            self._real = self.real()
+        self._real.append((handle, when))
+
+    def real(self) -> list[tuple[Any, float]]:
+        time = self._scheduler.loop.time()
+        return [(handle, when) for handle, when in self._real if when > time and not handle.cancelled()]
 
     def futures(self) -> set[asyncio.Future[Any]]:
         """Those that only wait for one of these."""

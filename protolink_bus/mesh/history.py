@@ -105,7 +105,7 @@ class History:
         self.blocked = event.payload["reason"]
 
     def _canceling(self, event: RunEvent) -> None:
-        self.canceling = Cancel(self.task_id, event.payload.get("reason"))
+        self.canceling = Cancel(self.task_id, msgspec.convert(event.payload.get("reason"), str | None))
 
     def _artifact(self, event: RunEvent) -> None:
         artifact = event.payload["artifact"]

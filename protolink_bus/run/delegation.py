@@ -36,7 +36,7 @@ async def call_agent(task: RunningTask, agent: str, asked: Task, narrower: RunCo
         try:
             outcome = await _delegate(task, step, agent, child)
         except asyncio.CancelledError:
-            if not task.execution.closed and step.key in task.history.started:
+            if task.execution.is_open and step.key in task.history.started:
                 _cancel(task, agent, child.id)
             raise
         if outcome.state is TaskState.CANCELED:  # if that was our cancel, the code must get it as one

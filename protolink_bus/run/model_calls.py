@@ -103,6 +103,6 @@ class _Stream:
         if self._due:
             self._due.cancel()
         text, self._sent = "".join(self._tokens[self._sent :]), len(self._tokens)
-        if text and not self._task.execution.closed:
+        if text and self._task.execution.is_open:
             self._task.journal.stream({"text": text, "offset": self._offset, "attempt": self._attempt}, self._key)
             self._offset += len(text)

@@ -88,7 +88,7 @@ async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
 
 
 def withdraw(task: RunningTask, key: str) -> None:
-    if not task.execution.closed and (request := task.history.requests.get(key)):
+    if task.execution.is_open and (request := task.history.requests.get(key)):
         task.journal.emit("request.withdrawn", {"request_id": request.id}, key)
         _back_to_work(task)
 

@@ -63,7 +63,7 @@ class Run(Injected):
     @property
     def cancellation(self) -> CancellationToken:
         step, execution = self.__steps.current(), self.__task.execution
-        return execution.cleanup_token if step and step.is_cleanup else execution.token
+        return execution.cleanup.token if step and step.is_cleanup and execution.cleanup else execution.token
 
     @property
     def idempotency_key(self) -> str:
@@ -237,7 +237,7 @@ class Run(Injected):
             raise UsageError(f"run.stream takes text, not a {type(text).__name__}.")
 
         def send() -> None:
-            if text and not task.execution.closed:
+            if text and task.execution.is_open:
                 step.partial = step.partial or []
                 step.partial.append(text)
                 attempt = task.history.steps[step.key].sequence

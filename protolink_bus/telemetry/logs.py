@@ -66,7 +66,7 @@ class Log:
             self._handler.close()
 
     @asynccontextmanager
-    async def _open(self, mesh: Mesh) -> AsyncIterator[None]:
+    async def attach(self, mesh: Mesh) -> AsyncIterator[None]:
         with self:
             yield
 

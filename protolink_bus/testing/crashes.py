@@ -8,6 +8,7 @@ from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import now
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.execution import Execution, Exit
+from protolink_bus.engine.steps import Steps
 from protolink_bus.worker.worker import Worker
 
 
@@ -15,20 +16,22 @@ class Crashes:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.planned: dict[str, bool] = {}
         """Steps by name, and whether the result is recorded before the crash."""
-        original = Execution.record
+        original = Steps.record
 
-        def record(execution: Execution, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+        def record(steps: Steps, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+            execution = steps._owner
+            assert isinstance(execution, Execution)
             ours = any(worker.id == execution.environment.replica for worker in workers)
-            if not ours or execution.closed or step.name not in self.planned:
-                return original(execution, step, type, payload)
+            if not ours or not execution.is_open or step.name not in self.planned:
+                return original(steps, step, type, payload)
             if self.planned.pop(step.name):
-                event = original(execution, step, type, payload)
+                event = original(steps, step, type, payload)
             else:
                 event = RunEvent("action.canceled", execution.history.task_id, execution.history.agent, 0, now(), {})
             crash(execution)
             return event
 
-        self._patch = patch.object(Execution, "record", record)
+        self._patch = patch.object(Steps, "record", record)
 
     def __enter__(self) -> Self:
         self._patch.start()
@@ -47,7 +50,7 @@ def crash(execution: Execution, lose_unwritten: bool = False) -> None:
             await journal.stored()
 
     execution.release = keep_holding  # type: ignore[method-assign]
-    for scope in execution.scopes:
+    for scope in execution.steps.scopes:
         scope.due = ()
     if lose_unwritten:
         journal.dry_run = True

@@ -151,8 +151,8 @@ class MeshTester:
             await self.idle()
 
     def _alarms(self) -> list[Alarm]:
-        running = (each for worker in self._workers for each in worker._running.values() if not each.closed)
-        return [alarm for each in running for alarm in each.alarms() if not alarm.is_spent]
+        running = (each for worker in self._workers for each in worker._running.values() if each.is_open)
+        return [alarm for each in running for alarm in each.steps.alarms() if not alarm.is_spent]
 
     async def _stored_timers(self, but: set[int]) -> AsyncIterator[tuple[Queued, datetime]]:
         mesh = self.client.mesh

@@ -12,7 +12,8 @@ from protolink_bus.data.requests import Answer, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import to_json
 from protolink_bus.engine.branches import OpenStep
-from protolink_bus.engine.execution import Ending, Execution
+from protolink_bus.engine.claims import Ending
+from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import RejectedError, UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.mesh.inbox import request_id
@@ -31,14 +32,14 @@ class AgentProgram:
         self._task = RunningTask(served, execution)
 
     async def perform(self) -> Ending:
-        running, execution = self._task, self._execution
+        running = self._task
         task = running.prepare()
         if running.history.submission.retry:
             await self.load_earlier_task()
         if self._agent._handler and not running.journal.confirmed_at and not self._tool_calls(task):
             await self._claim()
         running.steps.check_open()
-        ending: Ending = await execution.root.run(self.work, (task,), {})
+        ending: Ending = await self._task.steps.root.run(self.work, (task,), {})
         return ending
 
     async def _claim(self) -> None:
@@ -50,7 +51,7 @@ class AgentProgram:
         running = self._task
         running.earlier = running.steps.earlier = earlier = await EarlierTask.load(running.mesh, running.history)
         if script := earlier.recording.script(""):
-            self._execution.root.keys.follow(script)
+            self._task.steps.root.keys.follow(script)
 
     def _tool_calls(self, task: Task) -> list[Part]:
         """Those that go straight to tools."""
@@ -72,7 +73,7 @@ class AgentProgram:
             return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
         if agent._handler is not None:
             known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
-            return _completion(await self._execution.root.call(agent._handler, task, run), known)
+            return _completion(await self._task.steps.root.call(agent._handler, task, run), known)
         if agent.llm is None:
             tools = self._served.tools
             offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."

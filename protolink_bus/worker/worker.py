@@ -217,7 +217,7 @@ class Worker:
             return
         execution = self._running.get(notice.task_id)
         # Until its claim is stored, an execution may yet be beaten.
-        taken = execution is not None and not execution.closed and execution.journal.confirmed_at > 0
+        taken = execution is not None and execution.is_open and execution.journal.confirmed_at > 0
         if execution and taken and notice.message not in (None, execution.message.seq):
             self._work.start(self._receive(execution, notice.message or 0, reply))
             return

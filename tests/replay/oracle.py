@@ -48,7 +48,7 @@ class Trace:
 
     def close(self):
         self._closed_at = self._journal.history.sequence
-        self._close()
+        return self._close()
 
     def add(self, path, value):
         if scope := self._scope.counting and self._scope:
@@ -94,16 +94,19 @@ class World:
 
     async def _answer(self, task_id, request):
         if request.get("prompt") == "Once more?":
-            return self.last_questions[task_id].set()
+            self.last_questions[task_id].set()
+            return
         await asyncio.sleep(programs.pause(0.03))
         with suppress(ConflictError, NotFoundError):
             if "prompt" in request:
-                return await self.client.reply(request["id"], uuid.uuid4().hex[:6])
-            marks = [mark for _, key, mark in self.effects[task_id] if key == request["idempotency_key"]]
-            await self.client.settle(request["id"], **({"result": marks[0]} if marks else {"retry": True}))
+                await self.client.reply(request["id"], uuid.uuid4().hex[:6])
+            elif marks := [mark for _, key, mark in self.effects[task_id] if key == request["idempotency_key"]]:
+                await self.client.settle(request["id"], result=marks[0])
+            else:
+                await self.client.settle(request["id"], retry=True)
 
     def crash(self, execution):
-        if execution and not execution.closed:
+        if execution and execution.is_open:
             with self.lock:
                 self.crashed.add(execution)
             self.counts["crashes"] += 1
@@ -223,7 +226,8 @@ def main():
     print(
         f"Python {sys.version.split()[0]}{' with uvloop' if args.uvloop else ''}: {len(problems)} of {args.programs} "
         f"programs failed in {time.monotonic() - began:.0f} s, with {counts['task.resumed']} resumes, "
-        f"{counts['crashes']} crashes, {counts['task.canceling']} cancels and {counts['outcome.unknown']} unknown outcomes."
+        f"{counts['crashes']} crashes, {counts['task.canceling']} cancels "
+        f"and {counts['outcome.unknown']} unknown outcomes."
     )
     sys.exit(bool(problems))
 
