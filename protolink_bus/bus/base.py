@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -88,6 +88,11 @@ class Bus(ABC):
     def publish(self, subject: str, data: bytes) -> None:
         """Send a live message, which may be lost."""
 
+    def publish_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
+        """`publish` for bodies that fit, each with the end of its subject."""
+        for end, data in messages:
+            self.publish(stem + end, data)
+
     @abstractmethod
     async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
         """Listen until the returned function is called. Listeners in one `group` share the messages."""
@@ -100,11 +105,19 @@ class Bus(ABC):
         """A listener's reply to a live message, or None if there is none in time."""
 
     @abstractmethod
-    def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
+    def append(
+        self,
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None = None,
+        early: Callable[[int], None] | None = None,
+    ) -> asyncio.Future[int]:
         """Store a message, and give its sequence.
 
         `expected` is the fence: the sequence of the subject's last message, or 0 if it must have none. A wrong one
         gives `ConflictError`. With a fence the message is stored once; without, an outage may store it twice.
+        A bus may call `early` with the sequence just before the future is done, which saves a turn of the loop.
         """
 
     @abstractmethod

@@ -235,7 +235,14 @@ class MemoryBus(Bus):
         finally:
             unsubscribe()
 
-    def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
+    def append(
+        self,
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None = None,
+        early: Callable[[int], None] | None = None,
+    ) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         with _lock:
             log = self._log(stream)

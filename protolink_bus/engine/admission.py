@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.environment import Environment
 
@@ -19,23 +21,22 @@ class State(Enum):
     CLOSED = auto()  # The code is stopped. What is left is to store why.
 
 
-class Admission:
+class Admission(Struct, eq=False):
     """It holds the execution's slot, which it has at the start."""
 
-    is_open = True
+    _environment: Environment
+    state: State
+    is_open: bool = True
     """It is neither closing nor closed."""
-    is_catching_up = False
+    is_catching_up: bool = False
     """A deadline may be about to fire, so no effect begins."""
-    awaits_threads = False
+    awaits_threads: bool = False
     """Sync code that the cancel found at work has not ended, so no clean-up begins."""
     slot: Literal["held", "wanted"] | None = "held"
-    is_quarantined = False
-    on_running: Callable[[], None]
+    is_quarantined: bool = False
+    on_running: Callable[[], None] | None = None
     """Called when it has got a slot again, which the step that asked may no longer need."""
     _changed: asyncio.Event | None = None
-
-    def __init__(self, environment: Environment, state: State) -> None:
-        self._environment, self.state = environment, state
 
     def enter(self, state: State) -> None:
         if self.state is State.WAITING:
@@ -75,7 +76,8 @@ class Admission:
         self.slot = "held"
         if self.state is State.WAITING:
             self.enter(State.RUNNING)
-            self.on_running()
+            if self.on_running:
+                self.on_running()
         else:
             self.give_slot_back()
 

@@ -9,9 +9,10 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import short_hash
-from protolink_bus.data.requests import RunAction
 
 MAX_NAME = 200
 """Of a branch. A longer one has a hash in the place of its ancestors."""
@@ -45,45 +46,47 @@ Finish = Literal["always", "briefly", "never"]
 """Whether a step is seen through when the code that started it has returned. Briefly is up to a time limit."""
 
 
-class OpenStep:
+class OpenStep(Struct, eq=False):
     """A step, from when the code asks for it until the code has its result."""
 
-    key: str
-    action: RunAction
-    attempt: str
-    phase = Phase.ACTIVE
-    finish: Finish = "never"
-    question: str | None = None
+    name: str
+    parent: "OpenStep | None"
+    label: str
+    branch: "Branch | None"
+    """None if the scheduler does not know the code that asked. Such a step is neither ordered nor checked."""
+    task: Any
+    of: object
+    """Tells the steps of one execution from another's."""
+    key: str = ""
     place: str | None = None
     """Which branch asked for it. Its first event says so."""
+    phase: Phase = Phase.ACTIVE
+    finish: Finish = "never"
+    question: str | None = None
     stands_for: Callable[[RunEvent], bool] | None = None
     """For a prompt, which may be reworded: whether it may take the record that begins with this event."""
     turn: asyncio.Future[RunEvent | None] | None = None
     body: Body | None = None
     cancel: Interrupt | None = None
     """The newest cancel from outside it."""
-    cancel_pending = False
+    cancel_pending: bool = False
     """That cancel has not been raised in it yet."""
-    resumed = admitted = begun = False
-    is_effect = False
+    resumed: bool = False
+    admitted: bool = False
+    begun: bool = False
+    is_effect: bool = False
     """It is under way and cannot be repeated, so its task must stay in memory."""
-    is_late = False
+    is_late: bool = False
     """It was asked for after its code had returned."""
-    is_cleanup = False
-    waits = 0
+    is_cleanup: bool = False
+    waits: int = 0
     """How many waits inside it are pending. With none, it is at work."""
+    action: Any = None
+    """Its `RunAction`, if it is one."""
+    attempt: str = ""
     partial: list[str] | None = None
-    streamed = 0
+    streamed: int = 0
     """How many characters of `partial` were sent live."""
-
-    def __init__(self, name: str, parent: "OpenStep | None", label: str, branch: "Branch | None", of: object) -> None:
-        self.name = name
-        self.parent = parent
-        self.label = label
-        self.branch = branch
-        """None if the scheduler does not know the code that asked. Such a step is neither ordered nor checked."""
-        self.of = of
-        self.task: Any = asyncio.current_task()
 
     def enclosing(self) -> Iterator["OpenStep"]:
         step: OpenStep | None = self
@@ -101,26 +104,24 @@ class OpenStep:
             abort(self.task, interrupt.message)
 
 
-class Branch:
+class Branch(Struct, eq=False):
     """One asyncio task's part in one scope. Its name is the same on every run."""
 
+    scope: Any
+    name: str
+    is_owned: bool = False
+    task: Any = None
     step: OpenStep | None = None
-    last_step = ""
-    is_owned = False
-    has_ended = False
+    last_step: str = ""
+    has_ended: bool = False
     """It is owned, and its scope has ended."""
-    is_unwinding = False
+    is_unwinding: bool = False
     """It was started by a branch that is being cancelled."""
     refusal: BaseException | None = None
     """What it gets if it asks for a step."""
     twin: "Branch | None" = None
     """The branch as which it counts, if that is another."""
-
-    def __init__(self, scope: Any, name: str, task: Any) -> None:
-        self.scope = scope
-        self.name = name
-        self.task = task
-        self._counts: dict[Any, int] = {}
+    _counts: dict[Any, int] = {}
 
     @property
     def counted(self) -> "Branch":
@@ -129,7 +130,7 @@ class Branch:
     def child(self, coroutine: Any, is_twin: bool) -> "Branch":
         """A branch is named by its parent, its coroutine, and its place among the siblings of that coroutine."""
         counted, code = self.counted, getattr(coroutine, "cr_code", None)
-        child = Branch(self.scope, counted.name, None)
+        child = Branch(self.scope, counted.name)
         if is_twin:
             child.twin = counted
         else:

@@ -56,3 +56,15 @@ class Environment:
 
     def __post_init__(self) -> None:
         self.context = self.background.context.copy()
+        self._writes: list[Callable[[], None]] = []
+
+    def write_soon(self, write: Callable[[], None]) -> None:
+        """The writes of all journals share one callback."""
+        if not self._writes:
+            self.loop.call_soon(self._write_all, context=self.context)
+        self._writes.append(write)
+
+    def _write_all(self) -> None:
+        writes, self._writes = self._writes, []
+        for write in writes:
+            write()

@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, Protocol
 
 from protolink_bus.background import log, running
@@ -64,6 +63,7 @@ class Execution:
     _wake_up: Wake
     _code: BranchTask | None = None
     _token: CancellationToken | None = None
+    _clock: Clock | None = None
     _parking: Parking | None = None
     cleanup: Cleanup | None = None
     _unwinding: asyncio.Task[None] | None = None
@@ -82,9 +82,11 @@ class Execution:
         self.steps = Steps(self)
         self._closed = environment.loop.create_future()
 
-    @cached_property
+    @property
     def clock(self) -> Clock:
-        return Clock(self.environment, self._is_settled, self._take_stored, self.admission.on_catching_up)
+        if self._clock is None:
+            self._clock = Clock(self.environment, self._is_settled, self._take_stored, self.admission.on_catching_up)
+        return self._clock
 
     @property
     def is_open(self) -> bool:
@@ -162,6 +164,8 @@ class Execution:
         except BaseException as error:
             state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
             ending = {"state": state, "failure": Failure.of(error)} if self.is_open and not self.canceled else {}
+        assert self._code
+        self._code.branch = None
         self._code = None
         self.end(ending)
 
@@ -379,8 +383,8 @@ class Execution:
             self.journal.emit_notes()
             self.admission.enter(State.CLOSING)
             self.steps.stop_ordering()
-            if clock := self.__dict__.get("clock"):
-                clock.stop()
+            if self._clock:
+                self._clock.stop()
         if self.admission.state is State.CLOSING:
             if force or not (self.steps.in_flight and self.steps.effects):
                 self._stop_code()

@@ -16,15 +16,6 @@ from protolink_bus.mesh.history import History
 
 
 class Journal:
-    failed = False
-    dry_run = False
-    """Events are gathered, and nothing is written."""
-    paused = False
-    """More events are about to come, so nothing is written unless somebody waits for it."""
-    confirmed_at = 0.0
-    """When the last stored append was sent. Until a lease after that, nobody else can own the task."""
-    _writing = _is_urgent = False
-
     def __init__(
         self, environment: Environment, history: History, holder: int, on_failure: Callable[[BaseException], None]
     ) -> None:
@@ -35,6 +26,13 @@ class Journal:
         self._events: list[tuple[str, bytes]] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._notes: dict[Callable[[], None], None] = {}
+        self._writing = self._is_urgent = self.failed = False
+        self.dry_run = False
+        """Events are gathered, and nothing is written."""
+        self.paused = False
+        """More events are about to come, so nothing is written unless somebody waits for it."""
+        self.confirmed_at = 0.0
+        """When the last stored append was sent. Until a lease after that, nobody else can own the task."""
         self.holder = holder
         self.done: list[int] = []
         self.stored_sequence = history.sequence
@@ -56,8 +54,8 @@ class Journal:
         if self._notes:
             self.emit_notes()
         history = self.history
-        event = RunEvent(type, history.task_id, history.agent, history.sequence + 1, now(), payload, step, final)
-        event.branch = branch
+        sequence = history.sequence + 1
+        event = RunEvent(type, history.task_id, history.agent, sequence, now(), payload, step, final, None, branch)
         data = encode(event)
         history.apply(event)
         self._events.append((type, data))
@@ -80,9 +78,8 @@ class Journal:
     def stream(self, payload: dict[str, Any], step: str) -> None:
         """Send tokens to whoever is listening. They are not stored."""
         history = self.history
-        self._announce(
-            "llm.stream", encode(RunEvent("llm.stream", history.task_id, history.agent, 0, now(), payload, step))
-        )
+        data = encode(RunEvent("llm.stream", history.task_id, history.agent, 0, now(), payload, step))
+        self._announce([("llm.stream", data)], len(data))
 
     def stored(self) -> asyncio.Future[None]:
         """Done once all that was emitted is stored, which proves that we still own the task. Cancelled if we do not."""
@@ -102,7 +99,7 @@ class Journal:
     def _schedule(self) -> None:
         if not self.dry_run:
             self._writing = True
-            self._environment.loop.call_soon(self._write, context=self._environment.context)
+            self._environment.write_soon(self._write)
 
     def _write(self) -> None:
         if self._notes:
@@ -115,23 +112,32 @@ class Journal:
         raw: list[Any] = [msgspec.Raw(data) for _, data in events]
         data = encode(JournalEntry(history.state, raw, self._environment.replica, self.holder, self.done))
         self.done = []
-        self._sent = (events, waiters, history.sequence, time.monotonic())
-        stream = self._mesh.subjects.journal_stream
-        self._mesh.objects.append(stream, self._subject, data, history.seq, history.task_id).add_done_callback(
-            self._written
-        )
+        self._sent = (events, len(data), waiters, history.sequence, time.monotonic())
+        stream, objects = self._mesh.subjects.journal_stream, self._mesh.objects
+        try:
+            self._append = objects.append(stream, self._subject, data, history.seq, history.task_id, self._on_stored)
+        except Exception as error:  # other journals wait to be written in this callback
+            self._fail(error)
+        else:
+            self._append.add_done_callback(self._on_done)
 
-    def _written(self, append: asyncio.Future[int]) -> None:
-        events, waiters, sequence, sent_at = self._sent
+    def _on_done(self, append: asyncio.Future[int]) -> None:
         if error := (asyncio.CancelledError() if append.cancelled() else append.exception()):
-            self.failed = True
-            self._on_failure(error)
-            for waiter in waiters + self._waiters:
-                waiter.cancel()
-            return
-        self.history.seq, self.stored_sequence, self.confirmed_at = append.result(), sequence, sent_at
-        for type, data in events:
-            self._announce(type, data)
+            self._fail(error)
+        else:
+            self._on_stored(append.result())
+
+    def _fail(self, error: BaseException) -> None:
+        self.failed = True
+        self._on_failure(error)
+        for waiter in self._sent[2] + self._waiters:
+            waiter.cancel()
+
+    def _on_stored(self, seq: int) -> None:
+        self._append.remove_done_callback(self._on_done)
+        events, size, waiters, self.stored_sequence, self.confirmed_at = self._sent
+        self.history.seq = seq
+        self._announce(events, size)
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -139,12 +145,17 @@ class Journal:
         if self._events or self._waiters or self._is_urgent:
             self._schedule()
 
-    def _announce(self, type: str, data: bytes) -> None:
+    def _announce(self, events: list[tuple[str, bytes]], size: int) -> None:
         bus = self._mesh.bus
-        if self._environment.sinks:
-            self._environment.sinks.put(data)
-        if len(data) > bus.max_payload:
-            event = msgspec.json.decode(data, type=RunEvent)
-            event.payload = {"truncated": True} | {k: event.payload[k] for k in ("state", "name") if k in event.payload}
-            data = encode(event)
-        bus.publish(self._live + type, data)
+        if sinks := self._environment.sinks:
+            for _, data in events:
+                sinks.put(data)
+        if size > bus.max_payload:
+            events = [(type, data if len(data) <= bus.max_payload else _truncated(data)) for type, data in events]
+        bus.publish_all(self._live, events)
+
+
+def _truncated(data: bytes) -> bytes:
+    event = msgspec.json.decode(data, type=RunEvent)
+    event.payload = {"truncated": True} | {key: event.payload[key] for key in ("state", "name") if key in event.payload}
+    return encode(event)

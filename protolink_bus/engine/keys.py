@@ -15,13 +15,13 @@ class Keys:
         self._occurrences: dict[str, int] = {}
         self._places = dict(script.places) if script else {}
         self._reserved = set(self._places.values())
-        self.unclaimed: dict[str, dict[str, str | None]] = {}
-        """The recorded keys that nobody has asked for, by what equal steps have in common, with their branches."""
         self.recorded = script.first if script else {}
-        self._reworded: set[str] = set()
-        for key in self.recorded:
-            assert script
-            self.unclaimed.setdefault(split(key)[0], {})[key] = script.branch_of.get(key)
+        if script:
+            self.unclaimed: dict[str, dict[str, str | None]] = {}
+            """The recorded keys that nobody has asked for, by what equal steps have in common, with their branches."""
+            self._reworded: set[str] = set()
+            for key in self.recorded:
+                self.unclaimed.setdefault(split(key)[0], {})[key] = script.branch_of.get(key)
 
     def follow(self, earlier: Script) -> None:
         """A retry takes results by key. Where several branches took equal steps, each must get its old keys."""
@@ -43,6 +43,8 @@ class Keys:
             while (key := base if occurrence == 1 else f"{base}-{occurrence}") in self._reserved:
                 occurrence += 1
             self._occurrences[base] = occurrence
+        if key in self.recorded:
+            return key, None
         return key, (name or None) if number == occurrence else f"{name}#{number}"
 
     def claim(self, key: str, reworded: bool = False) -> bool:

@@ -6,10 +6,11 @@ then depends on nothing but their order, which the journal keeps.
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any
+
+from msgspec import Struct
 
 from protolink_bus.engine.branches import Branch
 
@@ -21,18 +22,18 @@ CALLBACKS_ONCE_POLLING = 16
 LONGEST_WAIT = 0.1
 
 
-class Scheduler(ABC):
+class Scheduler(Struct, eq=False, kw_only=True):
     loop: asyncio.AbstractEventLoop
     main: Branch
-    branches: dict[asyncio.Task[Any], Branch]
+    branches: dict[asyncio.Task[Any], Branch] = {}
     """Those beside the main one that have not ended, oldest first."""
-    counting = True
-    ready = 0
+    counting: bool = True
+    ready: int = 0
     """Its callbacks that wait in the loop, or are running."""
-    ran = 0
+    ran: int = 0
     """Its callbacks since the last hand-over."""
-    bound = CALLBACKS
-    waiting_since = 0.0
+    bound: int = CALLBACKS
+    waiting_since: float = 0.0
     paused: "list[Callback] | None" = None
     """Its callbacks, while code that polls must not run past the place where it got a thread's result."""
 
@@ -57,17 +58,17 @@ class Scheduler(ABC):
         for callback in paused:
             self.loop.call_soon(callback, context=callback.context)
 
-    @abstractmethod
     def pump(self) -> None:
         """Hand over what is due. It is called between the code's callbacks."""
+        raise NotImplementedError
 
-    @abstractmethod
     def poke(self) -> None:
         """Pump in the next turn of the loop."""
+        raise NotImplementedError
 
-    @abstractmethod
     def arrive(self, give: Callable[[], object]) -> None:
         """Have `give` called in its turn."""
+        raise NotImplementedError
 
 
 class Callback:

@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 from protolink_bus.background import log
@@ -24,7 +24,9 @@ from protolink_bus.engine.script import CANCEL, CANCEL_OF_TASK, NOTES, Recording
 from protolink_bus.engine.steering import Steering
 from protolink_bus.engine.timers import Timer, Timers
 from protolink_bus.errors import UsageError
-from protolink_bus.functions import in_thread
+from protolink_bus.functions import in_thread, is_async
+
+_NO_KEYS = Keys()
 
 
 class Owner(Protocol):
@@ -43,7 +45,11 @@ class Owner(Protocol):
     def on_thread_end(self) -> None: ...
 
 
-class Scope(Scheduler):
+class Scope(Scheduler, kw_only=True):
+    owner: Owner
+    key: str
+    """That of its step, or "" for the handler's."""
+    keys: Keys = _NO_KEYS
     script: Script | None = None
     replay: Replay | None = None
     steering: Steering | None = None
@@ -52,73 +58,74 @@ class Scope(Scheduler):
     """A cancel that has not reached the code."""
     ending: str | None = None
     """How its main branch has ended."""
-    is_used = False
+    is_used: bool = False
     """It has asked for a step, so its order must be recorded."""
-    is_sealed = False
+    is_sealed: bool = False
     """Its main branch has ended, and what that had started has asked for its steps."""
-    is_cleaning_up = is_in_thread = False
-    takes_tasks = True
+    is_cleaning_up: bool = False
+    is_in_thread: bool = False
+    takes_tasks: bool = True
     unordered: set[Any] | tuple[()] = ()
     """Coroutines that `as_completed` was given as a set, and starts in no fixed order."""
     due: deque[Callable[[], object]] | tuple[()] = ()
+    _timers: Timers | None = None
     _cancels: tuple[str, ...] = ()
     _idle: asyncio.Future[None] | None = None
     _watchdog: Watchdog | None = None
     _next_look: asyncio.Handle | None = None
-    _is_replayed = False
+    _is_replayed: bool = False
 
-    def __init__(self, owner: Owner, key: str, script: Script | None) -> None:
-        self.owner, self.key, self.loop = owner, key, owner.environment.loop
-        self.main = Branch(self, "", None)
-        self.main.is_owned = True
-        self.branches = {}
-        if script:
-            self.script, self.is_used = script, True
-            self.keys = Keys(script)
+    @classmethod
+    def open(cls, owner: Owner, key: str) -> "Scope":
+        main = Branch(None, "", True)
+        self = main.scope = cls(loop=owner.environment.loop, main=main, owner=owner, key=key)
+        if key in owner.recording.scopes:
+            self.script = script = Script(owner.recording.scopes[key])
+            self.use(script)
             self.replay = Replay(self, script, self.keys, self.timers, self._cancel, self.blockers)
             self.steering = Steering(self, owner.attempts) if owner.attempts else None
+        return self
 
-    @cached_property
-    def keys(self) -> Keys:
-        return Keys()
-
-    @cached_property
+    @property
     def timers(self) -> Timers:
-        timers = Timers(self, self.owner.clock, self.script, self._on_note)
-        timers.are_raced = self.is_used
-        return timers
+        if self._timers is None:
+            self._timers = Timers(self, self.owner.clock, self.script, self._on_note)
+            self._timers.are_raced = self.is_used
+        return self._timers
 
-    def use(self) -> None:
-        self.is_used = True
-        if "timers" in self.__dict__:
-            self.timers.start_racing()
+    def use(self, script: Script | None = None) -> None:
+        self.is_used, self.keys = True, Keys(script)
+        if self._timers:
+            self._timers.start_racing()
 
     # Running
 
-    async def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.main.task = asyncio.current_task(self.loop)
-        token = here.set(self.main)
+    async def run(self, task: asyncio.Task[Any] | None, code: Coroutine[Any, Any, Any]) -> Any:
+        """Run the code as the main branch, in the task that calls."""
+        self.main.task = task
+        here.set(self.main)
+        if self.replay:
+            self.poke()
         try:
-            if self.replay:
-                self.poke()
-            try:
-                result = await self.call(function, *args, **kwargs)
-            except (KeyboardInterrupt, GeneratorExit):
-                raise
-            except BaseException as error:
-                if self.branches or self.replay:
-                    await self._wind_down(error)
-                raise
+            result = await code
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            here.set(None)
             if self.branches or self.replay:
-                await self._wind_down(None)
-            return result
-        finally:
-            here.reset(token)
+                await self._wind_down(error)
+            raise
+        here.set(None)
+        if self.branches or self.replay:
+            await self._wind_down(None)
+        return result
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Coroutine[Any, Any, Any]:
         """Call a sync or async function as the main branch."""
         self.function = function
-        if inspect.iscoroutinefunction(function):
+        if is_async(function):
             return function(*args, **kwargs)  # type: ignore[no-any-return]
         return self._call_in_thread(partial(function, *args, **kwargs))
 
@@ -142,7 +149,6 @@ class Scope(Scheduler):
 
     async def _wind_down(self, error: BaseException | None) -> None:
         """See through the steps that other branches have begun, and let those that are being cancelled clean up."""
-        here.set(None)
         self.ending = "ends" if error is None else f"raises {type(error).__name__}"
         self.is_sealed = not self.ready
         self.bound = self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
@@ -369,23 +375,27 @@ class Scope(Scheduler):
         """Order nothing more. Results that are due are recorded, and timers become plain ones."""
         if self.counting:
             self.counting = False
-            self._stop_steering()
-            self.unpause()
+            if self.replay:
+                self._stop_steering()
+                self.unpause()
             while self.due:
                 self.due.popleft()()
-            if "timers" in self.__dict__:
-                self.timers.stop()
+            if self._timers:
+                self._timers.stop()
             if self._idle and not self._idle.done():
                 self._idle.set_result(None)
 
     def close(self) -> list[asyncio.Task[Any]]:
         """Cancel its own branches, and give them. Others, such as a pool's reader, must not keep it in memory."""
-        self.stop()
-        own = [branch for branch in self.branches.values() if branch.is_owned]
-        for branch in own:
-            branch.has_ended = True
-            branch.interrupt(Interrupt())
-        loop = self.loop
-        self.__dict__.clear()
-        self.loop, self.branches, self.counting, self.takes_tasks = loop, {}, False, False
-        return [branch.task for branch in own]
+        own = []
+        if self.branches or self._timers:
+            self.stop()
+            for task, branch in list(self.branches.items()):
+                if branch.is_owned:
+                    own.append(task)
+                    branch.has_ended = True
+                    branch.interrupt(Interrupt())
+            self.script = self.replay = self._watchdog = self._timers = None
+        self.counting = self.takes_tasks = False
+        del self.owner, self.main
+        return own

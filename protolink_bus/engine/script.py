@@ -108,7 +108,7 @@ class Recording:
     """Records by the scope that they belong to: "" for the handler's, or else the key of a step."""
 
     def __init__(self, events: Iterable[RunEvent] = ()) -> None:
-        self._records: dict[str, list[Record]] = {}
+        self.scopes: dict[str, list[Record]] = {}
         self._unscheduled: set[str] = set()
         is_exact, claimed_at, running = False, None, {""}
         for event in events:
@@ -119,7 +119,7 @@ class Recording:
                 if event.type == "action.started":
                     running.add(found[1])
                 offset = (event.timestamp - claimed_at).total_seconds()
-                self._records.setdefault(found[0], []).append(Record(found[1], event, is_exact, offset))
+                self.scopes.setdefault(found[0], []).append(Record(found[1], event, is_exact, offset))
 
     def _locate(self, event: RunEvent) -> tuple[str, str] | None:
         """Its scope, and its step's key."""
@@ -138,13 +138,7 @@ class Recording:
     def add(self, event: RunEvent) -> None:
         """Take in a new event from inside a step, whose body may be run a second time in this execution."""
         if (found := self._locate(event)) and found[0]:
-            self._records.setdefault(found[0], []).append(Record(found[1], event, is_exact=True))
-
-    def __contains__(self, scope: str) -> bool:
-        return scope in self._records
+            self.scopes.setdefault(found[0], []).append(Record(found[1], event, is_exact=True))
 
     def script(self, scope: str) -> Script | None:
-        return Script(self._records[scope]) if scope in self._records else None
-
-    def forget(self, scope: str) -> None:
-        self._records.pop(scope, None)
+        return Script(self.scopes[scope]) if scope in self.scopes else None

@@ -23,7 +23,7 @@ from protolink_bus.engine.keys import Keys
 from protolink_bus.engine.mismatch import Mismatch, title
 from protolink_bus.engine.replay import was_cancelled
 from protolink_bus.engine.scope import Scope
-from protolink_bus.engine.script import UNSCHEDULED, VALUES, Recording
+from protolink_bus.engine.script import UNSCHEDULED, VALUES, Recording, split
 from protolink_bus.errors import CanceledError, DeniedError
 from protolink_bus.mesh.history import RESULTS, SUCCESSES
 
@@ -48,15 +48,16 @@ class Earlier(Protocol):
 
 
 class Steps:
-    working = 0
-    """The steps in flight that do not wait."""
-    earlier: Earlier | None = None
-
     def __init__(self, owner: Owner) -> None:
         self._owner, self._journal, self._records = owner, owner.journal, owner.journal.history.steps
         self._admission, self._id = owner.admission, object()
-        self.root = Scope(owner, "", owner.recording.script(""))
-        self.root.is_used = True
+        self._recorded_scopes = owner.recording.scopes
+        self.root = Scope.open(owner, "")
+        if not self.root.is_used:
+            self.root.use()
+        self.earlier: Earlier | None = None
+        self.working = 0
+        """The steps in flight that do not wait."""
         self.in_flight: dict[str, OpenStep] = {}
         self.bodies: dict[str, Scope] = {}
         self.waits: dict[str, tuple[asyncio.Future[None], Alarm | None]] = {}
@@ -86,20 +87,19 @@ class Steps:
     def ask(self, name: str, *identity: Any, key: str | None = None) -> OpenStep:
         """A step, keyed by what it is, whatever other steps came before it. The key is final once it runs."""
         (parent, label), branch = inside.get(), self._branch()
-        step = OpenStep(name, parent if parent and parent.of is self._id else None, label, branch, self._id)
+        if parent and parent.of is not self._id:
+            parent = None
+        step = OpenStep(name, parent, label, branch, asyncio.current_task(self.root.loop), self._id)
         if branch and branch.task is not step.task:  # a task that was made behind the loop's back
             step.branch = branch = None
         if branch and branch.refusal and not step.task.cancelling():
             raise branch.refusal
-        if key:
-            step.key = key
-        else:
-            step.key, step.place = self._assign(self._base(identity, branch), branch)
-        if branch:
+        step.key, step.place = (key, None) if key else self._key(identity, parent, label, branch)
+        if branch is None:
+            step.is_cleanup = parent is not None and parent.is_cleanup
+        elif branch.scope.is_cleaning_up or branch.scope.is_sealed:
             step.is_cleanup = branch.scope.is_cleaning_up
             step.is_late = branch.scope.is_sealed and not (branch.is_unwinding or step.task.cancelling())
-        elif step.parent:
-            step.is_cleanup = step.parent.is_cleanup
         return step
 
     def _branch(self) -> Branch | None:
@@ -116,18 +116,19 @@ class Steps:
             self._own(branch.task)  # it has outlived the step that started it
         return None
 
-    def _base(self, identity: tuple[Any, ...], branch: Branch | None) -> str:
-        parent, label = self.current(), inside.get()[1]
+    def _key(
+        self, identity: tuple[Any, ...], parent: OpenStep | None, label: str, branch: Branch | None
+    ) -> tuple[str, str | None]:
+        """The key, and what the step's first event must say of its branch."""
         if branch is None and (parent is None or parent.begun):  # or it could take the record of a scheduled step
             label += UNSCHEDULED
         base = short_hash(canonical((label, identity)))
-        return base if parent is None else f"{parent.key}/{base}"
-
-    def _assign(self, base: str, branch: Branch | None) -> tuple[str, str | None]:
+        if parent:
+            base = f"{parent.key}/{base}"
         if branch is None:
             return self._unscheduled_keys.assign(base, None)[0], UNSCHEDULED
-        key, place = branch.scope.keys.assign(base, branch.counted)
-        return key, None if key in branch.scope.keys.recorded else place
+        keys: Keys = branch.scope.keys
+        return keys.assign(base, branch.twin or branch)
 
     @cached_property
     def _unscheduled_keys(self) -> Keys:
@@ -148,24 +149,32 @@ class Steps:
         `work` returns JSON values, so that a first run and a resume see the same.
         """
         branch, result, cause = step.branch, None, None
+        scope: Scope | None = branch.scope if branch else None
         if step.task._must_cancel:  # its own code has just cancelled it
             await asyncio.sleep(0)
-        if branch and branch.scope.keys.recorded:
-            self._claim(step.key, branch.scope, title(step.name, step.question))
+        if scope and scope.keys.recorded:
+            self._claim(step.key, scope, title(step.name, step.question))
         if not self._admission.is_open:
             await self._refuse()
         if branch:
             branch.step = step
         try:
-            if branch and branch.scope.replay:
-                result = await self._replay(step, branch.scope)
-            if result is None and (result := self._records.get(step.key)) and result.type not in RESULTS:
-                result = None
+            if scope and scope.replay:
+                result = await self._replay(step, scope)
+            if result is None and step.key in self._records and self._records[step.key].type in RESULTS:
+                result = self._records[step.key]
             if result is None:
-                result, cause = await self._perform(step, work, completed, failed)
+                type, payload, cause = await self._perform(step, work, completed, failed)
+                if scope and scope.counting and not (scope.ready or scope.due or step.task._must_cancel):
+                    result = self._give(step, type, payload)
+                    scope.ran = 1  # the code goes on in this callback, as it would in one of its own
+                else:
+                    result = await self._give_in_turn(step, type, payload)
+                if not self._admission.is_open:
+                    await self._refuse()
         finally:
             if branch:
-                branch.step, branch.counted.last_step = None, step.key
+                branch.step, (branch.twin or branch).last_step = None, step.key
         if result.type in SUCCESSES and "interrupted" not in result.payload:
             return result.payload["result"]
         if was_cancelled(result):
@@ -179,66 +188,56 @@ class Steps:
         if (result := await step.turn) is None:
             step.resumed = step.key in script.first and step.key not in script.canceled
             step.is_late &= not step.resumed
+            step.phase = Phase.RESUMING if step.resumed else Phase.ACTIVE
         return result
 
     async def _perform(
         self, step: OpenStep, work: Work, completed: str, failed: str
-    ) -> tuple[RunEvent, BaseException | None]:
-        cause = None
+    ) -> tuple[str, dict[str, Any], BaseException | None]:
+        """Gives the type and the payload of the step's result, and the error if it has failed."""
+        admission = self._admission
         self.in_flight[step.key] = step
+        branch, position = here.set(None), inside.set((step, step.label))
         try:
-            tokens = here.set(None), inside.set((step, step.label))
-            try:
-                step.phase = Phase.RESUMING if step.resumed else Phase.ACTIVE
-                if step.resumed:
-                    self.in_transit.add(step)
-                if step.cancel_pending and not step.resumed:
-                    self._raise_cancel(step)
-                if not self._admission.admits(step):
-                    await self._hold(step)
-                step.admitted = True
-                self.working += 1
-                if self._admission.is_catching_up:
-                    self.in_transit.add(step)
-                if self.earlier and (reused := self.earlier.result(step.key)):
-                    type, payload = reused
-                else:
-                    type, payload = completed, {"name": step.name, "result": await work(step)}
-            except (KeyboardInterrupt, GeneratorExit):
+            if step.resumed:
+                self.in_transit.add(step)
+            elif step.cancel_pending:
+                self._raise_cancel(step)
+            if not admission.admits(step):
+                await self._hold(step)
+            step.admitted = True
+            self.working += 1
+            if admission.is_catching_up:
+                self.in_transit.add(step)
+            if self.earlier and (reused := self.earlier.result(step.key)):
+                return *reused, None
+            return completed, {"name": step.name, "result": await work(step)}, None
+        except BaseException as error:
+            is_stopped = not admission.is_open and isinstance(error, asyncio.CancelledError)
+            if is_stopped or isinstance(error, KeyboardInterrupt | GeneratorExit):
+                self._finish(step)
                 raise
-            except BaseException as error:
-                if not self._admission.is_open and isinstance(error, asyncio.CancelledError):
-                    raise
-                (type, payload), cause = self._failure(step, error, failed), error
-            finally:
-                here.reset(tokens[0])
-                inside.reset(tokens[1])
-            step.phase = Phase.DONE
-            if step.task._must_cancel:  # a cancel that came as the work ended must not get past the record
-                with suppress(asyncio.CancelledError):
-                    await asyncio.sleep(0)
-                step.cancel_pending = step.cancel is not None
-            if not self._admission.is_open:
-                if step.is_effect and self._admission.state is State.CLOSING:
-                    self.record(step, type, payload)
-                self._finish(step)
-                await self._refuse()
-            scope: Scope | None = step.branch.scope if step.branch else None
-            if scope and scope.counting and (scope.ready or scope.due):
-                step.turn = scope.loop.create_future()
-                scope.arrive(partial(self._give, step, type, payload))
-                result = await step.turn
-                assert result
-                return result, cause
-            result = self._give(step, type, payload)
-            if scope and scope.counting:
-                scope.ran = 1  # the code goes on in this callback, as it would in one of its own
-            if not self._admission.is_open:
-                await self._refuse()
-            return result, cause
+            return *self._failure(step, error, failed), error
         finally:
-            if step.phase is not Phase.DONE:
-                self._finish(step)
+            step.phase = Phase.DONE
+            here.reset(branch)
+            inside.reset(position)
+
+    async def _give_in_turn(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
+        if step.task._must_cancel:  # a cancel that came as the work ended must not get past the record
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+            step.cancel_pending = step.cancel is not None
+        if not (self._admission.is_open or (step.is_effect and self._admission.state is State.CLOSING)):
+            self._finish(step)
+            await self._refuse()
+        if step.branch is None:
+            return self._give(step, type, payload)
+        step.turn = asyncio.get_running_loop().create_future()
+        step.branch.scope.arrive(partial(self._give, step, type, payload))
+        result = await step.turn
+        assert result
+        return result
 
     async def _hold(self, step: OpenStep) -> None:
         while not self._admission.admits(step):
@@ -270,7 +269,7 @@ class Steps:
         if step.cancel_pending and (type != "action.canceled" or "failure" in payload):
             payload["interrupted"] = True
         result = self.record(step, type, payload)
-        if step.partial and type == "action.canceled" and step.cancel and step.cancel.of_task:
+        if type == "action.canceled" and step.partial and step.cancel and step.cancel.of_task:
             self._keep_partial(step)
         self._finish(step)
         if step.turn and not step.turn.done():
@@ -286,17 +285,19 @@ class Steps:
             elif self._unstored and self._unstored[-1][1].sequence <= self._journal.stored_sequence:
                 self._unstored.clear()
             self._unstored.append((step, event))
-        self._owner.recording.forget(step.key)
+        if step.key in self._recorded_scopes:
+            del self._recorded_scopes[step.key]
         if self._admission.is_quarantined:
             self._admission.end_quarantine()
         return event
 
     def _finish(self, step: OpenStep) -> None:
         del self.in_flight[step.key]
-        self.in_transit.discard(step)
+        if self.in_transit:
+            self.in_transit.discard(step)
         if step.admitted and not step.waits:
             self.working -= 1
-        if step.is_effect or not self.working:
+        if self.waits or self._admission.state is not State.RUNNING:
             self._owner.review()
 
     def _keep_partial(self, step: OpenStep) -> None:
@@ -305,15 +306,15 @@ class Steps:
     def instant(self, type: str, identity: tuple[Any, ...], make: Callable[[], dict[str, Any]]) -> tuple[str, Any]:
         """A step that takes no time: an event that is emitted once, however often the code is resumed."""
         branch = self._branch()
-        scope, base = branch and branch.scope, self._base(identity, branch)
-        key, place = self._assign(base, branch)
+        scope = branch.scope if branch else None
+        key, place = self._key(identity, self.current(), inside.get()[1], branch)
         if type not in VALUES:  # it goes by order alone
             place = None
         elif branch and scope and scope.keys.recorded:
             if (
                 key not in scope.keys.recorded
                 and scope.replay
-                and (moved := scope.replay.adopt_value(base, branch.counted))
+                and (moved := scope.replay.adopt_value(split(key)[0], branch.counted))
             ):
                 key = moved
             else:
@@ -338,7 +339,7 @@ class Steps:
         replays = [scope.replay for scope in self.scopes if scope.replay]
         unopened = [step for step in self.in_transit if step.phase is Phase.RESUMING]
         unopened += [step for replay in replays for step in replay.waiting.values()]
-        return any(each.has_more() for each in replays) or any(each.key in self._owner.recording for each in unopened)
+        return any(each.has_more() for each in replays) or any(each.key in self._recorded_scopes for each in unopened)
 
     # Inside a step
 
@@ -356,9 +357,11 @@ class Steps:
 
     def at_work(self, step: OpenStep) -> None:
         """The step has found nothing stored to go on with, and may now take any time."""
-        self.check_open()
-        step.phase = Phase.ACTIVE
-        self.in_transit.discard(step)
+        if not self._admission.is_open:
+            raise asyncio.CancelledError
+        if self.in_transit:
+            step.phase = Phase.ACTIVE
+            self.in_transit.discard(step)
         if step.cancel_pending:
             self._raise_cancel(step)
 
@@ -373,12 +376,13 @@ class Steps:
 
         With `resumes`, a body that has records is run again even to be cancelled, so that it can clean up.
         """
-        owner, journal, cancels = self._owner, self._journal, self._owner.environment.mesh.cancels
-        if not (resumes and step.phase is Phase.RESUMING and step.key in owner.recording):
+        journal, cancels = self._journal, self._owner.environment.mesh.cancels
+        if not (resumes and step.phase is Phase.RESUMING and step.key in self._recorded_scopes):
             self.at_work(step)
             while self._admission.is_catching_up:
                 await self._admission.changed()
-        self.check_open()
+        if not self._admission.is_open:
+            raise asyncio.CancelledError
         step.is_effect, step.begun = is_effect, False
         self.emit(step, type, payload)
         while True:
@@ -393,21 +397,26 @@ class Steps:
             raise asyncio.CancelledError
         step.begun = True
 
-    async def call(self, step: OpenStep, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    async def call(
+        self, step: OpenStep, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Run a user's function as the step's body, which is a scope of its own."""
-        owner = self._owner
-        body = Scope(owner, step.key, owner.recording.script(step.key))
-        body.is_cleaning_up = step.is_cleanup
+        body = Scope.open(self._owner, step.key)
+        if step.is_cleanup:
+            body.is_cleaning_up = True
         if self.earlier and (script := self.earlier.recording.script(step.key)):
+            if not body.is_used:
+                body.use()
             body.keys.follow(script)
         if step.cancel_pending and body.replay:
             body.wanted, step.cancel_pending = step.cancel, False
         self.at_work(step)
         step.body = self.bodies[step.key] = body
         try:
-            return await body.run(function, args, kwargs)
+            return await body.run(step.task, body.call(function, args, kwargs))
         finally:
-            step.cancel_pending |= body.wanted is not None
+            if body.wanted:
+                step.cancel_pending = True
             step.body = None
             del self.bodies[step.key]
             for task in body.close():

@@ -5,6 +5,7 @@ This writes the Object Store's format itself, since nats-py's reader takes quadr
 
 import asyncio
 from base64 import urlsafe_b64encode
+from collections.abc import Callable
 from hashlib import sha256
 
 import msgspec
@@ -39,10 +40,18 @@ class Objects:
         self._stream = subjects.objects_stream
         self._bucket = subjects.objects_bucket
 
-    def append(self, stream: str, subject: str, data: bytes, expected: int | None, task_id: str) -> asyncio.Future[int]:
+    def append(
+        self,
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None,
+        task_id: str,
+        early: Callable[[int], None] | None = None,
+    ) -> asyncio.Future[int]:
         """`Bus.append` for a body of any size, which is kept as long as the task's tree."""
         if len(data) <= self._bus.max_payload:
-            return self._bus.append(stream, subject, data, expected)
+            return self._bus.append(stream, subject, data, expected, early)
 
         async def append_reference() -> int:
             return await self._bus.append(stream, subject, await self.put(token(root_of(task_id)), data), expected)

@@ -16,6 +16,7 @@ from protolink_bus.data.requests import Answer, ApprovalRequest, RunAction, Unkn
 from protolink_bus.data.values import to_json
 from protolink_bus.engine.branches import OpenStep, labelled
 from protolink_bus.errors import DeniedError, OutcomeUnknownError, StepError
+from protolink_bus.functions import is_async
 from protolink_bus.run import requests
 from protolink_bus.run.budget import charge
 from protolink_bus.run.policy import effect_of, strictest
@@ -37,25 +38,39 @@ def announce(task: RunningTask, step: OpenStep, action: RunAction, with_payload:
         task.steps.emit(step, "action.requested", payload)
 
 
-async def start(
+def start(
     task: RunningTask,
     step: OpenStep,
     idempotent: bool,
     preview: Effect | None = None,
     resumes: bool = False,
-    **more: Any,
-) -> None:
+    child_id: str | None = None,
+) -> Awaitable[None]:
     """Get leave to run the step's action, pay for it, and store that it starts."""
-    action, limits = step.action, task.context.limits
-    if limits or task.earlier or task.agent.policy or f"{step.key}/approval" in task.history.steps:
-        await _authorize(task, step, preview)
-    if limits:
+    if task.context.limits or task.earlier or task.agent.policy or f"{step.key}/approval" in task.history.steps:
+        return _start_with_leave(task, step, idempotent, preview, resumes, child_id)
+    return _store_start(task, step, idempotent, resumes, child_id)
+
+
+async def _start_with_leave(
+    task: RunningTask, step: OpenStep, idempotent: bool, preview: Effect | None, resumes: bool, child_id: str | None
+) -> None:
+    await _authorize(task, step, preview)
+    if task.context.limits:
         # An action that has begun in this stay is repeated with no crash between, and so is a new call.
         key = f"{step.key} {step.attempt}" if step.begun else step.key
-        await charge(task, key, Usage(steps=1, tool_calls=int(action.kind == "tool.call")))
+        await charge(task, key, Usage(steps=1, tool_calls=int(step.action.kind == "tool.call")))
+    await _store_start(task, step, idempotent, resumes, child_id)
+
+
+def _store_start(
+    task: RunningTask, step: OpenStep, idempotent: bool, resumes: bool, child_id: str | None
+) -> Awaitable[None]:
     step.attempt = f"{task.served.environment.replica[-8:]}{task.history.sequence}"
-    payload = {"kind": action.kind, "name": action.name, "idempotent": idempotent, "attempt": step.attempt, **more}
-    await task.steps.begin(step, "action.started", payload, is_effect=not idempotent, resumes=resumes)
+    payload = {"kind": step.action.kind, "name": step.name, "idempotent": idempotent, "attempt": step.attempt}
+    if child_id:
+        payload["child_id"] = child_id
+    return task.steps.begin(step, "action.started", payload, not idempotent, resumes)
 
 
 async def perform(
@@ -71,7 +86,7 @@ async def perform(
     earlier = task.history.started.get(step.key)
     unknown = earlier["attempt"] if earlier and not (idempotent and earlier["idempotent"]) else None
     # A thread cannot be stopped, so sync code is never started only to be cancelled.
-    resumes = step.resumed and idempotent and unknown is None and inspect.iscoroutinefunction(function)
+    resumes = step.resumed and idempotent and unknown is None and is_async(function)
     while True:
         if unknown is not None:
             answer = await _settle(task, step, unknown, reconcile, interrupted=not step.begun)

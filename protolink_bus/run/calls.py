@@ -1,7 +1,7 @@
 """Calling a tool, or a function as a step."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from protolink_bus.run.task import RunningTask
 from protolink_bus.tools.tool import Tool
 
 
-async def call_tool(task: RunningTask, run: object, name: str, args: dict[str, Any]) -> Any:
+def call_tool(task: RunningTask, run: object, name: str, args: dict[str, Any]) -> Awaitable[Any]:
     """Run one of the agent's tools on JSON arguments, and give its result as JSON."""
     steps, tools = task.steps, task.served.tools
     step, tool = steps.ask(name, "tool", name, args), tools.get(name)
@@ -35,15 +35,15 @@ async def call_tool(task: RunningTask, run: object, name: str, args: dict[str, A
         except (NotFoundError, InvalidArgumentsError) as error:
             task.execution.on_mismatch(Mismatch(str(error)))
 
-    async def work(step: OpenStep) -> Any:
+    def work(step: OpenStep) -> Awaitable[Any]:
         actions.announce(task, step, RunAction("tool.call", name, args, tool.capabilities if tool else ()))
         found, kwargs = validate()
         preview = found.preview and partial(_with_arguments, found.preview, found, kwargs, run)
         reconcile = found.reconcile and partial(_with_arguments, found.reconcile, found, kwargs, run)
         effect = partial(found.call, kwargs, run, partial(steps.call, step))
-        return await actions.perform(task, step, effect, found.function, found.idempotent, preview, reconcile)
+        return actions.perform(task, step, effect, found.function, found.idempotent, preview, reconcile)
 
-    return await steps.run(step, work)
+    return steps.run(step, work)
 
 
 async def _with_arguments(function: Callable[..., Any], tool: Tool, kwargs: dict[str, Any], run: object) -> Any:
@@ -55,7 +55,7 @@ async def _with_arguments(function: Callable[..., Any], tool: Tool, kwargs: dict
     return await call_function(function, **kwargs)
 
 
-async def call_step(
+def call_step(
     task: RunningTask,
     name: str,
     function: Callable[..., Any],
@@ -63,20 +63,18 @@ async def call_step(
     kwargs: dict[str, Any],
     idempotent: bool,
     capabilities: Sequence[str],
-) -> Any:
-    inputs = {"args": [_identity(each) for each in args], **{name: _identity(each) for name, each in kwargs.items()}}
+) -> Awaitable[Any]:
+    inputs = {"args": [each.identity() if isinstance(each, Task) else each for each in args]}
+    for key, each in kwargs.items():
+        inputs[key] = each.identity() if isinstance(each, Task) else each
     step = task.steps.ask(name, "step", name, inputs)
     step.finish = "briefly" if idempotent else "always"
 
-    async def work(step: OpenStep) -> Any:
+    def work(step: OpenStep) -> Awaitable[Any]:
         # Only a step that a person may be asked about has its arguments stored.
         action = RunAction("step", name, outline(inputs), tuple(capabilities))
         actions.announce(task, step, action, with_payload=bool(capabilities))
-        effect = partial(task.steps.call, step, function, *args, **kwargs)
-        return await actions.perform(task, step, effect, function, idempotent)
+        effect = partial(task.steps.call, step, function, args, kwargs)
+        return actions.perform(task, step, effect, function, idempotent)
 
-    return await task.steps.run(step, work)
-
-
-def _identity(value: Any) -> Any:
-    return value.identity() if isinstance(value, Task) else value
+    return task.steps.run(step, work)

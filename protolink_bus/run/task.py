@@ -56,14 +56,13 @@ class ServedAgent:
 
 
 class RunningTask:
-    earlier: EarlierTask | None = None
-    """The task that this one retries."""
-    is_in_inbox = False
-
     def __init__(self, served: ServedAgent, execution: Execution) -> None:
         self.served, self.agent, self.mesh = served, served.agent, served.environment.mesh
         self.execution, self.steps, self.journal = execution, execution.steps, execution.journal
         self.history = execution.history
+        self.earlier: EarlierTask | None = None
+        """The task that this one retries."""
+        self.is_in_inbox = False
         self.model_calls = count()
         self.before_end: list[Callable[[], Awaitable[None]]] = []
         """Awaited before the task's end is stored, whatever that end is. A crash may repeat them."""

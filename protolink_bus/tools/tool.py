@@ -18,6 +18,13 @@ RETRY = object()
 """What a `reconcile` function returns once it knows that the effect did not happen."""
 
 
+Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+    return call_function(function, *args, **kwargs)
+
+
 class Tool:
     """A sync or async function, with its schema taken from its signature and docstring.
 
@@ -75,17 +82,17 @@ class Tool:
         """The function's keyword arguments for these JSON ones. Raises `InvalidArgumentsError`."""
         return self.signature.validate(args)
 
-    async def call(
-        self, kwargs: dict[str, Any], run: object = None, through: Callable[..., Awaitable[Any]] = call_function
-    ) -> Any:
+    def call(self, kwargs: dict[str, Any], run: object = None, through: Caller | None = None) -> Awaitable[Any]:
         """Run the function on validated arguments."""
         if self.signature.run_parameter:
             kwargs = {**kwargs, self.signature.run_parameter: run}
-        if self.timeout is None:
-            return await through(self.function, **kwargs)
+        call = through or _call
+        return call(self.function, (), kwargs) if self.timeout is None else self._in_time(call, kwargs)
+
+    async def _in_time(self, call: Caller, kwargs: dict[str, Any]) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as limit:
-                return await through(self.function, **kwargs)
+                return await call(self.function, (), kwargs)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -39,7 +39,7 @@ class AgentProgram:
         if self._agent._handler and not running.journal.confirmed_at and not self._tool_calls(task):
             await self._claim()
         running.steps.check_open()
-        ending: Ending = await self._task.steps.root.run(self.work, (task,), {})
+        ending: Ending = await self._task.steps.root.run(asyncio.current_task(), self.work(task))
         return ending
 
     async def _claim(self) -> None:
@@ -73,7 +73,7 @@ class AgentProgram:
             return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
         if agent._handler is not None:
             known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
-            return _completion(await self._task.steps.root.call(agent._handler, task, run), known)
+            return _completion(await self._task.steps.root.call(agent._handler, (task, run), {}), known)
         if agent.llm is None:
             tools = self._served.tools
             offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."

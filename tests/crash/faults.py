@@ -47,11 +47,11 @@ class Crash:
     def __call__(self):
         append, delete, consume = NatsBus.append, NatsBus.delete, NatsBus.consume
 
-        def crashing_append(bus, stream, subject, data, expected=None):
+        def crashing_append(bus, stream, subject, data, expected=None, early=None):
             if self.doomed:
                 return asyncio.Future()
             due = (what := label(subject, data)) and self._due(what)
-            stored = append(bus, stream, subject, data, expected)
+            stored = append(bus, stream, subject, data, expected, None if due else early)
             if due:
                 stored.add_done_callback(lambda _: die())
             return stored

@@ -29,6 +29,7 @@ from protolink_bus.bus import memory
 from protolink_bus.data.wire import Cancel
 from protolink_bus.engine.branches import here
 from protolink_bus.engine.execution import Execution
+from protolink_bus.engine.scope import Scope
 from protolink_bus.errors import ConflictError, NotFoundError, WaitTimeoutError
 from protolink_bus.testing.crashes import crash
 from tests.replay import programs
@@ -43,12 +44,8 @@ class Trace:
         self._world, self._task_id, self._scope = world, task_id, here.get().scope
         self._execution = self._scope.owner
         self._journal, self.seed = self._execution.journal, int(task_id)
-        self.seen, self._sequences, self._closed_at = [], [], math.inf
-        self._close, self._scope.close = self._scope.close, self.close
-
-    def close(self):
-        self._closed_at = self._journal.history.sequence
-        return self._close()
+        self.seen, self._sequences = [], []
+        world.closed_at[self._scope] = self.closed_at = [math.inf]
 
     def add(self, path, value):
         if scope := self._scope.counting and self._scope:
@@ -58,7 +55,7 @@ class Trace:
 
     def stored(self):
         """What it saw before the last event that was stored while it ran."""
-        last = min(self._journal.stored_sequence, self._closed_at)
+        last = min(self._journal.stored_sequence, self.closed_at[0])
         counts = (n for n, each in enumerate(self._sequences, 1) if each and each < last)
         return self.seen[: max(counts, default=0)]
 
@@ -78,6 +75,7 @@ class World:
         self.traces = defaultdict(lambda: defaultdict(list))
         self.effects, self.problems = defaultdict(list), defaultdict(list)
         self.crashed, self.counts = set(), Counter()
+        self.closed_at = {}
         self.last_questions = defaultdict(asyncio.Event)
 
     def begin(self, task_id, path):
@@ -175,7 +173,12 @@ async def _run_batch(seeds, patience, stop_at_first):
             world.complain(execution.history.task_id, mismatch.reason)
         on_mismatch(execution, mismatch)
 
+    def note_close(scope, close=Scope.close):
+        world.closed_at.pop(scope, [0])[0] = scope.owner.history.sequence
+        return close(scope)
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(Scope, "close", note_close))
         stack.callback(memory.forget, url)
         stack.enter_context(patch.object(Execution, "on_mismatch", note_mismatch))
         stack.enter_context(patch("protolink_bus.run.actions.OFFER_GRACE", timedelta(seconds=0.01)))

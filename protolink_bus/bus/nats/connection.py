@@ -4,7 +4,7 @@ import asyncio
 import re
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from itertools import count
@@ -98,6 +98,13 @@ class Connection:
             header = f"NATS/1.0\r\nNats-Expected-Last-Subject-Sequence: {fence}\r\n\r\n"
             line = f"HPUB {subject} {reply} {len(header)} {len(header) + len(data)}\r\n{header}"
             self._outbox += (line.encode(), data, b"\r\n")
+
+    def send_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
+        outbox = self._outbox
+        if not outbox:
+            self._has_mail.set()
+        for end, data in messages:
+            outbox += (f"PUB {stem}{end} {len(data)}\r\n".encode(), data, b"\r\n")
 
     def ask(
         self,

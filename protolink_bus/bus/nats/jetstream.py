@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Self
@@ -170,6 +170,9 @@ class NatsBus(Bus):
     def publish(self, subject: str, data: bytes) -> None:
         self._connection.send(subject, data)
 
+    def publish_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
+        self._connection.send_all(stem, messages)
+
     async def subscribe(self, subject: str, listener: Listener, group: str = "") -> Callable[[], None]:
         client = self._connection.client
 
@@ -193,7 +196,14 @@ class NatsBus(Bus):
         reply = await self._connection.request(subject, data, timeout=timeout, peer=True)
         return None if reply is None else reply.data
 
-    def append(self, stream: str, subject: str, data: bytes, expected: int | None = None) -> asyncio.Future[int]:
+    def append(
+        self,
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None = None,
+        early: Callable[[int], None] | None = None,
+    ) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = self._loop.create_future()
 
         def on_reply(reply: ServerReply) -> None:
@@ -202,6 +212,8 @@ class NatsBus(Bus):
             if isinstance(reply, PermissionDeniedError):
                 stored.set_exception(reply)
             elif (response := _decode(reply.data) if reply else None) and not response.error:
+                if early:
+                    early(response.seq)
                 stored.set_result(response.seq)
             else:
                 retry = self._connection.background.start(
