@@ -155,9 +155,15 @@ class _DryRun(Execution):
 
     is_replayed = False
 
+    async def claim(self) -> None:
+        pass
+
     def on_replayed(self, scope: Scope) -> None:
         self.is_replayed = True
         scope.go_live()
+
+    async def _end(self) -> None:
+        pass
 
     async def go_live(self) -> None:
         self.is_replayed = True
@@ -183,8 +189,7 @@ async def _rehearse(agent: _Opened, history: History) -> Rehearsal:
     where = history.task_id, history.agent
     execution = _DryRun(agent.served.environment, history, Queued(history.agent, history.task_id, Wake(), b"", 0, 0))
     execution.journal.dry_run = True
-    execution.program = program = _Watched(*agent, execution)
-    execution.start_code()
+    execution.start(program := _Watched(*agent, execution), lambda _: None)
     pause = 0.0
     while execution.is_open:
         has_stopped = program.ending or program.error or execution.steps.in_flight

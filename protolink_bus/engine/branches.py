@@ -176,7 +176,10 @@ class BranchTask(asyncio.Task[Any]):
     branch: Branch | None = None
     is_swept = False
     """The cancel of the whole task has reached it."""
+    is_finishing = False
+    """The code has returned, and it now stores the end, which no timer left by that code may cancel."""
     cancels = 0
+    _must_cancel: bool
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], number: int, **options: Any) -> None:
         self._number = number
@@ -186,9 +189,9 @@ class BranchTask(asyncio.Task[Any]):
         return self._number
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
         caller = here.get()
+        if self.done() or (self.is_finishing and caller):
+            return False
         if self.is_swept and caller and caller.task is not self and getattr(caller.task, "is_swept", False):
             return True  # a task group passes on the cancel that we have had, and would cut our clean-up short
         self.cancels += 1

@@ -1,6 +1,7 @@
 """One stay of a task in a worker: from its claim until it ends, parks, or goes to another worker."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -61,7 +62,9 @@ class Execution:
     mismatch: Mismatch | None = None
     _ending: Ending
     _wake_up: Wake
+    _is_leaving = False
     _code: BranchTask | None = None
+    """The main task, while it runs the task's code."""
     _token: CancellationToken | None = None
     _clock: Clock | None = None
     _parking: Parking | None = None
@@ -80,7 +83,6 @@ class Execution:
         self.admission = Admission(environment, State.REPLAYING if history.events else State.RUNNING)
         self.recording = Recording(history.events)
         self.steps = Steps(self)
-        self._closed = environment.loop.create_future()
 
     @property
     def clock(self) -> Clock:
@@ -94,13 +96,59 @@ class Execution:
 
     # From the claim to the exit
 
-    async def main(self, program: Program) -> Exit:
-        self.program, journal = program, self.journal
+    def start(self, program: Program, on_exit: Callable[["Execution"], None]) -> None:
+        """It holds a slot now, and none by the time of `on_exit`."""
+        self.program, self._on_exit, environment = program, on_exit, self.environment
+        self.journal.paused = True  # so that the claim and the first step's start are one write
+        if self.history.events:
+            # Code that may not match tries first without a claim, so that trying leaves no trace.
+            self.journal.dry_run |= self.history.blocked is not None
+        else:
+            claims.start(environment, self.journal, self.message)
+        self._main = self._code = BranchTask(
+            self._run(), id(self), loop=environment.loop, context=environment.context.copy()
+        )
+        self._main.branch = self.steps.root.main
+
+    async def _run(self) -> None:
+        task = self._main
         try:
-            await self._claim()
-            if self.is_open:
-                self.start_code()
-            await self._closed
+            await self.claim()
+        except asyncio.CancelledError:
+            self.close(Exit.POSTPONED)
+        except Exception as error:
+            log().error("a task cannot be taken up for now", task=self.history.task_id, exc_info=error)
+            self.close(Exit.POSTPONED)
+        running.set((self.history.task_id, self.history.agent))
+        try:
+            self.steps.check_open()
+            self.journal.unpause()
+            if self.admission.state is State.REPLAYING and not self.steps.root.replay:
+                await self.go_live()
+                self.steps.check_open()
+            ending = await self.program.perform()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
+            ending = {"state": state, "failure": Failure.of(error)} if self.is_open and not self.canceled else {}
+        self._code = task.branch = None
+        if self.is_open and not (self.steps.in_flight or task._must_cancel):  # the usual end needs no other task
+            task.is_finishing = self._is_leaving = True
+            self.end(ending)
+            await self._leave()
+        else:
+            self.end(ending)
+
+    def _leave_soon(self) -> None:
+        if not self._is_leaving:
+            self._is_leaving = True
+            self.environment.background.start(self._leave())
+
+    async def _leave(self) -> None:
+        """Store why the execution has closed."""
+        journal = self.journal
+        try:
             if self._unwinding and not journal.failed:
                 journal.unpause()
                 await self._unwinding
@@ -108,31 +156,24 @@ class Execution:
                 await (self._end() if self.exit is Exit.ENDED else self.release())
         except asyncio.CancelledError:
             if not journal.failed:  # the worker goes, and leaves the task to its lease
-                self.close(Exit.REPLACED, force=True)
                 raise
         except Exception as error:
             log().error("a task cannot go on for now", task=self.history.task_id, exc_info=error)
-            self.close(Exit.POSTPONED, force=True)
             self.exit = self.exit if journal.failed else Exit.POSTPONED
-        finally:
-            self.admission.give_slot_back()
-            if not (self.steps.root.takes_tasks or self.steps.in_flight):
-                # With no cycle left, its payloads are freed now, and not by the collector.
-                del self.program, self.steps, self.journal
-        return self.exit
+        self.admission.give_slot_back()
+        self._on_exit(self)
+        if not (self.steps.root.takes_tasks or self.steps.in_flight):
+            # With no cycle left, its payloads are freed now, and not by the collector.
+            del self.program, self.steps, self.journal
 
-    async def _claim(self) -> None:
+    async def claim(self) -> None:
         history, journal, environment = self.history, self.journal, self.environment
-        journal.paused = True  # so that the claim and the first step's start are one write
         may_be_canceled = environment.mesh.cancels.possible(history.task_id)
         if not history.events:
-            claims.start(environment, journal, self.message)
             if may_be_canceled:
                 await self.look_for_cancel()
             return
         after_crash, max_crashes = history.holder == self.message.seq, environment.mesh.settings.max_crashes
-        # Code that may not match tries first without a claim, so that trying leaves no trace.
-        journal.dry_run = history.blocked is not None
         if after_crash and history.crashes >= max(1, max_crashes - 3):
             await self.admission.begin_quarantine()
         claims.resume(environment, journal, after_crash)
@@ -145,29 +186,6 @@ class Execution:
         if history.crashes >= max_crashes:
             why = f"Its worker died {history.crashes} times in a row while running it, with no step finished between."
             self.end({"state": TaskState.FAILED, "failure": Failure("crashed", why)})
-
-    def start_code(self) -> None:
-        environment = self.environment
-        self._code = BranchTask(self._run_code(), id(self), loop=environment.loop, context=environment.context.copy())
-        self._code.branch = self.steps.root.main
-
-    async def _run_code(self) -> None:
-        running.set((self.history.task_id, self.history.agent))
-        self.journal.unpause()
-        try:
-            if self.admission.state is State.REPLAYING and not self.steps.root.replay:
-                await self.go_live()
-            self.steps.check_open()
-            ending = await self.program.perform()
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
-            ending = {"state": state, "failure": Failure.of(error)} if self.is_open and not self.canceled else {}
-        assert self._code
-        self._code.branch = None
-        self._code = None
-        self.end(ending)
 
     def on_replayed(self, scope: Scope) -> None:
         if scope is not self.steps.root:
@@ -233,10 +251,10 @@ class Execution:
             self._stop_code()
         elif self.is_open and not self.steps.working and (self.steps.waits or state is State.DRAINING):
             if self._parking is None:
-                self._parking = Parking(self.environment, self.admission, self.steps, self.history, self._leave)
+                self._parking = Parking(self.environment, self.admission, self.steps, self.history, self._on_rest)
             self._parking.review()
 
-    def _leave(self, wake_up: Wake | None) -> None:
+    def _on_rest(self, wake_up: Wake | None) -> None:
         if wake_up:
             self._wake_up = wake_up
         self.close(Exit.PARKED if wake_up else Exit.HANDED_OVER)
@@ -373,8 +391,7 @@ class Execution:
             self.exit = Exit.REPLACED
         else:
             self.exit = Exit.BEATEN
-        if not self._closed.done():  # an effect may go on, but the task is no longer ours
-            self._closed.set_result(None)
+        self._leave_soon()  # an effect may go on, but the task is no longer ours
 
     def close(self, exit: Exit, force: bool = False) -> None:
         """From here on the code can begin nothing. Unless forced, the effects under way finish first."""
@@ -406,8 +423,7 @@ class Execution:
             self._unwinding = self.environment.background.start(self._await_tasks())
         else:
             self.steps.root.close()
-        if not self._closed.done():
-            self._closed.set_result(None)
+        self._leave_soon()
 
     def _tasks(self) -> list[Any]:
         tasks = self.steps.tasks()

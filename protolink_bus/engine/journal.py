@@ -109,7 +109,7 @@ class Journal:
             self._writing = False
             return
         self._events, self._waiters = [], []
-        raw: list[Any] = [msgspec.Raw(data) for _, data in events]
+        raw: Any = msgspec.Raw(b"[%b]" % b",".join([data for _, data in events]))
         data = encode(JournalEntry(history.state, raw, self._environment.replica, self.holder, self.done))
         self.done = []
         self._sent = (events, len(data), waiters, history.sequence, time.monotonic())

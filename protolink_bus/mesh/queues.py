@@ -102,8 +102,15 @@ class Queues:
     async def read(self, message: Stored) -> Queued | None:
         """Decode a message. None for junk, and for a body that does not belong on its subject."""
         try:
+            return self.decode(message, await self._objects.resolve(message.data))
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return None
+
+    def decode(self, message: Stored, data: bytes) -> Queued | None:
+        """`read`, given the whole body."""
+        try:
             agent, kind, about, root, child = message.subject[len(self._subjects.prefix) + 7 :].split(".")
-            body = _DECODERS[kind](data := await self._objects.resolve(message.data))
+            body = _DECODERS[kind](data)
         except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
             return None
         task_id = task_at(root, child)

@@ -78,34 +78,40 @@ class Dispatcher:
         return self.environment.slots.take(partial(self._start, delivery, delivery.attempt == 1))
 
     def _start(self, delivery: Delivery, first: bool) -> None:
-        self.environment.background.start(self._handle(delivery, first))
+        """Holds a slot, which it gives back or passes on to an execution."""
+        message = self._mesh.queues.decode(delivery, delivery.data) if first and self._consumer else None
+        if message and self._is_new(message):
+            self._execute(History(message.task_id, message.agent), message)
+        else:
+            self.environment.background.start(self._handle(delivery, first))
+
+    def _is_new(self, message: Queued) -> bool:
+        """For a first delivery: most likely it has no journal, and the fence will tell if it has."""
+        return type(message.body) is Submission and message.task_id not in self._running
 
     async def _handle(self, delivery: Delivery, first: bool) -> None:
-        """Holds a slot, which it gives back or passes on to an execution."""
-        execution = None
+        is_executing = False
         try:
             message = await self._mesh.queues.read(delivery)
             if message is None:
                 log().warning("dropped junk from a queue", subject=delivery.subject)
                 self._ack(delivery.seq)
-            elif first and type(message.body) is Submission and message.task_id not in self._running:
-                # Most likely it has no journal, and the fence will tell if it has.
-                execution = self._execution(History(message.task_id, message.agent), message)
+            elif first and self._is_new(message):
+                is_executing = self._execute(History(message.task_id, message.agent), message)
             else:
-                execution = await self._route(message)
+                is_executing = await self._route(message)
         except Exception as error:
             log().error("a queue message cannot be handled yet", subject=delivery.subject, exc_info=error)
             self._retry(delivery.seq)
-        if execution is None:
+        if not is_executing:
             self.environment.slots.give_back()
-        else:
-            self._leave(execution, await execution.main(AgentProgram(self.agent, self.served, execution)))
 
-    async def _route(self, message: Queued) -> Execution | None:
+    async def _route(self, message: Queued) -> bool:
+        """True if it has started an execution."""
         body, task_id, cancels = message.body, message.task_id, self._mesh.cancels
         if isinstance(body, Wake) and body.due and (left := (body.due - now()).total_seconds()) > 0:
             self._held.pop(message.seq).nak(min(left, 86400))
-            return None
+            return False
         if isinstance(body, Cancel) and not await cancels.find([task_id]):
             await cancels.store(body)
         while reading := self._reading.get(task_id):  # a burst of wake-ups reads the journal once
@@ -113,7 +119,7 @@ class Dispatcher:
         if execution := self._running.get(task_id):
             taken = execution.environment is self.environment and await execution.receive(message)
             (self._ack if taken else self._retry)(message.seq)
-            return None
+            return False
         reading = self._reading[task_id] = asyncio.Event()
         try:
             return await self._consult_journal(message)
@@ -121,12 +127,12 @@ class Dispatcher:
             del self._reading[task_id]
             reading.set()
 
-    async def _consult_journal(self, message: Queued) -> Execution | None:
+    async def _consult_journal(self, message: Queued) -> bool:
         journals = self._mesh.journals
         head = await journals.head(message.task_id, message.agent)
         if settle := head and await self._decide_by_head(message, head):
             settle(message.seq)
-            return None
+            return False
         history = await journals.load(message.task_id, message.agent) or History(message.task_id, message.agent)
         if message.seq in history.done or not (history.events or isinstance(message.body, Submission)):
             self._ack(message.seq)
@@ -136,8 +142,8 @@ class Dispatcher:
         elif history.holder not in (0, head.holder if head else 0) or message.task_id in self._running:
             self._retry(message.seq)  # somebody has claimed it meanwhile
         else:
-            return self._execution(history, message)
-        return None
+            return self._execute(history, message)
+        return False
 
     async def _decide_by_head(self, message: Queued, head: JournalEntry) -> Callable[[int], None] | None:
         """What to do with the message, if the journal's newest entry is enough to tell."""
@@ -155,16 +161,18 @@ class Dispatcher:
             return self._retry
         return None
 
-    def _execution(self, history: History, message: Queued) -> Execution | None:
+    def _execute(self, history: History, message: Queued) -> bool:
         if self._consumer is None:
             self._held.pop(message.seq).nak()
-            return None
+            return False
         mismatched = self._mismatched.get(message.task_id)
         execution = Execution(self.environment, history, message, mismatched.attempts if mismatched else 0)
         self._running[message.task_id] = execution
-        return execution
+        execution.start(AgentProgram(self.agent, self.served, execution), self._leave)
+        return True
 
-    def _leave(self, execution: Execution, exit: Exit) -> None:
+    def _leave(self, execution: Execution) -> None:
+        exit = execution.exit
         task_id, seq = execution.history.task_id, execution.message.seq
         del self._running[task_id]
         if execution.attempts:

@@ -11,6 +11,7 @@ from typing import Any
 
 import nats.aio.client
 import nats.errors
+import nats.protocol.parser
 from msgspec import Struct
 
 from protolink_bus.background import log
@@ -35,9 +36,29 @@ class Message(Struct, gc=False):
         return {name: value.strip() for name, _, value in (line.partition(b":") for line in self.headers.splitlines())}
 
 
+class _Parser(nats.protocol.parser.Parser):
+    """Takes the whole messages at the start of a read in one pass, and leaves all else to nats-py."""
+
+    async def parse(self, data: bytes = b"") -> None:
+        at, deliver = 0, self.nc.deliver
+        is_between_messages = not self.buf and self.state == nats.protocol.parser.AWAITING_CONTROL_LINE
+        while is_between_messages and data.startswith((b"MSG ", b"HMSG "), at):
+            if (body := data.find(b"\r\n", at) + 2) == 1:
+                break
+            verb, subject, sid, *rest, size = data[at:body].split()
+            if (end := body + int(size)) + 2 > len(data):
+                break
+            payload = body + int(rest.pop()) if verb == b"HMSG" else body
+            deliver(int(sid), subject, rest[0] if rest else b"", data[payload:end], data[body:payload])
+            at = end + 2
+        if at < len(data) or self.buf:
+            await super().parse(data[at:])
+
+
 class Client(nats.aio.client.Client):
     def __init__(self) -> None:
         super().__init__()
+        self._ps = _Parser(self)
         self._listeners: dict[int, Callable[[Message], None]] = {}
 
     @property
@@ -69,6 +90,9 @@ class Client(nats.aio.client.Client):
             self._listeners.pop(sid, None)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        self.deliver(sid, subject, reply, data, headers)
+
+    def deliver(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self._pings_outstanding = 0  # the server lives, though a ping may be stuck behind large messages
         if listener := self._listeners.get(sid):
             try:

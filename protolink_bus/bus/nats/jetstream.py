@@ -57,7 +57,13 @@ class _Response(msgspec.Struct):
     delivered: dict[str, Any] = {}
 
 
+class _Acknowledgement(msgspec.Struct, gc=False):
+    seq: int = 0
+    error: _Error | None = None
+
+
 _decode = msgspec.json.Decoder(_Response).decode
+_decode_acknowledgement = msgspec.json.Decoder(_Acknowledgement).decode
 
 
 class NatsBus(Bus):
@@ -211,7 +217,7 @@ class NatsBus(Bus):
                 return
             if isinstance(reply, PermissionDeniedError):
                 stored.set_exception(reply)
-            elif (response := _decode(reply.data) if reply else None) and not response.error:
+            elif (response := _decode_acknowledgement(reply.data) if reply else None) and not response.error:
                 if early:
                     early(response.seq)
                 stored.set_result(response.seq)
@@ -232,7 +238,7 @@ class NatsBus(Bus):
         subject: str,
         data: bytes,
         expected: int | None,
-        response: _Response | None,
+        response: _Acknowledgement | None,
     ) -> None:
         """See an append through that was refused or got no answer."""
         attempts, unsure, warned = self._attempts(), False, False
@@ -256,7 +262,7 @@ class NatsBus(Bus):
                     unsure = True
                 await anext(attempts)
                 reply = await self._connection.request(subject, data, expected)
-                response = _decode(reply.data) if reply else None
+                response = _decode_acknowledgement(reply.data) if reply else None
             if not stored.done():  # whoever waited may have been cancelled just as the answer came
                 stored.set_result(response.seq)
         except (BusError, ConflictError) as problem:
