@@ -22,6 +22,7 @@ lint: .venv/.dev studio/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	npm --prefix studio run --silent lint
 
 # The Node.js example's tests are skipped on a machine that has no npm.
@@ -32,7 +33,10 @@ examples/node/node_modules: examples/node/package-lock.json
 	touch $@
 
 .PHONY: chaos
+PROGRAMS ?= 20000
 chaos: .venv/.dev $(NATS_SERVER_BIN)
+	$(BIN)/python -m tests.replay.oracle --programs $(PROGRAMS)
+	$(BIN)/python -m tests.replay.oracle --programs $(PROGRAMS) --first $(PROGRAMS) --uvloop
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
 .PHONY: contract saved-store

@@ -130,6 +130,8 @@ def report(task: Task, args: Namespace | None = None) -> Exit:
         note((f"The task {ending}: ", "red"), why)
         if task.state == "failed":
             note((f"Details: {hint(args, 'task', 'get', task.id)}", "dim"))
+    if task.may_have_happened:
+        note((task.status_message or "", "yellow"))
     return Exit.of(task)
 
 
