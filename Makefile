@@ -39,10 +39,16 @@ chaos: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/python -m tests.replay.oracle --programs $(PROGRAMS) --first $(PROGRAMS) --uvloop
 	$(BIN)/python -m tests.chaos.run $(ARGS)
 
-.PHONY: contract saved-store
+.PHONY: contract saved-store saved-waits
 saved-store: .venv/.dev
 	scripts/nats-server .tools/nats-oldest bookworm
 	NATS_SERVER_BIN=.tools/nats-oldest/nats-server $(BIN)/python -m tests.operations.saved_store
+
+# The released commit writes these, and not the working tree.
+saved-waits: .venv/.dev
+	scripts/nats-server .tools/nats-oldest bookworm
+	mkdir -p .tools/0.1.0 && git archive 5c1be60 protolink_bus | tar -x -C .tools/0.1.0
+	NATS_SERVER_BIN=.tools/nats-oldest/nats-server PYTHONPATH=.tools/0.1.0:. $(BIN)/python -P -m tests.operations.saved_waits
 
 contract: .venv/.dev $(NATS_SERVER_BIN)
 	$(BIN)/python -m subjects.generate

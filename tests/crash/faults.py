@@ -105,6 +105,36 @@ def note_responses():
     NatsBus.consume = noting_consume
 
 
+def freeze_as_an_effect_begins():
+    """SIGSTOP between the storing of a step's start and the step."""
+    append = NatsBus.append
+
+    def freezing_append(bus, stream, subject, data, expected=None, early=None):
+        if b'"action.started"' not in data:
+            return append(bus, stream, subject, data, expected, early)
+        stored = append(bus, stream, subject, data, expected)
+        stored.add_done_callback(lambda _: (processes.record("frozen"), os.kill(os.getpid(), signal.SIGSTOP)))
+        return stored
+
+    NatsBus.append = freezing_append
+
+
+def lose_acks():
+    """Until the gate "acks" opens, the server hears no ack but a submit's."""
+    consume = NatsBus.consume
+
+    def muted_consume(bus, stream, name, subject, lease, deliver):
+        def wrap(delivery):
+            respond = delivery.respond
+            if ".submit." not in delivery.subject and not processes.is_open("acks"):
+                delivery.respond = lambda body: body and respond(body)
+            deliver(delivery)
+
+        return consume(bus, stream, name, subject, lease, wrap)
+
+    NatsBus.consume = muted_consume
+
+
 def lose_replies():
     """Each append is stored, and its writer hears nothing the first time."""
     from protolink_bus.bus.nats.connection import Connection

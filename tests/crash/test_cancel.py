@@ -150,16 +150,20 @@ async def test_a_parent_goes_on_when_its_child_is_cancelled_on_an_agent_that_is_
     assert (await client.wait(task_id)).result == "canceled"
 
 
-async def test_a_sync_tool_that_ignores_its_token_runs_on_and_changes_nothing(client, workers, until):
-    await workers.start(crew)
-    task_id = await client.submit("crew", Task.create_tool_call("stubborn"))
+async def test_a_sync_tool_that_outlasts_the_limit_may_have_happened_and_changes_nothing(client, workers, until):
+    await workers.start(crew, cleanup_timeout=0.3)
+    task_id = await client.submit("crew", Task.create_tool_call("stubborn", session_id="s"))
     await until(workers.effects)
-    assert (await client.cancel_task(task_id)).state == "canceled"
+    await client.cancel_task(task_id)
+    task = await client.wait(task_id)
+    assert (task.state, [each.name for each in task.may_have_happened]) == ("canceled", ["stubborn"])
+    await client.ask("crew", Task.create_tool_call("brief", {"seconds": 0}, session_id="s"))  # it holds no turn
     events = await stored(client, task_id)
     workers.open("stubborn")
     await until(lambda: workers.effects("finished"))
     await client.ask("crew", Task.create_tool_call("brief", {"seconds": 0}))
     assert await stored(client, task_id) == events
+    assert await client.inbox() == []
 
 
 async def test_exactly_one_final_state_wins(client, workers):

@@ -67,6 +67,16 @@ def agents():
             case ["count"]:
                 scopes = run.state.tools, run.state.flow
                 return [await scope.update("visits", lambda n: n + 1, default=0) for scope in scopes]
+            case ["hold"]:
+                try:
+                    await run.step("hold", effect, "load room", idempotent=True)
+                    await run.ask("Well?")
+                finally:
+                    await run.step("release", effect, "load release", idempotent=True)
+                    await run.state.tools.update("released", lambda n: n + 1, default=0)
+                    await run.step("refund", effect, "pay back")
+            case ["released"]:
+                return await run.state.tools.get("released")
             case ["turn", name]:
                 if name == "a":
                     await run.ask("Well?")
@@ -145,6 +155,17 @@ async def cancel(client, workers):
     assert workers.effects() == []
 
 
+async def clean_up(client, workers):
+    await requests(client, task_id := await client.submit("boss", "hold"))
+    await parked(client, task_id)
+    await client.cancel_task(task_id)
+    await drained(client)
+    task = await client.get_task(task_id)
+    assert task.state == "canceled" and await client.ask("boss", "released") == 1
+    assert "load release" in workers.names()
+    assert "pay back" in workers.names() or [each.name for each in task.may_have_happened] == ["refund"]
+
+
 async def conversation(client, workers):
     ids = [await client.submit("chat", Task.create_infer(each, session_id="s")) for each in ("refund", "hello")]
     await requests(client, ids[0])
@@ -213,6 +234,7 @@ async def play(scenario, crash, url, folder, linger):
         (budget, 30, ["ledger", "budget.exceeded"]),
         (turns, 0, ["turns", "delete", "queue wake"]),
         (cancel, 0, ["queue cancel", "task.status"]),
+        (clean_up, 0, ["task.canceling", "action.started", "storage", "action.completed"]),
         (conversation, 0, ["storage", "turns", "llm.call.completed"]),
         (state, 30, ["storage", "step.recorded", "step.completed"]),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from protolink_bus import Agent, Task
 from tests.crash.checks import assert_whole, drained, parked, requests, stored, types
-from tests.crash.faults import die, lose_replies, note_responses
+from tests.crash.faults import die, freeze_as_an_effect_begins, lose_acks, lose_replies, note_responses
 from tests.processes import blocking_gate, gate, record
 
 
@@ -94,6 +94,68 @@ async def test_a_replaced_worker_offers_the_result_that_it_holds(client, workers
     assert workers.names() == ["first", "second"] and successor.exit_code is None
     (settled,) = [each for each in await stored(client, task_id) if each.type == "outcome.settled"]
     assert settled.payload["answer"]["decided_by"].startswith("replica ")
+
+
+async def test_a_worker_that_froze_just_before_an_effect_does_not_begin_it_when_it_thaws(client, workers, until):
+    workers.open("first")
+    zombie = await workers.start(two_steps, freeze_as_an_effect_begins)
+    task_id = await client.submit("two", "once")
+    await until(lambda: workers.effects("frozen"))
+    successor = await workers.start(two_steps)
+    (request,) = await requests(client, task_id)
+    await client.settle(request.id, retry=True)
+    await client.wait(task_id, until_end=True)
+    zombie.thaw()
+    zombie.terminate()
+    await zombie.exited()
+    assert [each["pid"] for each in workers.effects("first")] == [successor.pid]
+
+
+def all_idempotent():
+    agent = Agent("two")
+
+    @agent.handler
+    async def handle(task, run):
+        return await run.step("first", gated, "first", idempotent=True)
+
+    return agent
+
+
+async def test_an_attempt_that_was_not_idempotent_is_not_repeated_by_code_that_now_is(client, workers, until):
+    worker = await workers.start(two_steps)
+    task_id = await client.submit("two", "once")
+    await until(workers.effects)
+    worker.kill()
+    workers.open("first")
+    await workers.start(all_idempotent)
+    assert [each.kind for each in (await client.wait(task_id)).requests] == ["outcome"]
+    assert workers.names() == ["first"]
+
+
+def asks_twice():
+    agent = Agent("asker")
+
+    @agent.handler
+    async def handle(task, run):
+        await asyncio.gather(run.ask("First?"), gate("park"))
+        return await run.ask("Second?")
+
+    return agent
+
+
+async def test_a_message_that_was_taken_in_and_comes_again_does_not_resume_the_task(client, workers, until):
+    async def is_answered():
+        return "question.answered" in await types(client, task_id)
+
+    await workers.start(asks_twice, lose_acks, linger=0)
+    await requests(client, task_id := await client.submit("asker", "go"))
+    await client.reply(task_id, "yes")
+    await until(is_answered)
+    workers.open("park")
+    await parked(client, task_id)
+    workers.open("acks")
+    await drained(client)
+    assert "task.resumed" not in await types(client, task_id)
 
 
 def parent():

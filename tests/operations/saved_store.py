@@ -89,8 +89,6 @@ async def _fill_for_any_date(url):
     with patch("protolink_bus.data.ids.skipped", timedelta(days=-3650)), patch("socket.gethostname", lambda: "host"):
         await fill(url, timer=3600)
     async with AgentClient(url) as client:
-        if not client.mesh.bus.version.startswith("2.9."):
-            raise SystemExit("Use nats-server 2.9: a server opens an older one's store, but not a newer one's.")
         await client.mesh.queues.remove("front")
 
 
@@ -98,10 +96,17 @@ def _anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
+def save(server, path, *files):
+    server.process.terminate()
+    server.process.wait()
+    if " 2.9." not in (server.folder / "nats.log").read_text():
+        raise SystemExit("Use nats-server 2.9: a server opens an older one's store, but not a newer one's.")
+    with tarfile.open(path, "w:xz") as archive:
+        for name in "jetstream", *files:
+            archive.add(server.folder / name, name, filter=_anonymous)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, NatsServer(folder) as server:
         asyncio.run(_fill_for_any_date(server.url))
-        server.process.terminate()
-        server.process.wait()
-        with tarfile.open(ARCHIVE, "w:xz") as archive:
-            archive.add(Path(folder, "jetstream"), "jetstream", filter=_anonymous)
+        save(server, ARCHIVE)

@@ -6,7 +6,7 @@ import tarfile
 import nats
 
 from tests.nats_server import NatsServer
-from tests.operations import saved_store
+from tests.operations import saved_store, saved_waits
 
 
 async def test_a_store_saved_by_an_earlier_build_is_carried_on(tmp_path):
@@ -14,6 +14,13 @@ async def test_a_store_saved_by_an_earlier_build_is_carried_on(tmp_path):
         archive.extractall(tmp_path, filter="data")
     with NatsServer(tmp_path) as server:
         await saved_store.finish(server.url)
+
+
+async def test_tasks_that_release_0_1_0_left_midway_finish_with_no_effect_repeated(tmp_path):
+    with tarfile.open(saved_waits.ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with NatsServer(tmp_path) as server:
+        await saved_waits.finish(server.url, tmp_path)
 
 
 async def test_a_copy_of_a_stopped_servers_folder_is_a_backup(server, tmp_path):

@@ -1,0 +1,227 @@
+"""asyncio's timers are recorded: none is waited for twice, each fires on time, and races go by stored times."""
+
+import asyncio
+import time
+
+import anyio
+import pytest
+
+from protolink_bus import Agent, Run, Task
+from protolink_bus.errors import WaitTimeoutError
+from tests.crash.checks import parked, requests, stored, types
+
+
+async def with_timeout(run, work, seconds):
+    async with asyncio.timeout(seconds):
+        return await work
+
+
+async def with_wait_for(run, work, seconds):
+    return await asyncio.wait_for(work, seconds)
+
+
+async def with_wait(run, work, seconds):
+    if not (await asyncio.wait([task := asyncio.ensure_future(work)], timeout=seconds))[0]:
+        task.cancel()
+        raise TimeoutError
+    return task.result()
+
+
+async def with_run_wait_for(run, work, seconds):
+    try:
+        return await run.wait_for(work, seconds)
+    except WaitTimeoutError:
+        raise TimeoutError from None
+
+
+limits = pytest.mark.parametrize("limit", [with_timeout, with_wait_for, with_wait, with_run_wait_for])
+
+
+@limits
+async def test_a_step_that_timed_out_times_out_again_at_once(deploy, asks, answer, limit):
+    agent, effects = Agent("shop"), []
+
+    async def slow():
+        effects.append("slow")
+        await asyncio.Event().wait()
+
+    def build(seconds):
+        @agent.handler
+        async def handle(task, run):
+            try:
+                await limit(run, run.step("primary", slow, idempotent=True), seconds)
+            except TimeoutError:
+                await run.step("fallback", effects.append, "fallback")
+            return await run.ask("Well?")
+
+        return agent
+
+    await deploy(build(0.2))
+    task_id = await asks("shop")
+    await deploy(build(0.2 if limit is with_run_wait_for else 3600))  # so that a second wait would show
+    assert (await answer(task_id)).result == "yes"
+    assert effects == ["slow", "fallback"]
+
+
+async def test_a_sleep_that_is_over_is_not_slept_again(deploy, asks, answer):
+    agent, pages, pause = Agent("reader"), [], 0.01
+
+    @agent.handler
+    async def handle(task, run):
+        for page in range(3):
+            await run.step("page", pages.append, page)
+            await asyncio.sleep(pause)
+        return await run.ask("Well?")
+
+    await deploy(agent)
+    task_id, pause = await asks("reader"), 3600
+    assert (await answer(task_id)).result == "yes"
+    assert pages == [0, 1, 2]
+
+
+@limits
+async def test_a_timeout_fires_while_its_task_is_parked(client, deploy, limit):
+    agent = Agent("shop")
+
+    @agent.handler
+    async def handle(task, run):
+        try:
+            return await limit(run, run.ask("Well?"), 1)
+        except TimeoutError:
+            return "nobody answered"
+
+    await deploy(agent)
+    task = await client.wait(await client.submit("shop", "go"), until_end=True)
+    assert task.result == "nobody answered" and "task.resumed" in await types(client, task.id)
+    assert await client.inbox() == []
+
+
+@limits
+@pytest.mark.parametrize("awaited", ["child", "answer"])
+async def test_a_race_is_decided_by_stored_times(client, serve, until, limit, awaited):
+    parent, child, deadlines = Agent("parent"), Agent("child"), {}
+
+    @child.handler
+    async def relay(task, run):
+        return await run.ask("Well?")
+
+    @parent.handler
+    async def handle(task, run):
+        deadlines.setdefault(task.id, time.time() + 2)
+        try:
+            result = await limit(run, run.call("child", "go") if awaited == "child" else run.ask("Well?"), 2)
+        except TimeoutError:
+            return "timed out"
+        return getattr(result, "result", result)
+
+    async def reply(task_id):
+        (request,) = await client.inbox(task_id)
+        await client.reply(request.id, "in time")
+        if awaited == "child":
+            await client.wait(request.task_id)
+
+    await serve(child)
+    worker = await serve(parent, linger=0)
+    early, late = [await client.submit("parent", "go") for _ in range(2)]
+    await requests(client, count=2)
+    await worker.stop()
+    await reply(early)
+    assert time.time() < deadlines[early]
+    await until(lambda: time.time() > deadlines[late] + 0.1)
+    await reply(late)
+    await serve(parent)
+    assert [(await client.wait(each, until_end=True)).result for each in (early, late)] == ["in time", "timed out"]
+
+
+async def test_parking_cuts_no_work_short(client, deploy, until):
+    agent, effects, connections = Agent("shop"), [], []
+    server = await asyncio.start_server(lambda _, writer: connections.append(writer), "127.0.0.1", 0)
+
+    async def fetch():
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        try:
+            return (await reader.read()).decode()
+        finally:
+            writer.close()
+
+    @agent.tool(idempotent=True)
+    async def get(run: Run) -> str:
+        return await run.wait_for(fetch(), 60)
+
+    @agent.handler
+    async def handle(task, run):
+        async def work():
+            if task.prompt == "io":
+                await fetch()
+            elif task.prompt == "thread":
+                await asyncio.to_thread(time.sleep, 0.3)
+            elif task.prompt == "sleep":
+                await asyncio.sleep(0.3)
+            else:
+                with anyio.move_on_after(0.3):
+                    await asyncio.Event().wait()
+            await run.step("remind", effects.append, task.prompt)
+
+        await asyncio.gather(run.ask("Well?"), work())
+
+    await deploy(agent)
+    getting = await client.submit("shop", Task.create_tool_call("get"))
+    ids = [await client.submit("shop", each) for each in ("io", "thread", "sleep", "anyio")]
+    await until(lambda: len(effects) == 3 and len(connections) == 2)
+    for writer in connections:
+        writer.write(b"page")
+        writer.close()
+    assert (await client.wait(getting)).result == "page"
+    await until(lambda: len(effects) == 4)
+    for each in ids:
+        await parked(client, each)
+        assert "task.resumed" not in await types(client, each)
+    assert len(connections) == 2
+    server.close()
+
+
+async def test_a_heartbeat_writes_nothing_and_beats_as_often_on_a_resume(client, deploy, answer, until):
+    agent, beats, counts = Agent("shop"), [], []
+
+    @agent.handler
+    async def handle(task, run):
+        async def beat():
+            while True:
+                await asyncio.sleep(0.001)
+                beats.append(1)
+
+        beats.clear()
+        beating = asyncio.create_task(beat())
+        await run.ask("First?")
+        beating.cancel()
+        counts.append(len(beats))
+        return await run.ask("Second?")
+
+    await deploy(agent)
+    await requests(client, task_id := await client.submit("shop", "go"))
+    before = await stored(client, task_id)
+    await until(lambda: len(beats) > 200)
+    assert await stored(client, task_id) == before
+    await answer(task_id)
+    await parked(client, task_id)
+    assert (await answer(task_id)).result == "yes"
+    assert counts[0] == counts[-1] > 200 and len(counts) > 1
+    assert max(len(repr(each.payload)) for each in await stored(client, task_id) if each.type == "replay.noted") < 300
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)], ids=["added", "removed"])
+async def test_a_sleep_may_be_added_or_removed_under_a_waiting_task(deploy, asks, answer, before, after):
+    agent, effects, sleeps = Agent("shop"), [], before
+
+    @agent.handler
+    async def handle(task, run):
+        await run.step("quote", effects.append, "quote")
+        if sleeps:
+            await asyncio.sleep(0.05)
+        await run.step("charge", effects.append, "charge")
+        return await run.ask("Well?")
+
+    await deploy(agent)
+    task_id, sleeps = await asks("shop"), after
+    assert (await answer(task_id)).result == "yes"
+    assert effects == ["quote", "charge"]
