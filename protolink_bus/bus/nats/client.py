@@ -13,6 +13,7 @@ import nats.aio.client
 import nats.errors
 import nats.protocol.parser
 from msgspec import Struct
+from nats.aio.transport import TcpTransport
 
 from protolink_bus.background import log
 
@@ -102,12 +103,19 @@ class Client(nats.aio.client.Client):
             except Exception as error:  # it would end the reading of the connection
                 log().error("a message could not be handled", exc_info=error)
 
-    async def send(self, commands: bytes) -> None:
+    def send(self, commands: bytes) -> None:
         """Send any number of commands that are in the wire's form already."""
-        if commands and self.is_connected:  # asyncio may try for ever to send an empty chunk
-            with suppress(nats.errors.Error, OSError):
-                await self._send_command(commands)
-                await self._flush_pending()
+        if not (commands and self.is_connected):  # asyncio may try for ever to send an empty chunk
+            return
+        assert self._transport and self._flush_queue
+        if self._pending or type(self._transport) is not TcpTransport:  # it must not overtake a subscription
+            self._pending.append(commands)
+            self._pending_data_size += len(commands)
+            if self._flush_queue.empty():
+                self._flush_queue.put_nowait(asyncio.Future())
+        else:
+            with suppress(OSError, RuntimeError):  # the reader will find that the socket is closed
+                self._transport.write(commands)
 
     async def shut(self) -> None:
         with suppress(Exception):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -35,7 +36,7 @@ class Connection:
         self._settings = settings
         self._reconnected = reconnected
         self._outbox: list[bytes] = []
-        self._has_mail = asyncio.Event()
+        self._soon = partial(asyncio.get_running_loop().call_soon, context=Context())
         self._waiting: dict[str, tuple[OnReply, str, float]] = {}
         self._numbers = count()
         self._cause: Exception | None = None
@@ -84,14 +85,13 @@ class Connection:
             self.client.options["max_outstanding_pings"] = 12
         self._inbox = self.client.new_inbox()
         await self.client.listen(f"{self._inbox}.>", self._on_reply)
-        self.background.keep(self._send_mail())
         self.background.keep(self._expire_requests())
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
             raise TooLargeError(f"A message of {len(data)} bytes is past the server's limit of {self.max_payload}.")
         if not self._outbox:
-            self._has_mail.set()
+            self._soon(self._empty_outbox)
         if fence is None:
             self._outbox += (f"PUB {subject} {reply} {len(data)}\r\n".encode(), data, b"\r\n")
         else:
@@ -100,9 +100,10 @@ class Connection:
             self._outbox += (line.encode(), data, b"\r\n")
 
     def send_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
+        """These follow a stored append. They wait two turns for the next one, and so need no system call of their own."""
         outbox = self._outbox
         if not outbox:
-            self._has_mail.set()
+            self._soon(self._soon, self._soon, self._empty_outbox)
         for end, data in messages:
             outbox += (f"PUB {stem}{end} {len(data)}\r\n".encode(), data, b"\r\n")
 
@@ -134,16 +135,10 @@ class Connection:
         if problem := self._unheard.get(subject.lower()):
             raise problem
 
-    async def _send_mail(self) -> None:
-        while not self._closing:
-            await self._has_mail.wait()
-            self._has_mail.clear()
-            await self._empty_outbox()
-
-    async def _empty_outbox(self) -> None:
+    def _empty_outbox(self) -> None:
         """While we are disconnected it is dropped: a request is sent again, a lease runs out, or a reader looks."""
         mail, self._outbox = b"".join(self._outbox), []
-        await self.client.send(mail)
+        self.client.send(mail)
 
     def _on_reply(self, message: Message) -> None:
         if waiter := self._waiting.pop(message.subject, None):
@@ -189,7 +184,7 @@ class Connection:
         self._closing = True
         with suppress(Exception):
             if self.client.is_connected:
-                await self._empty_outbox()
+                self._empty_outbox()
                 await self.client.flush(1)
         await self.background.close()
         self._give_up(lambda *_: True, None)
