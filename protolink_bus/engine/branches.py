@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -63,8 +63,8 @@ class OpenStep(Struct, eq=False):
     phase: Phase = Phase.ACTIVE
     finish: Finish = "never"
     question: str | None = None
-    stands_for: Callable[[RunEvent], bool] | None = None
-    """For a prompt, which may be reworded: whether it may take the record that begins with this event."""
+    stands_for: str | None = None
+    """For a prompt, which may be reworded: it may take another record that begins with an event of this type."""
     turn: asyncio.Future[RunEvent | None] | None = None
     body: Body | None = None
     cancel: Interrupt | None = None
@@ -76,6 +76,8 @@ class OpenStep(Struct, eq=False):
     begun: bool = False
     is_effect: bool = False
     """It is under way and cannot be repeated, so its task must stay in memory."""
+    is_unknown: bool = False
+    """Nobody knows whether its effect has happened, and it waits to be settled."""
     is_late: bool = False
     """It was asked for after its code had returned."""
     is_cleanup: bool = False
@@ -93,6 +95,11 @@ class OpenStep(Struct, eq=False):
         while step:
             yield step
             step = step.parent
+
+    @property
+    def is_settling(self) -> bool:
+        """Deadlines wait for it, so it must not wait for them."""
+        return any(each.is_unknown for each in self.enclosing())
 
     def interrupt(self, interrupt: Interrupt) -> None:
         self.cancel = interrupt

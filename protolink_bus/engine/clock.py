@@ -23,14 +23,16 @@ Kind = Literal["sleep", "deadline", "signal"]
 
 class Alarm:
     is_spent = False
-    is_raced = True
-    """Whether a step can be in a race with it."""
 
-    def __init__(self, clock: "Clock", due: datetime, kind: Kind, action: Callable[[], None], restored: bool) -> None:
+    def __init__(
+        self, clock: "Clock", due: datetime, kind: Kind, action: Callable[[], None], restored: bool, is_raced: bool
+    ) -> None:
         self._clock, self._action = clock, action
         self.due, self.kind = due, kind
         self.restored = restored
         """It was set before this execution began, or is set by a step from then."""
+        self.is_raced = is_raced
+        """Whether a step can be in a race with it."""
         self._handle: asyncio.TimerHandle | None = None
         if (delay := (due - now()).total_seconds()) <= 0 and (restored or kind == "signal"):
             clock.ring(self)
@@ -58,7 +60,8 @@ class Alarm:
 class Clock:
     """`settled` tells whether the code has acted on all it was given. `look` takes in the signals that are stored.
 
-    While it is catching up, no effect may begin: a deadline may be about to cancel it.
+    While it is catching up, no effect may begin: a deadline may be about to cancel it. It does not pass a deadline
+    while an outcome is `unknown`, or the code would take an effect that was cut short for one that has not happened.
     """
 
     def __init__(
@@ -66,9 +69,10 @@ class Clock:
         environment: Environment,
         settled: Callable[[], bool],
         look: Callable[[], Awaitable[None]],
+        unknown: Callable[[], bool],
         on_catching_up: Callable[[bool], None],
     ) -> None:
-        self.environment = environment
+        self.environment, self._unknown = environment, unknown
         self._settled, self._look, self._on_catching_up = settled, look, on_catching_up
         self._overdue: list[tuple[datetime, int, Alarm]] = []
         self._order = count()
@@ -96,6 +100,9 @@ class Clock:
             if looked_at is None or looked_at < overdue[0][0]:
                 looked_at = max(now(), overdue[0][0])
                 await self._look()
+                continue
+            if overdue[0][2].kind == "deadline" and self._unknown():
+                await asyncio.sleep(0.05)
                 continue
             (alarm := heapq.heappop(overdue)[2]).fire()
             while alarm.kind == "signal" and overdue and overdue[0][2].kind == "signal":

@@ -87,8 +87,13 @@ class Execution:
     @property
     def clock(self) -> Clock:
         if self._clock is None:
-            self._clock = Clock(self.environment, self._is_settled, self._take_stored, self.admission.on_catching_up)
+            self._clock = Clock(
+                self.environment, self._is_settled, self._take_stored, self._has_unknown, self.admission.on_catching_up
+            )
         return self._clock
+
+    def _has_unknown(self) -> bool:
+        return any(step.is_unknown for step in self.steps.in_flight.values())
 
     @property
     def is_open(self) -> bool:

@@ -70,7 +70,10 @@ def _set(items: Iterable[Any] = ()) -> set[Any]:
         return set(items)
     if type(items) in (set, frozenset):
         branch.scope.unordered = {each for each in items if asyncio.iscoroutine(each)}
-    return OrderedSet(items)
+    ordered, scope = OrderedSet(items), branch.scope
+    if foreign := [each for each in ordered if type(each) is asyncio.Future]:
+        scope.foreign = [each for each in (*scope.foreign, *foreign) if not each.done()]
+    return ordered
 
 
 def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:

@@ -70,10 +70,11 @@ def _other_path(replay: Replay, record: Record, new_steps: list[OpenStep], endin
     recorded = describe(record, replay)
     if any(split(step.key)[0] == split(record.key)[0] for step in new_steps):
         return ambiguous(recorded)
-    if not new_steps:
-        return f"It recorded {recorded}, and this code {ending or 'does not ask for it'}."
     branch = (record.event.branch or "").partition("#")[0]
-    step = next((each for each in new_steps if each.branch and each.branch.counted.name == branch), new_steps[0])
+    own = [each for each in replay.waiting.values() if each.branch and each.branch.counted.name == branch]
+    if not (own or new_steps):
+        return f"It recorded {recorded}, and this code {ending or 'does not ask for it'}."
+    step = (own or new_steps)[0]
     asked = title(step.name, step.question)
     return f"It recorded {recorded}, and this code asks for {asked}{' with other input' if asked == recorded else ''}."
 

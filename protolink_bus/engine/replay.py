@@ -1,6 +1,7 @@
 """Plays a script: the code gets what it got before, in the same order. It begins nothing new until the end."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from protolink_bus.data.events import RunEvent
@@ -45,6 +46,8 @@ class Replay:
         self.progress = 0
         self.serves_threads = False
         """Some thread has called `run`, and so may be waiting for the code."""
+        self._may_be_reordered = False
+        """Several branches have waited outside their steps. So a prompt may have come out of turn."""
         self._surveyed: set[Blocker] | None = None
         self._recorded_names = set(script.branch_of.values())
 
@@ -81,7 +84,13 @@ class Replay:
         if mark.kind == "ask":
             if not self._keys.is_unclaimed(mark.key) or mark.key in self._script.canceled:
                 return True
-            return self._scheduler.quiet and self._adopt(mark.record)
+            if not self._scheduler.quiet:
+                return False
+            if self._adopt(mark.record):
+                return True
+            outside = (each for each in self._scheduler.branches.values() if each.step is None)
+            self._may_be_reordered |= len(list(islice(outside, 2))) == 2
+            return False
         if not self._is_due(mark):
             return False
         self._surveyed = None
@@ -142,12 +151,14 @@ class Replay:
         recorded_branch = self._script.branch_of.get(record.key)
         if equal := self._new.get(split(record.key)[0]):
             found = [step for step in equal if len(equal) == 1 and self._may_move(record.key, step.branch)]
+        elif self._may_be_reordered:
+            return False
         else:
             if recorded_branch in self.names:
                 prompts = [self._prompts[recorded_branch]] if recorded_branch in self._prompts else []
             else:
                 prompts = [step for step in self._prompts.values() if self._is_gone(recorded_branch, step.branch)]
-            found = [step for step in prompts if step.stands_for and step.stands_for(record.event)]
+            found = [step for step in prompts if step.stands_for == record.event.type]
         if len(found) != 1 or self.waiting.get(found[0].key) is not found[0]:
             return False
         (step,) = found

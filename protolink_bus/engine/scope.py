@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from protolink_bus.background import log
+from protolink_bus.data.failure import Failure
 from protolink_bus.engine.blockers import Blocker, survey
 from protolink_bus.engine.branches import Branch, BranchTask, Interrupt, OpenStep, abort, here
 from protolink_bus.engine.clock import Clock
@@ -67,6 +68,8 @@ class Scope(Scheduler, kw_only=True):
     takes_tasks: bool = True
     unordered: set[Any] | tuple[()] = ()
     """Coroutines that `as_completed` was given as a set, and starts in no fixed order."""
+    foreign: list[asyncio.Future[Any]] | tuple[()] = ()
+    """Plain futures that `as_completed` or `wait` was given."""
     due: deque[Callable[[], object]] | tuple[()] = ()
     _timers: Timers | None = None
     _cancels: tuple[str, ...] = ()
@@ -150,6 +153,8 @@ class Scope(Scheduler, kw_only=True):
     async def _wind_down(self, error: BaseException | None) -> None:
         """See through the steps that other branches have begun, and let those that are being cancelled clean up."""
         self.ending = "ends" if error is None else f"raises {type(error).__name__}"
+        if error and self.replay and not self.wanted:
+            self.ending += f" ({Failure.of(error).message[:200]})"
         self.is_sealed = not self.ready
         self.bound = self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
         limit, pause = time.monotonic() + self.owner.environment.mesh.settings.cleanup_timeout, 0.0
@@ -215,7 +220,9 @@ class Scope(Scheduler, kw_only=True):
         if self.is_in_thread:
             return {Blocker.IO}, []
         package = str(getattr(self.function, "__module__", "")).partition(".")[0]
-        blockers, branches = survey(self, self.timers.futures(), package)
+        blockers, branches = survey(self, self.timers.futures() | ({self._idle} if self._idle else set()), package)
+        if self.timers.has_threads or any(not each.done() for each in self.foreign):
+            blockers.add(Blocker.IO)
         if self.timers.real():
             blockers.add(Blocker.TIMER)
         return blockers, [each for each in self.timers.live.values() if each.branch in branches and each.alarm]

@@ -4,6 +4,7 @@ I/O has no record. If it ends in another order, the wrong branch gets the lock, 
 attempt a branch whose I/O has ended waits until the script needs it, or one of its near relatives.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -27,6 +28,8 @@ class Steering:
     def holds(self, branch: Branch, callback: object, schedule: Callable[[], object]) -> bool:
         """Whether this callback wakes the branch from I/O. If so, `schedule` is called when its turn comes."""
         if getattr(callback, "__self__", None) is not branch.task or not is_in_io(branch):
+            return False
+        if asyncio.current_task() in self._scheduler.branches:  # it passes on a library's lock, which others wait for
             return False
         self.held[branch] = schedule
         self._scheduler.poke()

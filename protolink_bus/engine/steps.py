@@ -136,7 +136,7 @@ class Steps:
 
     def _claim(self, key: str, scope: Scope, name: str) -> None:
         if not scope.keys.claim(key):
-            reason = f"This code asks for {name}, whose record an earlier step of it has taken for its own."
+            reason = f"This code asks for {name} too late: another was inserted before it, and took its record."
             self._owner.on_mismatch(Mismatch(reason))
 
     # Running
@@ -379,7 +379,7 @@ class Steps:
         journal, cancels = self._journal, self._owner.environment.mesh.cancels
         if not (resumes and step.phase is Phase.RESUMING and step.key in self._recorded_scopes):
             self.at_work(step)
-            while self._admission.is_catching_up:
+            while self._admission.is_catching_up and not step.is_settling:
                 await self._admission.changed()
         if not self._admission.is_open:
             raise asyncio.CancelledError
@@ -427,13 +427,14 @@ class Steps:
 
         The task may be parked meanwhile; then this never returns, and the step is run again on the resume.
         """
-        owner, is_resuming = self._owner, step.phase is Phase.RESUMING
-        is_ordered = is_resuming or self._admission.is_catching_up
+        owner, is_raced = self._owner, not step.is_settling
+        is_restored = is_raced and step.phase is Phase.RESUMING
+        is_ordered = is_restored or (is_raced and self._admission.is_catching_up)
         if key in self._signals or (due and not is_ordered and due <= now()):
             return self._signals.pop(key, None)
         self.at_work(step)
         signalled = owner.environment.loop.create_future()
-        alarm = Alarm(owner.clock, due, kind, partial(self._wake, key), is_resuming) if due else None
+        alarm = Alarm(owner.clock, due, kind, partial(self._wake, key), is_restored, is_raced) if due else None
         self.waits[key] = (signalled, alarm)
         around = [each for each in step.enclosing() if self.in_flight.get(each.key) is each]
         for each in around:

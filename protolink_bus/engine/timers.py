@@ -5,6 +5,7 @@ travel with the next event.
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextvars import Context
 from datetime import datetime, timedelta
@@ -96,11 +97,11 @@ class Timers:
         if kind != "thread":
             if timer.record == "set":
                 assert stored_due
-                timer.alarm = Alarm(self._clock, stored_due, kind, timer.ring, restored=True)
+                timer.alarm = Alarm(self._clock, stored_due, kind, timer.ring, restored=True, is_raced=True)
             else:
                 is_past = timer.record == "fired" and self._is_passed(timer)
-                timer.alarm = Alarm(self._clock, now() if is_past else due, kind, timer.ring, restored=False)
-                timer.alarm.is_raced = self.are_raced and timer.record is None
+                is_raced = self.are_raced and timer.record is None
+                timer.alarm = Alarm(self._clock, now() if is_past else due, kind, timer.ring, False, is_raced)
         return timer
 
     def _identify(self, branch: Branch, kind: Kind, delay: float, site: FrameType) -> tuple[str, int]:
@@ -108,8 +109,9 @@ class Timers:
         line = site.f_lineno - site.f_code.co_firstlineno
         series = short_hash(f"{since} {site.f_code.co_name} {line}".encode())[:10]
         if (number := branch.count(series)) == 1 and self._unmatched.pop(series, None) is None:
-            # If the code was edited, the series has moved. It is then known by the length of its first timer.
-            likeness = short_hash(f"{since} {delay:.2g}".encode())[:10]
+            # If the code was edited, the series has moved. It is then known by its place and its first length.
+            place = branch.last_step or re.sub(r"/[^/]*\.", "/", branch.name)
+            likeness = short_hash(f"{place} {kind} {delay:.2g}".encode())[:10]
             moved = (each for each, its in self._unmatched.items() if its == likeness)
             if self.unscripted is not None and (recorded := next(moved, None)):
                 del self._unmatched[recorded]
@@ -193,6 +195,10 @@ class Timers:
     def real(self) -> list[tuple[Any, float]]:
         time = self._scheduler.loop.time()
         return [(handle, when) for handle, when in self._real if when > time and not handle.cancelled()]
+
+    @property
+    def has_threads(self) -> bool:
+        return any(each.kind == "thread" and each.branch.is_owned and not each.has_rung for each in self.live.values())
 
     def futures(self) -> set[asyncio.Future[Any]]:
         """Those that only wait for one of these."""

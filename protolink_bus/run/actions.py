@@ -89,7 +89,9 @@ async def perform(
     resumes = step.resumed and idempotent and unknown is None and is_async(function)
     while True:
         if unknown is not None:
+            step.is_unknown = True
             answer = await _settle(task, step, unknown, reconcile, interrupted=not step.begun)
+            step.is_unknown = False
             if answer.verdict == "result":
                 return answer.value
             if answer.verdict == "fail":

@@ -1,13 +1,11 @@
 """Giving a task to another agent, and waiting for its end."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from protolink_bus.data.context import RunContext, Usage
-from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import child_id, now
 from protolink_bus.data.requests import RunAction
 from protolink_bus.data.task import Task, TaskState
@@ -16,18 +14,13 @@ from protolink_bus.data.wire import Cancel, Outcome, Parent, Submission
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.errors import BudgetExceededError, DeniedError
 from protolink_bus.mesh import Mesh, status
-from protolink_bus.mesh.history import RESULTS
 from protolink_bus.run import actions
 from protolink_bus.run.task import RunningTask, refuse_in_cleanup
-
-_TEXT = ("infer", "text")
 
 
 async def call_agent(task: RunningTask, agent: str, asked: Task, narrower: RunContext | None) -> Task:
     """Delegate a task, and give it back once it has ended, in whatever state."""
     step = task.steps.ask(agent, "agent", agent, asked.identity())
-    if asked.messages and all(part.type in _TEXT for part in asked.messages[-1].parts):
-        step.stands_for = partial(_is_prompt_for, task, agent)
     child: Task | None = None
 
     async def work(step: OpenStep) -> Any:
@@ -46,15 +39,6 @@ async def call_agent(task: RunningTask, agent: str, asked: Task, narrower: RunCo
 
     outcome = msgspec.convert(await task.steps.run(step, work), Outcome)
     return outcome.applied(child or _child(task, step, agent, asked, narrower), agent)
-
-
-def _is_prompt_for(task: RunningTask, agent: str, first: RunEvent) -> bool:
-    """One that is not under way yet may be waiting for an approval, which holds for its own words only."""
-    if first.type != "action.requested" or (first.payload["kind"], first.payload["name"]) != ("agent.call", agent):
-        return False
-    key = first.step or ""
-    has_begun = key in task.history.started or task.history.steps[key].type in RESULTS
-    return has_begun and all(part["type"] in _TEXT for part in first.payload["payload"]["parts"])
 
 
 def _child(task: RunningTask, step: OpenStep, agent: str, asked: Task, narrower: RunContext | None) -> Task:

@@ -312,7 +312,7 @@ class Run(Injected):
     async def _record_prompt(self, prompt: Any, work: Callable[[], Awaitable[Any]]) -> tuple[str, Any]:
         """Like `_record`, for what a model is told first. Gives a label too, which stays if the prompt is reworded."""
         step = self.__steps.ask("infer", "infer", prompt)
-        step.stands_for = lambda first: first.type == "context.prepared"
+        step.stands_for = "context.prepared"
         result = await self.__steps.run(step, lambda _: work(), "context.prepared")
         return step.key, result
 

@@ -114,10 +114,15 @@ class AgentProgram:
 
     def _possible_effects(self) -> list[PossibleEffect]:
         history = self._task.history
+
+        def is_ruled_out(key: str, start: dict[str, Any]) -> bool:
+            settled = history.steps.get(requests.outcome_key(key, start["attempt"]))
+            return settled is not None and settled.payload.get("answer", {}).get("verdict") == "retry"
+
         return [
             PossibleEffect(start["kind"], start["name"], key, self._task.idempotency_key(key))
             for key, start in history.started.items()
-            if not start["idempotent"] and "never_began" not in history.steps[key].payload
+            if not (start["idempotent"] or "never_began" in history.steps[key].payload or is_ruled_out(key, start))
         ]
 
     async def _call_on_abort(self, on_abort: Any) -> None:

@@ -3,8 +3,11 @@
 import asyncio
 import itertools
 import random
+import time
+from contextlib import closing, suppress
 
 import anyio
+import httpx
 import pytest
 
 from protolink_bus import Agent, Run, Task, Worker
@@ -49,6 +52,15 @@ async def with_threads(branches):
     return await with_as_completed([late(each) for each in branches])
 
 
+async def with_an_executor(branches):
+    def place(n):
+        time.sleep(random.random() / 10)
+        return n
+
+    places = [asyncio.get_running_loop().run_in_executor(None, place, n) for n in range(len(branches))]
+    return [await branches[await each] for each in asyncio.as_completed(places)]
+
+
 async def with_deep_nesting(branches):
     async def nested(branch, depth):
         return await (asyncio.create_task(nested(branch, depth - 1)) if depth else branch)
@@ -77,6 +89,7 @@ async def with_anyio(branches):
         with_a_task_group,
         with_jitter,
         with_threads,
+        with_an_executor,
         with_deep_nesting,
         with_anyio,
     ],
@@ -127,6 +140,35 @@ async def test_branches_that_do_io_in_another_order_keep_their_results(deploy, a
     await deploy(agent)
     await answer(await asks("train"))
     assert seen[0] == seen[-1] and len(seen) > 1 and next(seats) == 4
+
+
+async def test_branches_that_share_an_http_pool_and_then_a_semaphore_resume(deploy, asks, answer):
+    agent, paid = Agent("shop"), []
+
+    async def respond(reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError), closing(writer):
+            while await reader.readuntil(b"\r\n\r\n"):
+                await asyncio.sleep(random.random() / 10)
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+
+    @agent.handler
+    async def handle(task, run):
+        async def buy(item):
+            await http.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
+            async with room:
+                await run.step("pay", paid.append, item)
+
+        room = asyncio.Semaphore(2)
+        await asyncio.gather(*map(buy, range(8)))
+        return await run.ask("Well?")
+
+    async with (
+        await asyncio.start_server(respond, "127.0.0.1", 0) as server,
+        httpx.AsyncClient(trust_env=False) as http,
+    ):
+        await deploy(agent)
+        assert (await answer(await asks("shop"))).result == "yes"
+    assert sorted(paid) == list(range(8))
 
 
 async def test_code_that_polls_gets_its_result_after_as_many_turns(deploy, asks, answer):

@@ -76,8 +76,54 @@ async def test_an_inserted_prompt_stops_the_task(deploy, asks, stopped):
     await deploy(writer(["a summary"], calls := []))
     task_id = await asks("shop")
     await deploy(writer(["a title", "a summary"], calls))
-    assert "whose record an earlier step of it has taken" in await stopped(task_id)
+    assert "another was inserted before it" in await stopped(task_id)
     assert calls == ["a summary"]
+
+
+async def test_a_prompt_that_io_has_brought_out_of_turn_takes_no_others_record(deploy, asks, stopped):
+    shipped, delays = [], {"A": 0.01, "B": 0.1}
+
+    async def fetch(order):
+        asyncio.get_running_loop().call_later(delays[order], (arrived := asyncio.Event()).set)
+        await arrived.wait()
+        return order
+
+    async def handle(task, run):
+        for each in asyncio.as_completed([fetch("A"), fetch("B")]):
+            label = await run.infer(order := await each)
+            await run.ask("Ship it?")
+            await run.step("ship", shipped.append, [order, label])
+
+    await deploy(shop(handle, llm=MockLLM([lambda messages: messages[-1].content]), delegates=[]))
+    task_id, delays["A"] = await asks("shop"), 0.2
+    assert "this code asks for the step 'infer' with other input" in await stopped(task_id)
+    assert shipped == []
+
+
+async def test_a_changed_task_for_a_child_stops_the_task(deploy, asks, stopped):
+    async def handle(task, run):
+        return [(await run.call("bank", order)).result, await run.ask("Ship it?")]
+
+    bank, order = Agent("bank", llm=MockLLM("paid"), delegates=[]), "Pay for A."
+    await deploy(shop(handle), bank)
+    task_id, order = await asks("shop"), "Pay for B."
+    assert "this code asks for the step 'bank' with other input" in await stopped(task_id)
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [("ba", "asks for the step 'b'."), ("", "ends."), (None, "raises TypeError ('NoneType' object is not iterable).")],
+)
+async def test_a_mismatch_says_what_the_code_did_instead(deploy, asks, stopped, names, reason):
+    async def handle(task, run):
+        for name in steps:
+            await run.step(name, str)
+        return steps and await run.ask("Well?")
+
+    steps = "ab"
+    await deploy(shop(handle))
+    task_id, steps = await asks("shop"), names
+    assert (await stopped(task_id)).endswith(f"matches its journal. It recorded the step 'a', and this code {reason}")
 
 
 async def test_an_inserted_question_does_not_take_anothers_yes(deploy, asks, stopped):

@@ -209,6 +209,28 @@ async def test_a_heartbeat_writes_nothing_and_beats_as_often_on_a_resume(client,
     assert max(len(repr(each.payload)) for each in await stored(client, task_id) if each.type == "replay.noted") < 300
 
 
+async def test_a_pending_timer_keeps_its_due_time_when_its_function_is_renamed(client, deploy, asks):
+    def version(name):
+        async def nap():
+            began.append(time.time())
+            await asyncio.wait([asyncio.create_task(asyncio.Event().wait())], timeout=3)
+            return time.time()
+
+        async def handle(task, run):
+            asking = asyncio.create_task(run.ask("Well?"))
+            return [await asyncio.create_task(nap()), asking.cancel()]
+
+        nap.__name__ = name
+        (agent := Agent("shop")).handler(handle)
+        return agent
+
+    began = []
+    await deploy(version("nap"))
+    task_id = await asks("shop")
+    await deploy(version("doze"))
+    assert began[0] + 3 <= (await client.wait(task_id, until_end=True)).result[0] < began[-1] + 3 - 0.001
+
+
 @pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)], ids=["added", "removed"])
 async def test_a_sleep_may_be_added_or_removed_under_a_waiting_task(deploy, asks, answer, before, after):
     agent, effects, sleeps = Agent("shop"), [], before

@@ -115,7 +115,7 @@ class Client(nats.aio.client.Client):
                 self._flush_queue.put_nowait(asyncio.Future())
         else:
             with suppress(OSError, RuntimeError):  # the reader will find that the socket is closed
-                self._transport.write(commands)
+                self._transport.write(commands)  # type: ignore[no-untyped-call]
 
     async def shut(self) -> None:
         with suppress(Exception):

@@ -100,7 +100,7 @@ class Connection:
             self._outbox += (line.encode(), data, b"\r\n")
 
     def send_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
-        """These follow a stored append. They wait two turns for the next one, and so need no system call of their own."""
+        """These follow a stored append. They wait two turns for the next, to share its system call."""
         outbox = self._outbox
         if not outbox:
             self._soon(self._soon, self._soon, self._empty_outbox)
