@@ -29,10 +29,10 @@ async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 def in_thread(function: Callable[[], Any], context: Context) -> asyncio.Future[Any]:
-    return asyncio.get_running_loop().run_in_executor(_threads, context.run, _on_thread, function)
+    return asyncio.get_running_loop().run_in_executor(_threads, context.run, on_thread, function)
 
 
-def _on_thread(function: Callable[[], Any]) -> Any:
+def on_thread(function: Callable[[], Any]) -> Any:
     try:
         return function()
     except StopIteration as error:  # no future can carry it, so its caller would wait for ever

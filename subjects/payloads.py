@@ -47,6 +47,7 @@ event(
     request_id=optional(str),
     failure=optional(Failure),
     may_have_happened=optional(list[PossibleEffect]),
+    cleanup_failure=optional(str),
     messages=optional(list[Message]),
     metadata=optional(dict[str, Any]),
 )
@@ -93,6 +94,7 @@ event(
     "A step of any kind was cut short by a cancel or by its task's end. If it had begun, it may have had its effect.",
     name=optional(str),
     never_began=optional(bool),
+    in_cleanup=optional(str),
     failure=optional(Failure),
     **given,
 )

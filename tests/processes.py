@@ -87,6 +87,9 @@ class WorkerProcess:
     def terminate(self):
         self._send(signal.SIGTERM)
 
+    def interrupt(self):
+        self._send(signal.SIGINT)
+
     def kill(self):
         self._process.kill()
         self._process.join()

@@ -72,4 +72,6 @@ class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, rep
 
     @property
     def severity(self) -> str:
-        return "error" if self.final and self.payload.get("state") == "failed" else _SEVERITY.get(self.type, "info")
+        if self.final and (self.payload.get("state") == "failed" or "cleanup_failure" in self.payload):
+            return "error"
+        return _SEVERITY.get(self.type, "info")

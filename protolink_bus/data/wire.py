@@ -89,10 +89,13 @@ class Outcome(Struct, omit_defaults=True):
     metadata: dict[str, Any] = {}
     failure: Failure | None = None
     may_have_happened: list[PossibleEffect] = []
+    cleanup_failure: str | None = None
 
     def applied(self, task: Task, agent: str) -> Task:
         effects = self.may_have_happened
         names = ", ".join(dict.fromkeys(repr(each.name) for each in effects)) if effects else None
+        notes = [f"Cut short, and may have happened: {names}."] if names else []
+        notes += [f"Its clean-up did not finish. {self.cleanup_failure}"] if self.cleanup_failure else []
         return structs.replace(
             task,
             agent=agent,
@@ -104,7 +107,7 @@ class Outcome(Struct, omit_defaults=True):
             metadata=task.metadata | self.metadata,
             failure=self.failure,
             may_have_happened=effects,
-            status_message=f"Cut short, and may have happened: {names}." if names else None,
+            status_message=" ".join(notes) or None,
         )
 
 

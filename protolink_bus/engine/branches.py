@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from protolink_bus.background import running
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import short_hash
 
@@ -68,7 +69,7 @@ class OpenStep(Struct, eq=False):
     turn: asyncio.Future[RunEvent | None] | None = None
     body: Body | None = None
     cancel: Interrupt | None = None
-    """The newest cancel from outside it."""
+    """The newest cancel from outside it, or else its task's."""
     cancel_pending: bool = False
     """That cancel has not been raised in it yet."""
     resumed: bool = False
@@ -102,7 +103,8 @@ class OpenStep(Struct, eq=False):
         return any(each.is_unknown for each in self.enclosing())
 
     def interrupt(self, interrupt: Interrupt) -> None:
-        self.cancel = interrupt
+        if not (self.cancel and self.cancel.of_task):
+            self.cancel = interrupt
         if self.phase is not Phase.ACTIVE:
             self.cancel_pending = True
         elif self.body:
@@ -185,6 +187,7 @@ class BranchTask(asyncio.Task[Any]):
     """The cancel of the whole task has reached it."""
     is_finishing = False
     """The code has returned, and it now stores the end, which no timer left by that code may cancel."""
+    on_shutdown: Callable[[], None] | None = None
     cancels = 0
     _must_cancel: bool
 
@@ -199,6 +202,9 @@ class BranchTask(asyncio.Task[Any]):
         caller = here.get()
         if self.done() or (self.is_finishing and caller):
             return False
+        if self.on_shutdown and running.get() is None:  # no task's code is calling, but `asyncio.run` or the like
+            self.on_shutdown()
+            return super().cancel(msg)
         if self.is_swept and caller and caller.task is not self and getattr(caller.task, "is_swept", False):
             return True  # a task group passes on the cancel that we have had, and would cut our clean-up short
         self.cancels += 1
@@ -220,6 +226,16 @@ class BranchTask(asyncio.Task[Any]):
         super().uncancel()
         self.cancels = max(self.cancels - 1, 0)
         return self.cancels
+
+
+def follows_a_cancel(error: BaseException) -> bool:
+    """Whether this is another error, which code has raised while it handled a cancel."""
+    seen = {id(error)}
+    cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__context__
+    while cause and id(cause) not in seen and not isinstance(cause, asyncio.CancelledError):
+        seen.add(id(cause))
+        cause = cause.__context__
+    return isinstance(cause, asyncio.CancelledError) and not isinstance(error, asyncio.CancelledError)
 
 
 def abort(task: asyncio.Task[Any], message: Any = None) -> None:

@@ -13,7 +13,7 @@ from protolink_bus.data.task import TaskState
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.engine import claims, owned
 from protolink_bus.engine.admission import Admission, State
-from protolink_bus.engine.branches import BranchTask, OpenStep
+from protolink_bus.engine.branches import BranchTask, OpenStep, follows_a_cancel
 from protolink_bus.engine.cancellation import CancellationToken
 from protolink_bus.engine.claims import Ending
 from protolink_bus.engine.cleanup import Cleanup
@@ -69,6 +69,7 @@ class Execution:
     _clock: Clock | None = None
     _parking: Parking | None = None
     cleanup: Cleanup | None = None
+    _cleanup_failure: str | None = None
     _unwinding: asyncio.Task[None] | None = None
 
     def __init__(self, environment: Environment, history: History, message: Queued, attempts: int = 0) -> None:
@@ -113,7 +114,7 @@ class Execution:
         self._main = self._code = BranchTask(
             self._run(), id(self), loop=environment.loop, context=environment.context.copy()
         )
-        self._main.branch = self.steps.root.main
+        self._main.branch, self._main.on_shutdown = self.steps.root.main, self._on_shutdown
 
     async def _run(self) -> None:
         task = self._main
@@ -137,13 +138,19 @@ class Execution:
         except BaseException as error:
             state = TaskState.REJECTED if isinstance(error, RejectedError) else TaskState.FAILED
             ending = {"state": state, "failure": Failure.of(error)} if self.is_open and not self.canceled else {}
-        self._code = task.branch = None
+            if self.is_open and self.canceled and follows_a_cancel(error):
+                self._cleanup_failure = str(Failure.of(error))
+        self._code = task.branch = task.on_shutdown = None
         if self.is_open and not (self.steps.in_flight or task._must_cancel):  # the usual end needs no other task
             task.is_finishing = self._is_leaving = True
             self.end(ending)
             await self._leave()
         else:
             self.end(ending)
+
+    def _on_shutdown(self) -> None:
+        """The process is going, which is no fault of the task's."""
+        self.close(Exit.HANDED_OVER, force=True)
 
     def _leave_soon(self) -> None:
         if not self._is_leaving:
@@ -223,6 +230,10 @@ class Execution:
         if self.canceled:
             reason = "It was canceled." if self.canceled.reason is None else self.canceled.reason
             ending = {"state": TaskState.CANCELED, "failure": Failure("canceled", reason)}
+            in_steps = (each.payload for each in self.history.steps.values() if "in_cleanup" in each.payload)
+            if why := self._cleanup_failure or next((each["in_cleanup"] for each in in_steps), None):
+                log().warning("a canceled task's clean-up has failed", task=self.history.task_id, cause=why)
+                ending["cleanup_failure"] = why
         try:
             await self.program.before_end(ending)
         except Exception as error:
@@ -356,7 +367,8 @@ class Execution:
             self.cleanup.restart_limit()
 
     def _on_cleanup_timeout(self) -> None:
-        log().warning("a canceled task's clean-up is out of time", task=self.history.task_id)
+        if self.is_open:
+            self._cleanup_failure = "It took longer than cleanup_timeout."
         self.end({})
         self._stop_code()
 
@@ -374,7 +386,7 @@ class Execution:
             return
         self.mismatch = mismatch
         if self.canceled and (mismatch.is_certain or self.attempts >= REPLAYS_FOR_CLEANUP):
-            log().warning("a task ends with no clean-up", task=self.history.task_id, cause=mismatch.reason)
+            self._cleanup_failure = mismatch.reason
             self.end({})
             return
         if not self.journal.dry_run:

@@ -19,6 +19,7 @@ from protolink_bus.engine.branches import Branch, here
 from protolink_bus.engine.scheduler import Callback
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.timers import Kind, ThreadResult
+from protolink_bus.functions import on_thread
 
 _TIMERS: dict[str, Kind] = {
     "_set_result_unless_cancelled": "sleep",
@@ -140,6 +141,8 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
         branch = scheduled(None)
         if branch is None or _asyncio_caller() not in (None, "to_thread"):  # a look-up of a host's name may be cached
             return in_executor(executor, func, *args)
+        if executor is None:
+            func, args = on_thread, (partial(func, *args),)
         real, given = Context().run(in_executor, executor, func, *args), ThreadResult(loop=loop)
         timer = branch.scope.timers.add(branch, "thread", 0, _site(), _copy, (given, real), copy_context())
         real.add_done_callback(timer.ring, context=Context())

@@ -48,6 +48,8 @@ class Watchdog:
         new_steps = replay.new_steps
         if blockers and self._waited < self._patience(mark.record, deviates=bool(new_steps or ending)) * self._scale:
             return None
+        if not mark.record.is_exact and replay.release_out_of_order():
+            return None
         if mark.kind == "ask":
             reason = _other_path(replay, mark.record, new_steps, ending)
         elif mark.kind == "result":

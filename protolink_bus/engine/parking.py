@@ -61,7 +61,8 @@ class Parking:
         steps, admission = self._steps, self._admission
         if steps.working or steps.effects:
             return
-        is_quiet = not any(scope.ready or scope.due for scope in steps.scopes)
+        is_waking = any(signalled.done() for signalled, _ in steps.waits.values())
+        is_quiet = not (is_waking or any(scope.ready or scope.due for scope in steps.scopes))
         if admission.state is State.DRAINING:
             if is_quiet:
                 self._leave(None)

@@ -6,10 +6,10 @@ from typing import Any
 
 from protolink_bus.data.events import RunEvent
 from protolink_bus.engine.blockers import Blocker
-from protolink_bus.engine.branches import Branch, Interrupt, OpenStep
+from protolink_bus.engine.branches import Branch, OpenStep
 from protolink_bus.engine.keys import Keys
 from protolink_bus.engine.scheduler import Scheduler
-from protolink_bus.engine.script import CANCEL_OF_TASK, Mark, Record, Script, split
+from protolink_bus.engine.script import Mark, Record, Script, split
 from protolink_bus.engine.timers import Timers
 
 
@@ -19,7 +19,7 @@ def was_cancelled(result: RunEvent) -> bool:
 
 
 class Replay:
-    """`cancel` passes a recorded cancel to the code, and `blockers` tells what else the code waits for."""
+    """`cancel` passes a recorded kind of cancel to the code, and `blockers` tells what else the code waits for."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Replay:
         script: Script,
         keys: Keys,
         timers: Timers,
-        cancel: Callable[[Interrupt], None],
+        cancel: Callable[[str], None],
         blockers: Callable[[], set[Blocker]],
     ) -> None:
         self._scheduler, self._script, self._keys, self._timers = scheduler, script, keys, timers
@@ -46,6 +46,7 @@ class Replay:
         self.progress = 0
         self.serves_threads = False
         """Some thread has called `run`, and so may be waiting for the code."""
+        self._is_unordered = False
         self._may_be_reordered = False
         """Several branches have waited outside their steps. So a prompt may have come out of turn."""
         self._surveyed: set[Blocker] | None = None
@@ -70,7 +71,7 @@ class Replay:
             elif self._timers.unscripted and self._scheduler.quiet and mark.kind != "timer":
                 # A timer that has no record runs on the real clock, but only while the replay cannot go on.
                 self._timers.fire(self._timers.unscripted.pop(0))
-            else:
+            elif not (self._is_unordered and self._scheduler.quiet and self.release_out_of_order()):
                 return False
         return self._scheduler.quiet
 
@@ -98,7 +99,7 @@ class Replay:
             return self._fire(mark)
         if mark.kind == "cancel":
             self._scheduler.hand_over()
-            self._cancel(Interrupt(of_task=mark.key == CANCEL_OF_TASK))
+            self._cancel(mark.key)
             return True
         event = mark.record.event
         if step := self.waiting.get(mark.key):
@@ -138,6 +139,17 @@ class Replay:
             assert step.turn and step.cancel
             del self.waiting[step.key]
             step.turn.cancel(step.cancel.message)
+        return bool(steps)
+
+    def release_out_of_order(self) -> bool:
+        """0.1.0 let code take its results in any order, as a loop over a set did. True if a step has got one."""
+        steps = [each for each in self.waiting.values() if each.key in self._script.unordered]
+        for step in steps:
+            assert step.turn
+            del self.waiting[step.key]
+            step.turn.set_result(self._script.unordered[step.key])
+        self._is_unordered |= bool(steps)
+        self.progress += len(steps)
         return bool(steps)
 
     # Code that was edited

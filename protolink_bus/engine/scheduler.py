@@ -93,6 +93,8 @@ class Callback:
         try:
             if self._function is not None:
                 self._function(*self._args)
+        except SystemExit:  # it is its branch's error, and must not end the worker
+            pass
         finally:
             scheduler.ready -= 1
             scheduler.ran += 1

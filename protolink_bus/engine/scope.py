@@ -21,7 +21,7 @@ from protolink_bus.engine.keys import Keys
 from protolink_bus.engine.mismatch import Mismatch, Watchdog, ambiguous
 from protolink_bus.engine.replay import Replay
 from protolink_bus.engine.scheduler import CALLBACKS, CALLBACKS_PER_BRANCH, Scheduler
-from protolink_bus.engine.script import CANCEL, CANCEL_OF_TASK, NOTES, Recording, Script
+from protolink_bus.engine.script import CANCEL, CANCEL_OF_REST, CANCEL_OF_TASK, NOTES, Recording, Script
 from protolink_bus.engine.steering import Steering
 from protolink_bus.engine.timers import Timer, Timers
 from protolink_bus.errors import UsageError
@@ -151,12 +151,27 @@ class Scope(Scheduler, kw_only=True):
         return await result
 
     async def _wind_down(self, error: BaseException | None) -> None:
-        """See through the steps that other branches have begun, and let those that are being cancelled clean up."""
+        """See through the steps that other branches have begun. Then cancel those branches, and let them clean up."""
         self.ending = "ends" if error is None else f"raises {type(error).__name__}"
         if error and self.replay and not self.wanted:
             self.ending += f" ({Failure.of(error).message[:200]})"
         self.is_sealed = not self.ready
         self.bound = self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
+        await self._see_through(error is not None)
+        if self.replay:  # it was given up, so this is no result
+            raise asyncio.CancelledError
+        if self.counting and self.is_used and CANCEL_OF_REST not in self._cancels and (left := self._left()):
+            dropped = [each.step.name for each in left if each.step and each.step.finish != "never"]
+            if dropped and error is None:
+                log().warning("steps are dropped, since the code that started them has returned", steps=dropped[:10])
+            self.timers.note(CANCEL_OF_REST, 0, self.hand_over())
+            self._cancel(CANCEL_OF_REST)
+            await self._see_through(error is not None)
+
+    def _left(self) -> list[Branch]:
+        return [each for each in self.branches.values() if each.is_owned and not each.task.cancelling()]
+
+    async def _see_through(self, has_failed: bool) -> None:
         limit, pause = time.monotonic() + self.owner.environment.mesh.settings.cleanup_timeout, 0.0
         while self.counting:
             self._idle = self.loop.create_future()
@@ -166,13 +181,8 @@ class Scope(Scheduler, kw_only=True):
             finally:
                 look.cancel()
             in_time, pause = time.monotonic() < limit, 0.05
-            if not any(self._holds_up(each, error is not None, in_time) for each in self.branches.values()):
+            if not any(self._holds_up(each, has_failed, in_time) for each in self.branches.values()):
                 break
-        if self.replay:  # it was given up, so this is no result
-            raise asyncio.CancelledError
-        dropped = [each.step.name for each in self.branches.values() if each.step and each.step.finish != "never"]
-        if dropped and error is None:
-            log().warning("steps are dropped, since the code that started them has returned", steps=dropped[:10])
 
     def _holds_up(self, branch: Branch, has_failed: bool, in_time: bool) -> bool:
         if in_time and self.is_used and branch.task.cancelling():
@@ -220,7 +230,10 @@ class Scope(Scheduler, kw_only=True):
         if self.is_in_thread:
             return {Blocker.IO}, []
         package = str(getattr(self.function, "__module__", "")).partition(".")[0]
-        blockers, branches = survey(self, self.timers.futures() | ({self._idle} if self._idle else set()), package)
+        expected = self.timers.futures()
+        if self.replay and self._idle:  # otherwise, code that has ended keeps its task in memory
+            expected.add(self._idle)
+        blockers, branches = survey(self, expected, package)
         if self.timers.has_threads or any(not each.done() for each in self.foreign):
             blockers.add(Blocker.IO)
         if self.timers.real():
@@ -347,16 +360,17 @@ class Scope(Scheduler, kw_only=True):
         elif CANCEL_OF_TASK not in self._cancels or not interrupt.of_task:
             if (kind := CANCEL_OF_TASK if interrupt.of_task else CANCEL) not in self._cancels:
                 self.timers.note(kind, 0, self.hand_over())
-            self._cancel(interrupt)
+            self._cancel(kind, interrupt.message)
 
-    def _cancel(self, interrupt: Interrupt) -> None:
-        self._cancels = (*{*self._cancels, CANCEL_OF_TASK if interrupt.of_task else CANCEL},)
-        if self.wanted and self.wanted.of_task == interrupt.of_task:
+    def _cancel(self, kind: str, message: Any = None) -> None:
+        self._cancels = (*{*self._cancels, kind},)
+        interrupt = Interrupt(message, of_task=kind == CANCEL_OF_TASK)
+        if kind != CANCEL_OF_REST and self.wanted and self.wanted.of_task == interrupt.of_task:
             interrupt, self.wanted = self.wanted, None
-        if not (interrupt.of_task or self.ending):
+        if kind == CANCEL and not self.ending:
             self.main.interrupt(interrupt)
             return
-        others = [branch for branch in self.branches.values() if branch.is_owned]
+        others = self._left() if kind == CANCEL_OF_REST else [each for each in self.branches.values() if each.is_owned]
         for branch in others:
             branch.task.cancels += 1
         if interrupt.of_task:
@@ -368,7 +382,10 @@ class Scope(Scheduler, kw_only=True):
                 else:
                     branch.refusal = asyncio.CancelledError()
         token = here.set(self.main)
-        if self.ending:
+        if kind == CANCEL_OF_REST:
+            for branch in others:
+                branch.task.is_swept = True
+        elif self.ending:
             self.wanted = interrupt
         else:
             if not self.key:

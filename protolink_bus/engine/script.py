@@ -15,7 +15,7 @@ ENGINE = 2
 """In a worker's claim. Records made under a claim without it name no branch and no timer."""
 UNSCHEDULED = "-"
 """The branch of a step that is in no script."""
-CANCEL, CANCEL_OF_TASK = "cancel", "cancel task"
+CANCEL, CANCEL_OF_TASK, CANCEL_OF_REST = "cancel", "cancel task", "cancel rest"
 NOTES = "replay.noted"
 VALUES = frozenset({"step.recorded", "task.artifact"})
 """The steps that take no time, and still belong to their branch."""
@@ -61,6 +61,8 @@ class Script:
         self.finished: set[str] = set()
         self.canceled: set[str] = set()
         """The steps that were cancelled, with no record of the place."""
+        self.unordered: dict[str, RunEvent] = {}
+        """The results that 0.1.0 recorded."""
         self.series: dict[str, str] = {}
         self.fired: dict[str, deque[range]] = defaultdict(deque)
         self.pending: dict[tuple[str, int], datetime] = {}
@@ -89,6 +91,8 @@ class Script:
         elif event.type in RESULTS or (event.type == "action.canceled" and "name" in event.payload):
             self.finished.add(key)
             self.canceled.discard(key)
+            if not record.is_exact:
+                self.unordered[key] = event
             self.marks.append(Mark("result", key, record, event.payload.get("after_callbacks")))
 
     def _add_notes(self, record: Record) -> None:
@@ -97,7 +101,7 @@ class Script:
         for series, number, due in notes.get("set", ()):
             self.pending[series, number] = datetime.fromisoformat(due)
         for series, first, last, after in notes.get("fired", ()):
-            if series in (CANCEL, CANCEL_OF_TASK):
+            if series in (CANCEL, CANCEL_OF_TASK, CANCEL_OF_REST):
                 self.marks.append(Mark("cancel", series, record, after))
             else:
                 self.marks.append(Mark("timer", series, record, after, first, last))

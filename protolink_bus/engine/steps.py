@@ -17,7 +17,7 @@ from protolink_bus.data.values import canonical
 from protolink_bus.data.wire import Wake
 from protolink_bus.engine import scope as scopes
 from protolink_bus.engine.admission import Admission, State
-from protolink_bus.engine.branches import Branch, BranchTask, OpenStep, Phase, here, inside
+from protolink_bus.engine.branches import Branch, BranchTask, OpenStep, Phase, follows_a_cancel, here, inside
 from protolink_bus.engine.clock import Alarm, Kind
 from protolink_bus.engine.keys import Keys
 from protolink_bus.engine.mismatch import Mismatch, title
@@ -256,6 +256,9 @@ class Steps:
             if step.cancel or step.branch is None or not isinstance(step.task, BranchTask):
                 never_began = {"never_began": True} if step.is_effect and not step.begun else {}
                 return "action.canceled", {"name": step.name, **never_began}
+        elif step.cancel and follows_a_cancel(error):  # its own clean-up has failed, which says nothing of its effect
+            in_cleanup = {"in_cleanup": str(Failure.of(error))} if step.cancel.of_task else {}
+            return "action.canceled", {"name": step.name, "failure": Failure.of(error), **in_cleanup}
         elif isinstance(error, CanceledError) and (step.cancel or step.is_cleanup):
             failed = "action.canceled"  # so an effect that has begun stays one that may have happened
         elif isinstance(error, DeniedError) and not step.begun:
@@ -266,7 +269,9 @@ class Steps:
         """Record a result in the moment when the code gets it, so that the journal has the code's order."""
         if step.branch and step.branch.scope.counting and (after := step.branch.scope.hand_over()) is not None:
             payload["after_callbacks"] = after
-        if step.cancel_pending and (type != "action.canceled" or "failure" in payload):
+        # A step cannot keep its task's cancel from its caller, who would take its next steps as clean-up.
+        is_interrupted = step.cancel_pending or (step.cancel and step.cancel.of_task)
+        if is_interrupted and (type != "action.canceled" or "failure" in payload):
             payload["interrupted"] = True
         result = self.record(step, type, payload)
         if type == "action.canceled" and step.partial and step.cancel and step.cancel.of_task:
@@ -469,7 +474,7 @@ class Steps:
         self._wake(key)
 
     def _wake(self, key: str) -> None:
-        if (wait := self.waits.pop(key, None)) and not wait[0].done():
+        if (wait := self.waits.get(key)) and not wait[0].done():
             wait[0].set_result(None)
 
     def wake(self, wake: Wake) -> None:

@@ -100,7 +100,7 @@ class Timers:
                 timer.alarm = Alarm(self._clock, stored_due, kind, timer.ring, restored=True, is_raced=True)
             else:
                 is_past = timer.record == "fired" and self._is_passed(timer)
-                is_raced = self.are_raced and timer.record is None
+                is_raced = self.are_raced and self.unscripted is None and timer.record is None
                 timer.alarm = Alarm(self._clock, now() if is_past else due, kind, timer.ring, False, is_raced)
         return timer
 
@@ -168,7 +168,7 @@ class Timers:
         return {name: each for name, each in notes.items() if each}
 
     def start_racing(self) -> None:
-        """The scope has asked for its first step."""
+        """The scope has asked for its first step, or its replay is over."""
         self.are_raced = True
         for timer in self.live.values():
             if timer.alarm and timer.record is None:
@@ -179,7 +179,7 @@ class Timers:
         unscripted, self.unscripted = self.unscripted or [], None
         for timer in unscripted:
             self.ring(timer)
-        self._noted(False)
+        self.start_racing()
 
     @property
     def has_unreached(self) -> bool:

@@ -79,6 +79,7 @@ class History:
             outcome.metadata = ending.get("metadata", {})
             outcome.failure = msgspec.convert(ending.get("failure"), Failure | None)
             outcome.may_have_happened = msgspec.convert(ending.get("may_have_happened", []), list[PossibleEffect])
+            outcome.cleanup_failure = msgspec.convert(ending.get("cleanup_failure"), str | None)
         return outcome
 
     def task(self) -> Task:

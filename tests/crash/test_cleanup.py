@@ -1,6 +1,7 @@
 """After a cancel, `finally` and `except` blocks can take steps, for a limited time."""
 
 import asyncio
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -78,7 +79,7 @@ async def test_a_canceled_task_cleans_up(client, workers, where, state):
         await workers.start(hotel)
     await client.cancel_task(task_id)
     task = await client.wait(task_id)
-    assert (task.state, task.may_have_happened, await client.inbox()) == ("canceled", [], [])
+    assert (task.state, task.status_message, await client.inbox()) == ("canceled", None, [])
     assert sorted(workers.names()) == ["abort", "release 1", "release 2", "reserve 1", "reserve 2"]
     assert_whole(await stored(client, task_id))
 
@@ -116,3 +117,53 @@ async def test_clean_up_has_a_time_limit(client, workers):
     await client.cancel_task(task_id)
     task = await client.wait(task_id, timeout=20)
     assert (task.state, [each.name for each in task.may_have_happened]) == ("canceled", ["endless"])
+    assert task.status_message.endswith("Its clean-up did not finish. It took longer than cleanup_timeout.")
+
+
+@pytest.mark.parametrize("reaction", ["fails", "returns"])
+async def test_a_step_cannot_keep_its_tasks_cancel_from_the_code(client, serve, until, reaction):
+    agent, effects = Agent("shop"), []
+
+    async def charge():
+        effects.append("charge")
+        with suppress(asyncio.CancelledError) if reaction == "returns" else nullcontext():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                if reaction == "fails":
+                    raise ConnectionError("The rollback failed.")
+
+    @agent.handler
+    async def handle(task, run):
+        with suppress(ConnectionError):
+            await run.step("charge", charge)
+        await run.step("ship", effects.append, "ship")
+
+    await serve(agent)
+    task_id = await client.submit("shop", "go")
+    await until(lambda: effects)
+    task = await client.cancel_task(task_id)
+    assert (task.state, effects) == ("canceled", ["charge"])
+    assert [each.name for each in task.may_have_happened] == ["charge"] * (reaction == "fails")
+
+
+@pytest.mark.parametrize("where", ["handler", "tool"])
+async def test_a_clean_up_that_fails_says_so(client, serve, where):
+    agent = Agent("shop")
+
+    @agent.tool(idempotent=True)
+    async def hold(run: Run) -> None:
+        try:
+            await run.ask("Well?")
+        finally:
+            await run.step("refund", int, "bank")
+
+    @agent.handler
+    async def handle(task, run):
+        await (hold(run) if where == "handler" else run.tool("hold"))
+
+    await serve(agent)
+    await requests(client, task_id := await client.submit("shop", "go"))
+    task = await client.cancel_task(task_id)
+    assert task.status_message.startswith("Its clean-up did not finish. ValueError: invalid literal")
+    assert (task.state, (await stored(client, task_id))[-1].severity) == ("canceled", "error")

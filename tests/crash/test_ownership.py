@@ -111,6 +111,23 @@ async def test_a_worker_that_froze_just_before_an_effect_does_not_begin_it_when_
     assert [each["pid"] for each in workers.effects("first")] == [successor.pid]
 
 
+@pytest.mark.parametrize("kind", ["idempotent", "once"])
+async def test_a_second_ctrl_c_fails_no_task(client, workers, until, kind):
+    async def is_stopping():
+        return not await client.discover()
+
+    worker = await workers.start(two_steps)
+    ids = [await client.submit("two", each) for each in (kind, "once")]
+    await until(lambda: len(workers.effects()) == 2)
+    worker.interrupt()
+    await until(is_stopping)
+    worker.interrupt()
+    await worker.exited()
+    workers.open("first")
+    await workers.start(two_steps)
+    assert (await client.wait(ids[0])).state == ("completed" if kind == "idempotent" else "input-required")
+
+
 def all_idempotent():
     agent = Agent("two")
 

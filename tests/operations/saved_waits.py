@@ -12,6 +12,7 @@ import signal
 import tempfile
 import uuid
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,6 +26,8 @@ WAITING = {
     "branches": ("shop", Task.create_infer("branches", id="branches")),
     "tool": ("shop", Task.create_tool_call("checkout", {"order": "tool"}, id="tool")),
     "deadline": ("shop", Task.create_infer("deadline", id="deadline")),
+    "timed-out": ("shop", Task.create_infer("timed out", id="timed-out")),
+    "set": ("shop", Task.create_infer("set", id="set")),
     "flow": ("review", Task.create_infer("draft", id="flow")),
     "loop": ("clerk", Task.create_infer("Refund.", id="loop")),
 }
@@ -73,6 +76,9 @@ def agents(folder):
 
         return await asyncio.gather(buy("book"), buy("pen"))
 
+    def payees() -> set[str]:
+        return set("abcdefgh")
+
     @shop.handler
     async def handle(task, run):
         if task.prompt == "branches":
@@ -80,6 +86,14 @@ def agents(folder):
         if task.prompt == "deadline":
             await asyncio.sleep(0.01)
             return [await run.step("hold", effect, "hold"), await run.wait_for(run.ask("Well?"), 50 * 365 * 86400)]
+        if task.prompt == "timed out":
+            with suppress(TimeoutError):
+                await asyncio.wait_for(run.step("slow", asyncio.sleep, 3600), 0.3)
+            return [await run.step("fallback", effect, "fallback"), await run.ask("Well?")]
+        if task.prompt == "set":
+            for name in await run.step("payees", payees):
+                await run.step("pay", effect, f"pay {name}")
+            return await run.ask("Well?")
         return [await run.step("before", effect, f"before {task.id}"), await run.step("wire", effect, task.id)]
 
     def write(text: str) -> str:
@@ -139,7 +153,7 @@ async def finish(url, folder):
         return task.result or task.error
 
     async with AgentClient(url) as client:
-        assert Counter(each.kind for each in await client.inbox()) == {"question": 6, "approval": 1, "outcome": 1}
+        assert Counter(each.kind for each in await client.inbox()) == {"question": 8, "approval": 1, "outcome": 1}
         async with Worker(*agents(folder), url=url, linger=0, lease=1, retention=0):
             results = {id: await see_through(id) for id in (*WAITING, *CRASHED)}
     after = effects(folder)[len(before) :]
@@ -149,6 +163,8 @@ async def finish(url, folder):
         "branches": [before["charge branches book"], before["charge branches pen"]],
         "tool": [before["charge tool book"], before["charge tool pen"]],
         "deadline": [before["hold"], "yes"],
+        "timed-out": [before["fallback"], "yes"],
+        "set": "yes",
         "flow": {"lint": before["lint"], "editor": [before["write"], "yes"]},
         "loop": f"{before['look up']} {dict(after)['refund']}",
         **{id: [before[f"before {id}"], before[id]] for id in CRASHED},

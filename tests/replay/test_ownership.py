@@ -49,6 +49,29 @@ async def test_no_helper_outlives_a_park_or_the_end(deploy, asks, answer):
     assert len(started) == 2 and running("helper") == []
 
 
+@pytest.mark.parametrize("ending", ["failed", "completed"])
+async def test_a_branch_that_is_left_behind_cleans_up(client, deploy, ending):
+    agent, effects = Agent("hotel"), []
+
+    @agent.handler
+    async def handle(task, run):
+        async def book():
+            await run.step("hold", effects.append, "hold")
+            try:
+                await run.ask("Well?")
+            finally:
+                await run.sleep(0.1)
+                await run.step("release", effects.append, "release")
+
+        booking = asyncio.create_task(book())
+        await run.sleep(0.1)
+        return booking.done() if ending == "completed" else throw(ValueError("declined"))
+
+    await deploy(agent)
+    task = await client.wait(await client.submit("hotel", "go"), until_end=True)
+    assert (task.state, effects, await client.inbox()) == (ending, ["hold", "release"], [])
+
+
 async def test_the_reader_of_a_pool_that_a_tool_has_opened_lives_on(client, deploy):
     agent, requests, readers = Agent("shop"), asyncio.Queue(), []
 
@@ -164,6 +187,8 @@ WAYS_OUT = {
     "a group of base exceptions": raises(BaseExceptionGroup("both", [SystemExit(), ValueError()])),
     "sys.exit": lambda task, run: sys.exit(3),
     "sys.exit in a step": lambda task, run: run.step("exit", sys.exit),
+    "sys.exit in a branch": lambda task, run: asyncio.gather(raises(SystemExit(3))(task, run)),
+    "StopIteration in a thread": lambda task, run: asyncio.to_thread(next, iter(())),
     "StopIteration in a step": lambda task, run: run.step("next", lambda: next(iter(()))),
     "a watchdog": timed_out_the_old_way,
     "a cancelled helper": awaits_what_it_cancelled,
