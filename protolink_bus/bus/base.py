@@ -111,13 +111,13 @@ class Bus(ABC):
         subject: str,
         data: bytes,
         expected: int | None = None,
-        early: Callable[[int], None] | None = None,
+        then: Callable[[asyncio.Future[int]], None] | None = None,
     ) -> asyncio.Future[int]:
         """Store a message, and give its sequence.
 
         `expected` is the fence: the sequence of the subject's last message, or 0 if it must have none. A wrong one
         gives `ConflictError`. With a fence the message is stored once; without, an outage may store it twice.
-        A bus may call `early` with the sequence just before the future is done, which saves a turn of the loop.
+        `then` is the future's done callback. A bus may call it as the reply is read, which saves a turn of the loop.
         """
 
     @abstractmethod

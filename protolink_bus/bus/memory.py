@@ -241,9 +241,11 @@ class MemoryBus(Bus):
         subject: str,
         data: bytes,
         expected: int | None = None,
-        early: Callable[[int], None] | None = None,
+        then: Callable[[asyncio.Future[int]], None] | None = None,
     ) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        if then:
+            stored.add_done_callback(then)
         with _lock:
             log = self._log(stream)
             last = log.last(subject)

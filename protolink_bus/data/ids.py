@@ -14,12 +14,13 @@ _random = random.Random()  # not the shared one, which a program may seed
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
 
+_now = datetime.now
 skipped: timedelta | None = None
 """How far a test has moved the clock on."""
 
 
 def now() -> datetime:
-    return datetime.now(UTC) if skipped is None else datetime.now(UTC) + skipped
+    return _now(UTC) if skipped is None else _now(UTC) + skipped
 
 
 def new_id() -> str:

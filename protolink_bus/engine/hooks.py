@@ -89,7 +89,10 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
             or scope.loop is not loop
             or type(callback) is Callback
         ):
-            return soon(callback, *args, context=context)
+            # Every future in the process comes this way, with one argument, and `*args` would double our cost.
+            return (
+                soon(callback, args[0], context=context) if len(args) == 1 else soon(callback, *args, context=context)
+            )
         if context is None:
             context = copy_context()
         elif scope.steering and scope.steering.holds(branch, callback, partial(count, scope, callback, args, context)):

@@ -23,7 +23,8 @@ class Journal:
         self._on_failure = on_failure
         self._subject = self._mesh.subjects.journal(history.task_id, history.agent)
         self._live = self._mesh.subjects.events(history.agent, history.task_id)
-        self._events: list[tuple[str, bytes]] = []
+        self._types: list[str] = []
+        self._events: list[bytes] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._notes: dict[Callable[[], None], None] = {}
         self._writing = self._is_urgent = self.failed = False
@@ -58,7 +59,8 @@ class Journal:
         event = RunEvent(type, history.task_id, history.agent, sequence, now(), payload, step, final, None, branch)
         data = encode(event)
         history.apply(event)
-        self._events.append((type, data))
+        self._types.append(type)
+        self._events.append(data)
         if not (self._writing or self.paused):
             self._schedule()
         return event
@@ -79,7 +81,7 @@ class Journal:
         """Send tokens to whoever is listening. They are not stored."""
         history = self.history
         data = encode(RunEvent("llm.stream", history.task_id, history.agent, 0, now(), payload, step))
-        self._announce([("llm.stream", data)], len(data))
+        self._announce(["llm.stream"], [data], len(data))
 
     def stored(self) -> asyncio.Future[None]:
         """Done once all that was emitted is stored, which proves that we still own the task. Cancelled if we do not."""
@@ -108,36 +110,31 @@ class Journal:
         if not waiters and (self.paused or not events):
             self._writing = False
             return
-        self._events, self._waiters = [], []
-        raw: Any = msgspec.Raw(b"[%b]" % b",".join([data for _, data in events]))
+        raw: Any = msgspec.Raw(b"[%b]" % b",".join(events))
         data = encode(JournalEntry(history.state, raw, self._environment.replica, self.holder, self.done))
-        self.done = []
-        self._sent = (events, len(data), waiters, history.sequence, time.monotonic())
-        stream, objects = self._mesh.subjects.journal_stream, self._mesh.objects
+        self._sent = (self._types, events, len(data), waiters, history.sequence, time.monotonic())
+        self._types, self._events, self._waiters, self.done = [], [], [], []
+        mesh = self._mesh
         try:
-            self._append = objects.append(stream, self._subject, data, history.seq, history.task_id, self._on_stored)
+            stream = mesh.subjects.journal_stream
+            mesh.objects.append(stream, self._subject, data, history.seq, history.task_id, self._on_done)
         except Exception as error:  # other journals wait to be written in this callback
             self._fail(error)
-        else:
-            self._append.add_done_callback(self._on_done)
-
-    def _on_done(self, append: asyncio.Future[int]) -> None:
-        if error := (asyncio.CancelledError() if append.cancelled() else append.exception()):
-            self._fail(error)
-        else:
-            self._on_stored(append.result())
 
     def _fail(self, error: BaseException) -> None:
         self.failed = True
         self._on_failure(error)
-        for waiter in self._sent[2] + self._waiters:
+        for waiter in self._sent[3] + self._waiters:
             waiter.cancel()
 
-    def _on_stored(self, seq: int) -> None:
-        self._append.remove_done_callback(self._on_done)
-        events, size, waiters, self.stored_sequence, self.confirmed_at = self._sent
-        self.history.seq = seq
-        self._announce(events, size)
+    def _on_done(self, append: asyncio.Future[int]) -> None:
+        try:
+            self.history.seq = append.result()
+        except (Exception, asyncio.CancelledError) as error:
+            self._fail(error)
+            return
+        types, events, size, waiters, self.stored_sequence, self.confirmed_at = self._sent
+        self._announce(types, events, size)
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -145,14 +142,14 @@ class Journal:
         if self._events or self._waiters or self._is_urgent:
             self._schedule()
 
-    def _announce(self, events: list[tuple[str, bytes]], size: int) -> None:
+    def _announce(self, types: list[str], events: list[bytes], size: int) -> None:
         bus = self._mesh.bus
         if sinks := self._environment.sinks:
-            for _, data in events:
+            for data in events:
                 sinks.put(data)
         if size > bus.max_payload:
-            events = [(type, data if len(data) <= bus.max_payload else _truncated(data)) for type, data in events]
-        bus.publish_all(self._live, events)
+            events = [data if len(data) <= bus.max_payload else _truncated(data) for data in events]
+        bus.publish_all(self._live, zip(types, events))  # noqa: B905 (a keyword costs as much as the rest)
 
 
 def _truncated(data: bytes) -> bytes:

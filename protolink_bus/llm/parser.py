@@ -230,6 +230,8 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
 
 def _usual(value: dict[str, Any], request: Request) -> dict[str, Any]:
     """A call out of its envelope, under the usual keys. Data has the rarer keys too, so they need a tool's name."""
+    if "tool" in value and value.keys() <= {"type", "tool", "args"}:
+        return value
     for envelope in "tool_call", "function_call", "function":
         if isinstance(inner := value.get(envelope), dict) and "tool" not in value:
             value = inner

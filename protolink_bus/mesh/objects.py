@@ -47,16 +47,20 @@ class Objects:
         data: bytes,
         expected: int | None,
         task_id: str,
-        early: Callable[[int], None] | None = None,
+        then: Callable[[asyncio.Future[int]], None] | None = None,
     ) -> asyncio.Future[int]:
         """`Bus.append` for a body of any size, which is kept as long as the task's tree."""
         if len(data) <= self._bus.max_payload:
-            return self._bus.append(stream, subject, data, expected, early)
+            return self._bus.append(stream, subject, data, expected, then)
+        stored = asyncio.create_task(self._append_reference(stream, subject, data, expected, task_id))
+        if then:
+            stored.add_done_callback(then)
+        return stored
 
-        async def append_reference() -> int:
-            return await self._bus.append(stream, subject, await self.put(token(root_of(task_id)), data), expected)
-
-        return asyncio.create_task(append_reference())
+    async def _append_reference(
+        self, stream: str, subject: str, data: bytes, expected: int | None, task_id: str
+    ) -> int:
+        return await self._bus.append(stream, subject, await self.put(token(root_of(task_id)), data), expected)
 
     async def put(self, owner: str, data: bytes) -> bytes:
         """Store an object under an owner's token, and give the body that refers to it."""

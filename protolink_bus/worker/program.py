@@ -165,6 +165,11 @@ class _Returned(msgspec.Struct, omit_defaults=True):
 
 def _completion(result: Any, known: set[str]) -> Ending:
     """A handler may return any value, a part, an artifact, a message, or a task with new ones of those."""
+    if type(result) is str:  # which cannot be malformed
+        return {
+            "state": TaskState.COMPLETED,
+            "artifacts": [Artifact([Part.of(to_json(result, "The handler's result"))])],
+        }
     if isinstance(result, Task):
         messages = [each for each in result.messages if each.id not in known]
         returned = _Returned([each for each in result.artifacts if each.id not in known], messages, result.metadata)

@@ -141,8 +141,8 @@ def without_fence():
     """A worker whose appends to journals name no expected sequence."""
     append = NatsBus.append
 
-    def unfenced(bus, stream, subject, data, expected=None, early=None):
-        return append(bus, stream, subject, data, None if ".journal." in subject else expected, early)
+    def unfenced(bus, stream, subject, data, expected=None, then=None):
+        return append(bus, stream, subject, data, None if ".journal." in subject else expected, then)
 
     NatsBus.append = unfenced
     keep_log()

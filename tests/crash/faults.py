@@ -47,11 +47,11 @@ class Crash:
     def __call__(self):
         append, delete, consume = NatsBus.append, NatsBus.delete, NatsBus.consume
 
-        def crashing_append(bus, stream, subject, data, expected=None, early=None):
+        def crashing_append(bus, stream, subject, data, expected=None, then=None):
             if self.doomed:
                 return asyncio.Future()
             due = (what := label(subject, data)) and self._due(what)
-            stored = append(bus, stream, subject, data, expected, None if due else early)
+            stored = append(bus, stream, subject, data, expected, None if due else then)
             if due:
                 stored.add_done_callback(lambda _: die())
             return stored
@@ -109,11 +109,12 @@ def freeze_as_an_effect_begins():
     """SIGSTOP between the storing of a step's start and the step."""
     append = NatsBus.append
 
-    def freezing_append(bus, stream, subject, data, expected=None, early=None):
+    def freezing_append(bus, stream, subject, data, expected=None, then=None):
         if b'"action.started"' not in data:
-            return append(bus, stream, subject, data, expected, early)
+            return append(bus, stream, subject, data, expected, then)
         stored = append(bus, stream, subject, data, expected)
         stored.add_done_callback(lambda _: (processes.record("frozen"), os.kill(os.getpid(), signal.SIGSTOP)))
+        stored.add_done_callback(then)
         return stored
 
     NatsBus.append = freezing_append

@@ -95,17 +95,19 @@ class Connection:
         if fence is None:
             self._outbox += (f"PUB {subject} {reply} {len(data)}\r\n".encode(), data, b"\r\n")
         else:
-            header = f"NATS/1.0\r\nNats-Expected-Last-Subject-Sequence: {fence}\r\n\r\n"
-            line = f"HPUB {subject} {reply} {len(header)} {len(header) + len(data)}\r\n{header}"
-            self._outbox += (line.encode(), data, b"\r\n")
+            header = b"NATS/1.0\r\nNats-Expected-Last-Subject-Sequence: %d\r\n\r\n" % fence
+            size = len(header)
+            line = b"HPUB %b %b %d %d\r\n" % (subject.encode(), reply.encode(), size, size + len(data))
+            self._outbox += (line, header, data, b"\r\n")
 
     def send_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
         """These follow a stored append. They wait two turns for the next, to share its system call."""
         outbox = self._outbox
         if not outbox:
             self._soon(self._soon, self._soon, self._empty_outbox)
+        start = f"PUB {stem}".encode()
         for end, data in messages:
-            outbox += (f"PUB {stem}{end} {len(data)}\r\n".encode(), data, b"\r\n")
+            outbox += (start, end.encode(), b" %d\r\n" % len(data), data, b"\r\n")
 
     def ask(
         self,

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -208,28 +209,39 @@ class NatsBus(Bus):
         subject: str,
         data: bytes,
         expected: int | None = None,
-        early: Callable[[int], None] | None = None,
+        then: Callable[[asyncio.Future[int]], None] | None = None,
     ) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = self._loop.create_future()
-
-        def on_reply(reply: ServerReply) -> None:
-            if stored.done():
-                return
-            if isinstance(reply, PermissionDeniedError):
-                stored.set_exception(reply)
-            elif (response := _decode_acknowledgement(reply.data) if reply else None) and not response.error:
-                if early:
-                    early(response.seq)
-                stored.set_result(response.seq)
-            else:
-                retry = self._connection.background.start(
-                    self._settle(stored, stream, subject, data, expected, response)
-                )
-                stored.add_done_callback(lambda _: retry.cancel())
-                retry.add_done_callback(lambda _: stored.cancel())
-
+        on_reply = partial(self._on_acknowledged, stored, then, stream, subject, data, expected)
         self._connection.ask(subject, data, on_reply, expected)
         return stored
+
+    def _on_acknowledged(
+        self,
+        stored: asyncio.Future[int],
+        then: Callable[[asyncio.Future[int]], None] | None,
+        stream: str,
+        subject: str,
+        data: bytes,
+        expected: int | None,
+        reply: ServerReply,
+    ) -> None:
+        response = _decode_acknowledgement(reply.data) if type(reply) is Message else None
+        if response and not response.error and not stored.done():
+            stored.set_result(response.seq)
+            if then:
+                then(stored)
+            return
+        if then:
+            stored.add_done_callback(then)
+        if stored.done():
+            return
+        if isinstance(reply, PermissionDeniedError):
+            stored.set_exception(reply)
+        else:
+            retry = self._connection.background.start(self._settle(stored, stream, subject, data, expected, response))
+            stored.add_done_callback(lambda _: retry.cancel())
+            retry.add_done_callback(lambda _: stored.cancel())
 
     async def _settle(
         self,
