@@ -1,9 +1,9 @@
 """The one record that is the audit trail, the resume log and the public event stream."""
 
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from protolink_bus.data.ids import root_of
 
@@ -75,3 +75,14 @@ class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, rep
         if self.final and (self.payload.get("state") == "failed" or "cleanup_failure" in self.payload):
             return "error"
         return _SEVERITY.get(self.type, "info")
+
+
+class Notes(Struct):
+    """The payload of `replay.noted`."""
+
+    series: dict[str, str] = {}
+    """For each new series of timers, what it is known by if its line has moved."""
+    set: list[tuple[str, int, Annotated[datetime, Meta(tz=True)]]] = []
+    """Timers that have not fired: the series, the number in it, and when it is due."""
+    fired: list[tuple[str, int, int, int | None]] = []
+    """The series, the first and the last number, and the callbacks after which it came if the code was not quiet."""

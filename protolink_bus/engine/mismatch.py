@@ -6,7 +6,7 @@ from typing import NamedTuple
 from protolink_bus.engine.blockers import Blocker
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.replay import Replay
-from protolink_bus.engine.script import Record, split
+from protolink_bus.engine.script import Record, asker, split
 
 FIRST_LOOK = 0.02
 PATIENCE, LONG_PATIENCE = 2.0, 60.0
@@ -72,7 +72,7 @@ def _other_path(replay: Replay, record: Record, new_steps: list[OpenStep], endin
     recorded = describe(record, replay)
     if any(split(step.key)[0] == split(record.key)[0] for step in new_steps):
         return ambiguous(recorded)
-    branch = (record.event.branch or "").partition("#")[0]
+    branch, _ = asker(record.event)
     own = [each for each in replay.waiting.values() if each.branch and each.branch.counted.name == branch]
     if not (own or new_steps):
         return f"It recorded {recorded}, and this code {ending or 'does not ask for it'}."

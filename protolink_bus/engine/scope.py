@@ -21,11 +21,12 @@ from protolink_bus.engine.keys import Keys
 from protolink_bus.engine.mismatch import Mismatch, Watchdog, ambiguous
 from protolink_bus.engine.replay import Replay
 from protolink_bus.engine.scheduler import CALLBACKS, CALLBACKS_PER_BRANCH, Scheduler
-from protolink_bus.engine.script import CANCEL, CANCEL_OF_REST, CANCEL_OF_TASK, NOTES, Recording, Script
+from protolink_bus.engine.script import CANCEL, CANCEL_OF_REST, CANCEL_OF_TASK, Recording, Script
 from protolink_bus.engine.steering import Steering
 from protolink_bus.engine.timers import Timer, Timers
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import in_thread, is_async
+from protolink_bus.mesh.history import NOTES
 
 _NO_KEYS = Keys()
 

@@ -6,17 +6,16 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
-from protolink_bus.data.events import RunEvent
-from protolink_bus.mesh.history import RESULTS
+from protolink_bus.data.events import Notes, RunEvent
+from protolink_bus.mesh.history import NOTES, RESULTS
 
 ENGINE = 2
 """In a worker's claim. Records made under a claim without it name no branch and no timer."""
 UNSCHEDULED = "-"
 """The branch of a step that is in no script."""
 CANCEL, CANCEL_OF_TASK, CANCEL_OF_REST = "cancel", "cancel task", "cancel rest"
-NOTES = "replay.noted"
 VALUES = frozenset({"step.recorded", "task.artifact"})
 """The steps that take no time, and still belong to their branch."""
 
@@ -50,6 +49,12 @@ def split(key: str) -> tuple[str, int]:
     return (base, int(occurrence)) if occurrence.isdecimal() and base else (key, 1)
 
 
+def asker(event: RunEvent) -> tuple[str, int | None]:
+    """The branch that asked for a step, and which of that branch's equal steps it is, if the key does not tell."""
+    branch, mark, number = (event.branch or "").rpartition("#")
+    return (branch, int(number)) if mark and number.isdecimal() else (event.branch or "", None)
+
+
 class Script:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.marks: deque[Mark] = deque()
@@ -79,8 +84,8 @@ class Script:
             self.first[key] = record
             if record.is_exact:
                 base, occurrence = split(key)
-                branch, _, number = (event.branch or "").partition("#")
-                self.places[base, branch, int(number or occurrence)] = key
+                branch, number = asker(event)
+                self.places[base, branch, number or occurrence] = key
                 self.branch_of[key] = branch
             if not (is_own and event.type in VALUES):
                 self.marks.append(Mark("ask", key, record))
@@ -96,11 +101,11 @@ class Script:
             self.marks.append(Mark("result", key, record, event.payload.get("after_callbacks")))
 
     def _add_notes(self, record: Record) -> None:
-        notes = record.event.payload
-        self.series |= notes.get("series", {})
-        for series, number, due in notes.get("set", ()):
-            self.pending[series, number] = datetime.fromisoformat(due)
-        for series, first, last, after in notes.get("fired", ()):
+        notes = convert(record.event.payload, Notes)
+        self.series |= notes.series
+        for series, number, due in notes.set:
+            self.pending[series, number] = due
+        for series, first, last, after in notes.fired:
             if series in (CANCEL, CANCEL_OF_TASK, CANCEL_OF_REST):
                 self.marks.append(Mark("cancel", series, record, after))
             else:

@@ -8,7 +8,7 @@ import msgspec
 
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
-from protolink_bus.data.events import RunEvent
+from protolink_bus.data.events import Notes, RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.requests import InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
@@ -17,6 +17,7 @@ from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission
 SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
 """The events that finish a step."""
+NOTES = "replay.noted"
 REQUESTS = {"approval": "approval.required", "question": "question.asked", "outcome": "outcome.unknown"}
 ANSWERS = {"approval": "approval.decided", "question": "question.answered", "outcome": "outcome.settled"}
 
@@ -149,6 +150,10 @@ def check(entry: JournalEntry, task_id: str) -> None:
             trial.apply(event)
             if event.task_id != task_id or event.timestamp.tzinfo is None:
                 raise ValueError("an event is another task's, or its time has no zone")
+            if event.type == NOTES:
+                msgspec.convert(event.payload, Notes)
+            if not isinstance(event.payload.get("after_callbacks", 0), int):
+                raise ValueError("`after_callbacks` is not a number")
             if event.sequence == 1 and trial.submission.task.id != task_id:
                 raise ValueError("the submission is another task's")
             if event.final and not (event.type == "task.status" and trial.outcome().state.ended):

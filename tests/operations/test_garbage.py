@@ -1,16 +1,21 @@
 """Seeded garbage on every subject of the contract: damaged copies of a real run's messages, and noise."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
 from contextlib import suppress
 
+import msgspec
 import nats
 import pytest
 
-from protolink_bus import AgentClient, Task, Worker
+from protolink_bus import Agent, AgentClient, Task, Worker
+from protolink_bus.data.wire import JournalEntry
+from protolink_bus.engine.script import Recording, Script
 from protolink_bus.errors import NotFoundError
+from protolink_bus.mesh.history import check
 from tests.contract import contract, mixed
 from tests.nats_server import NatsServer
 
@@ -111,6 +116,39 @@ async def test_garbage_stops_no_worker_and_no_reader(server, traffic, seed, capl
             await until(lambda: follower.done() or (last.id, "info", True) in seen)  # noqa: B023
             assert follower.cancel(), follower.exception()
     assert [record.getMessage()[-900:] for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+async def test_no_damage_to_the_record_of_a_replay_gets_past_the_reader(server):
+    """The scheduler reads these outside the task's code, where an error would be the worker's."""
+    agent = Agent("racer")
+
+    @agent.handler
+    async def handle(task, run):
+        spun = asyncio.create_task(run.step("spin", str))
+        while not spun.done():
+            await asyncio.sleep(0)
+        await asyncio.gather(asyncio.sleep(0.01), run.step("same", str), run.step("same", str))
+        await asyncio.wait_for(run.ask("Well?"), 3600)
+
+    async with Worker(agent, url=server.url), AgentClient(server.url) as client:
+        task = await client.send_task("racer", "go")
+        events = [msgspec.to_builtins(each) async for each in client.events(task.id, follow=False)]
+    assert all(f'"{name}"' in json.dumps(events) for name in ("series", "set", "fired", "after_callbacks", "branch"))
+
+    refused = 0
+    for (holder, key), odd in itertools.product(list(places(events)), [*ODD, "a#b"]):
+        whole, holder[key] = holder[key], odd
+        try:
+            entry = msgspec.convert({"state": "working", "replica": "", "events": events}, JournalEntry)
+            check(entry, task.id)
+        except (msgspec.ValidationError, ValueError):
+            refused += 1
+        else:
+            for script in map(Script, Recording(entry.events).scopes.values()):
+                assert all(isinstance(mark.after, int | None) for mark in script.marks)
+                assert all(due.tzinfo for due in script.pending.values())
+        holder[key] = whole
+    assert refused
 
 
 async def test_garbage_after_a_large_body_does_not_damage_it(server):
