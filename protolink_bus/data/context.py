@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 
 from msgspec import Struct, structs
 
+from protolink_bus.data.ids import Name
 from protolink_bus.errors import UsageError
 
 Effect = Literal["allow", "require_approval", "deny"]
@@ -72,7 +73,7 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
 
     # The runtime fills in the rest.
     run_id: str | None = None
-    ancestors: tuple[str, ...] = ()
+    ancestors: tuple[Name, ...] = ()
     """The ids of the tasks above, the root first."""
     agent_chain: tuple[str, ...] = ()
     limits: tuple[Constraint, ...] = ()

@@ -1,11 +1,11 @@
 """The one record that is the audit trail, the resume log and the public event stream."""
 
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType, convert
 
-from protolink_bus.data.ids import root_of
+from protolink_bus.data.ids import Name, root_of
 
 VERSION = "1.0"
 
@@ -75,6 +75,20 @@ class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, rep
         if self.final and (self.payload.get("state") == "failed" or "cleanup_failure" in self.payload):
             return "error"
         return _SEVERITY.get(self.type, "info")
+
+
+class ActionStart(Struct):
+    """What must be whole in the payload of `action.started`."""
+
+    kind: Literal["tool.call", "agent.call", "step"]
+    name: str
+    idempotent: Any
+    attempt: str
+    child_id: Name | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        if self.child_id is not UNSET:  # then the name is an agent's
+            convert(self.name, Name)
 
 
 class Notes(Struct):

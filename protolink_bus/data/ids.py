@@ -5,10 +5,15 @@ import random
 import time
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from typing import Annotated
+
+from msgspec import Meta
 
 from protolink_bus.errors import UsageError
 
 MAX_NAME = 200
+Name = Annotated[str, Meta(max_length=2 * MAX_NAME)]
+"""On the wire: a name or an id that goes into subjects. A child's id is longer than its root's."""
 
 _random = random.Random()  # not the shared one, which a program may seed
 if hasattr(os, "register_at_fork"):

@@ -1,5 +1,6 @@
 """The bodies of the messages on the bus, other than events, answers and cards."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -9,17 +10,20 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
+from protolink_bus.data.ids import Name
 from protolink_bus.data.requests import PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 """A message's sequence in its stream."""
 
+_is_caller = re.compile(r"[\w=-]{1,200}\.\w{1,64}", re.ASCII).fullmatch
+
 
 class Parent(Struct):
-    agent: str
+    agent: Name
     step: str
-    replica: str
+    replica: Name
 
 
 class Retry(Struct, omit_defaults=True):
@@ -36,6 +40,14 @@ class Submission(Struct, omit_defaults=True):
     """Where the results subject of whoever waits for the root task ends."""
     parent: Parent | None = None
     retry: Retry | None = None
+
+    def is_well_formed(self) -> bool:
+        """Whether it is a new root or a new child throughout."""
+        task = self.task
+        ancestors = task.context.ancestors if task.context else ()
+        if task.state is not TaskState.SUBMITTED or not (self.caller is None or _is_caller(self.caller)):
+            return False
+        return ("~" in task.id) == (self.parent is not None) == bool(ancestors)
 
 
 class Wake(Struct, omit_defaults=True):
@@ -63,7 +75,7 @@ class JournalEntry(Struct, tag_field="format", tag=1, omit_defaults=True):
 
     state: TaskState
     events: list[RunEvent]
-    replica: str
+    replica: Name
     holder: Seq = 0
     """The queue message that the task runs under; 0 while nobody runs it."""
     done: list[int] = []

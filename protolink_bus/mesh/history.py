@@ -8,7 +8,7 @@ import msgspec
 
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
-from protolink_bus.data.events import Notes, RunEvent
+from protolink_bus.data.events import ActionStart, Notes, RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.requests import InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
@@ -150,12 +150,12 @@ def check(entry: JournalEntry, task_id: str) -> None:
             trial.apply(event)
             if event.task_id != task_id or event.timestamp.tzinfo is None:
                 raise ValueError("an event is another task's, or its time has no zone")
-            if event.type == NOTES:
-                msgspec.convert(event.payload, Notes)
+            if event.type in _PAYLOADS:
+                msgspec.convert(event.payload, _PAYLOADS[event.type])
             if not isinstance(event.payload.get("after_callbacks", 0), int):
                 raise ValueError("`after_callbacks` is not a number")
-            if event.sequence == 1 and trial.submission.task.id != task_id:
-                raise ValueError("the submission is another task's")
+            if event.sequence == 1 and not (trial.submission.task.id == task_id and trial.submission.is_well_formed()):
+                raise ValueError("the submission is another task's, or is malformed")
             if event.final and not (event.type == "task.status" and trial.outcome().state.ended):
                 raise ValueError("a final event does not end its task")
     except (AttributeError, KeyError, TypeError) as error:
@@ -167,6 +167,8 @@ def lineage(task: Task) -> tuple[str, ...]:
     return (*task.context.ancestors, task.id) if task.context else (task.id,)
 
 
+_PAYLOADS = {NOTES: Notes, "action.started": ActionStart}
+"""Those that a worker relies on outside the task's code, where an error would not end the task."""
 _STATES = {state.value: state for state in TaskState}
 _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
     **dict.fromkeys(RESULTS, History._finished),

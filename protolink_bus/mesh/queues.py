@@ -1,6 +1,5 @@
 """Each agent's queue. It holds new tasks, and the signals that wake the tasks that wait."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,7 +7,6 @@ import msgspec
 
 from protolink_bus.bus import Backlog, Bus, Consumer, Delivery, Stored
 from protolink_bus.data.requests import Answer
-from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import encode, encode_checked, too_deep
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import ConflictError, UsageError
@@ -30,7 +28,6 @@ _DECODERS: dict[str, Callable[[bytes], Body]] = {
     "input": _answer,
     "settlements": _answer,
 }
-_is_caller = re.compile(r"[\w=-]{1,200}\.\w{1,64}", re.ASCII).fullmatch
 
 
 class Queued(msgspec.Struct):
@@ -116,13 +113,7 @@ class Queues:
         task_id = task_at(root, child)
         if isinstance(body, Submission):
             task = body.task
-            valid = (
-                task.id == task_id
-                and task.state is TaskState.SUBMITTED
-                and about == topic(session_of(body))
-                and ("~" in task_id) == (body.parent is not None) == bool(task.context and task.context.ancestors)
-                and (body.caller is None or bool(_is_caller(body.caller)))
-            )
+            valid = task.id == task_id and about == topic(session_of(body)) and body.is_well_formed()
         elif isinstance(body, Answer):
             valid = kind == ANSWER_KINDS.get(body.verdict, "settlements") and about == topic(body.request_id)
         elif isinstance(body, Cancel):

@@ -14,7 +14,7 @@ import pytest
 from protolink_bus import Agent, AgentClient, Task, Worker
 from protolink_bus.data.wire import JournalEntry
 from protolink_bus.engine.script import Recording, Script
-from protolink_bus.errors import NotFoundError
+from protolink_bus.errors import NotFoundError, TooLargeError
 from protolink_bus.mesh.history import check
 from tests.contract import contract, mixed
 from tests.nats_server import NatsServer
@@ -149,6 +149,13 @@ async def test_no_damage_to_the_record_of_a_replay_gets_past_the_reader(server):
                 assert all(due.tzinfo for due in script.pending.values())
         holder[key] = whole
     assert refused
+
+
+async def test_a_subject_that_the_server_would_hang_up_on_is_not_sent(server):
+    async with Worker(mixed.clerk(), url=server.url), AgentClient(server.url) as client:
+        with pytest.raises(TooLargeError, match="subject"):
+            await client.mesh.bus.request("x" * 6000, b"", 1)
+        assert await client.ask("clerk", mixed.echo("still here")) == "still here"
 
 
 async def test_garbage_after_a_large_body_does_not_damage_it(server):

@@ -20,6 +20,8 @@ from protolink_bus.settings import Settings
 
 CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 3.0
+MAX_SUBJECT = 3900
+"""The server hangs up on a line of over 4,096 bytes, which also holds the reply's subject."""
 _VERBS = {"publish": "publishing", "subscription": "subscribing"}
 
 ServerReply = Message | PermissionDeniedError | None
@@ -90,6 +92,8 @@ class Connection:
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
             raise TooLargeError(f"A message of {len(data)} bytes is past the server's limit of {self.max_payload}.")
+        if len(subject) > MAX_SUBJECT:
+            raise TooLargeError(f"A subject of {len(subject)} bytes is past the limit of {MAX_SUBJECT}.")
         if not self._outbox:
             self._soon(self._empty_outbox)
         if fence is None:
