@@ -105,9 +105,14 @@ class Connection:
             self._outbox += (line, header, data, b"\r\n")
 
     def send_all(self, stem: str, messages: Iterable[tuple[str, bytes]]) -> None:
-        """These follow a stored append. They wait two turns for the next, to share its system call."""
+        """These follow a stored append. They wait two turns for the next, to share its system call.
+
+        Not when other replies are due: then waiting would make the server and us take turns.
+        """
         outbox = self._outbox
-        if not outbox:
+        if not outbox and self._waiting:
+            self._soon(self._empty_outbox)
+        elif not outbox:
             self._soon(self._soon, self._soon, self._empty_outbox)
         start = f"PUB {stem}".encode()
         for end, data in messages:
