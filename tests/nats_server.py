@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
+from collections import deque
 from pathlib import Path
 
 BINARY = (
@@ -14,10 +15,18 @@ BINARY = (
 )
 
 
+_given = deque(maxlen=100)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The system may give the same port twice in a row, if nobody listens on it yet."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _given:
+            _given.append(port)
+            return port
 
 
 class NatsServer:

@@ -4,20 +4,15 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
 from urllib.parse import quote
 
+from tests.nats_server import free_port
+
 ROOT = Path(__file__).parents[2]
 PASSWORD = "s3cret/p@ss"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def fetch(script, name):
