@@ -21,6 +21,7 @@ from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.timers import Kind, ThreadResult
 from protolink_bus.functions import on_thread
 
+_ON_TIMEOUT = vars(asyncio.Timeout)["_on_timeout"]
 _TIMERS: dict[str, Kind] = {
     "_set_result_unless_cancelled": "sleep",
     "_on_timeout": "deadline",  # `timeout`, `wait_for` and `as_completed`
@@ -95,6 +96,8 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
             )
         if context is None:
             context = copy_context()
+            if getattr(callback, "__func__", None) is _ON_TIMEOUT:  # the clock has passed its deadline already
+                return set_timer(branch, 0, callback, args, context)
         elif scope.steering and scope.steering.holds(branch, callback, partial(count, scope, callback, args, context)):
             return None  # a future has no use for the handle
         return count(scope, callback, args, context)

@@ -12,6 +12,9 @@ from protolink_bus.engine.scheduler import Scheduler
 from protolink_bus.engine.script import Mark, Record, Script, split
 from protolink_bus.engine.timers import Timers
 
+ENDLESS = 100_000
+"""Callbacks in a row, after which code that has not asked for a recorded step is taken to poll for a timer."""
+
 
 def was_cancelled(result: RunEvent) -> bool:
     """Whether the code got a cancel in the place of this result."""
@@ -68,12 +71,20 @@ class Replay:
                 self.progress += 1
                 if mark.kind != "timer" or mark.first > mark.last:
                     marks.popleft()
-            elif self._timers.unscripted and self._scheduler.quiet and mark.kind != "timer":
+            elif self._timers.unscripted and mark.kind != "timer" and self._is_stuck():
                 # A timer that has no record runs on the real clock, but only while the replay cannot go on.
                 self._timers.fire(self._timers.unscripted.pop(0))
             elif not (self._is_unordered and self._scheduler.quiet and self.release_out_of_order()):
                 return False
         return self._scheduler.quiet
+
+    def _is_stuck(self) -> bool:
+        """Whether the code is at rest, or has run on for longer than it did before its next result."""
+        scheduler = self._scheduler
+        if not (scheduler.ready and scheduler.quiet):
+            return scheduler.quiet
+        after = next((mark.after for mark in self.marks if mark.kind != "ask"), None)
+        return scheduler.ran >= (ENDLESS if after is None else after)
 
     def _is_due(self, mark: Mark) -> bool:
         scheduler = self._scheduler
@@ -85,7 +96,7 @@ class Replay:
         if mark.kind == "ask":
             if not self._keys.is_unclaimed(mark.key) or mark.key in self._script.canceled:
                 return True
-            if not self._scheduler.quiet:
+            if not self._is_stuck():
                 return False
             if self._adopt(mark.record):
                 return True

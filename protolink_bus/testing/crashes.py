@@ -55,4 +55,6 @@ def crash(execution: Execution, lose_unwritten: bool = False) -> None:
     if lose_unwritten:
         journal.dry_run = True
         journal._write = lambda: None  # type: ignore[method-assign]
+        for waiter in journal._waiters:  # or a queue message that was being taken in would be held for ever
+            waiter.cancel()
     execution.close(Exit.HANDED_OVER, force=True)

@@ -247,3 +247,40 @@ async def test_a_sleep_may_be_added_or_removed_under_a_waiting_task(deploy, asks
     task_id, sleeps = await asks("shop"), after
     assert (await answer(task_id)).result == "yes"
     assert effects == ["quote", "charge"]
+
+
+async def test_a_deadline_that_had_passed_when_it_was_set_is_recorded_too(deploy, asks, answer):
+    agent, seen, left = Agent("shop"), [], -1
+
+    @agent.handler
+    async def handle(task, run):
+        try:
+            async with asyncio.timeout(left):
+                await asyncio.Event().wait()
+        except TimeoutError:
+            await run.step("late", seen.append, "late")
+        return await run.ask("Well?")
+
+    await deploy(agent)
+    task_id, left = await asks("shop"), 3600
+    assert (await answer(task_id)).result == "yes"
+    assert seen == ["late"]
+
+
+async def test_a_timer_with_no_record_does_not_fire_while_polling_code_is_on_its_way(deploy, asks, answer):
+    agent, pause = Agent("shop"), 0.9  # too short to be worth a write
+
+    @agent.handler
+    async def handle(task, run):
+        napping = asyncio.create_task(asyncio.sleep(pause))
+        for _ in range(5000):
+            await asyncio.sleep(0)
+        has_woken = not napping.cancel()
+        await asyncio.wait([napping])
+        await run.step("tell", str, has_woken)
+        await run.ask("Well?")
+        return has_woken
+
+    await deploy(agent)
+    task_id, pause = await asks("shop"), 0.001
+    assert (await answer(task_id)).result is False
