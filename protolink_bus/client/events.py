@@ -16,7 +16,7 @@ from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import START, Position, parse_cursor
 from protolink_bus.mesh.journals import Entries
-from protolink_bus.mesh.status import get_task
+from protolink_bus.mesh.status import get_task, is_over
 from protolink_bus.mesh.subjects import place, token
 
 MAX_LIVE_BYTES = 16 * 2**20
@@ -139,7 +139,7 @@ async def _only_cancelled_remain(mesh: Mesh, unfinished: set[str]) -> bool:
     for task_id in list(unfinished):
         with suppress(NotFoundError):
             task = await get_task(mesh, task_id)
-            if not (task.state.ended and task.status_message):
+            if not (is_over(task) and task.status_message):
                 return False
     return True
 

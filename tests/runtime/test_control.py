@@ -322,3 +322,20 @@ async def test_a_failing_task_sees_its_effect_through_and_drops_repeatable_work(
 
     await serve(agent)
     assert ((await client.send_task("three", "go", timeout=10)).error, log) == ("ValueError: no", ["effect"])
+
+
+async def test_a_reader_follows_a_canceled_task_through_a_slow_clean_up(serve, client):
+    agent = Agent("hotel")
+
+    @agent.handler
+    async def handle(task, run):
+        try:
+            await run.ask("Which one?")
+        finally:
+            await run.step("release", asyncio.sleep, 1)  # longer than a reader waits before it looks why it is quiet
+
+    await serve(agent)
+    task = await client.send_task("hotel", "go")
+    canceling = asyncio.create_task(client.cancel_task(task.id))
+    assert [event.final async for event in client.events(task.id)][-1]
+    await canceling
