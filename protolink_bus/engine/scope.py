@@ -244,7 +244,7 @@ class Scope(Scheduler, kw_only=True):
     def blockers(self) -> set[Blocker]:
         """What may yet let a replay go on."""
         blockers, timers = self.survey()
-        if self.steering and self.steering.held:
+        if (self.steering and self.steering.held) or self.timers.awaits_recorded_thread:
             blockers.add(Blocker.IO)
         for timer in timers:
             if timer.record is None:

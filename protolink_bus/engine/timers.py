@@ -200,6 +200,13 @@ class Timers:
     def has_threads(self) -> bool:
         return any(each.kind == "thread" and each.branch.is_owned and not each.has_rung for each in self.live.values())
 
+    @property
+    def awaits_recorded_thread(self) -> bool:
+        """Whoever has started it, a replay cannot go past its end."""
+        return any(
+            each.kind == "thread" and each.record == "fired" and not each.has_rung for each in self.live.values()
+        )
+
     def futures(self) -> set[asyncio.Future[Any]]:
         """Those that only wait for one of these."""
         held = (each for each in self.live.values() if each.kind == "sleep" or each.has_rung)

@@ -6,7 +6,7 @@ import time
 import anyio
 import pytest
 
-from protolink_bus import Agent, Run, Task
+from protolink_bus import Agent, CapabilityPolicy, Run, Task
 from protolink_bus.errors import WaitTimeoutError
 from tests.crash.checks import parked, requests, stored, types
 
@@ -284,3 +284,21 @@ async def test_a_timer_with_no_record_does_not_fire_while_polling_code_is_on_its
     await deploy(agent)
     task_id, pause = await asks("shop"), 0.001
     assert (await answer(task_id)).result is False
+
+
+async def test_a_replay_waits_for_a_slow_thread_that_a_tool_has_left_behind(deploy, client, until):
+    agent, seconds, left = Agent("shop", policy=CapabilityPolicy({"money": "require_approval"})), 0.01, []
+
+    @agent.tool(idempotent=True)
+    async def order(run: Run):
+        left.append(asyncio.create_task(asyncio.to_thread(time.sleep, seconds)))
+        left.append(asyncio.create_task(run.step("pay", str, capabilities=["money"])))
+
+    await deploy(agent)
+    (request,) = await requests(client, task_id := await client.submit("shop", Task.create_tool_call("order")))
+    await until(left[0].done)
+    seconds = 0.5
+    await deploy(agent)
+    await client.approve(request.id)
+    assert (await client.wait(task_id, until_end=True)).state == "completed"
+    assert "task.blocked" not in [each.type for each in await stored(client, task_id)]
