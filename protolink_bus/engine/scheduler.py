@@ -33,6 +33,8 @@ class Scheduler(Struct, eq=False, kw_only=True):
     ran: int = 0
     """Its callbacks since the last hand-over."""
     bound: int = CALLBACKS
+    has_overrun: bool = False
+    """It was past its bound before that was raised, and so a replay would have taken it for quiet."""
     waiting_since: float = 0.0
     paused: "list[Callback] | None" = None
     """Its callbacks, while code that polls must not run past the place where it got a thread's result."""
@@ -48,10 +50,14 @@ class Scheduler(Struct, eq=False, kw_only=True):
 
     def hand_over(self) -> int | None:
         """The code is about to get something. Gives the count of callbacks, if a replay cannot do without it."""
-        count = self.ran if self.ready or self.ran >= self.bound else None
-        self.ran = 0
+        count = self.ran if self.ready or self.ran >= self.bound or self.has_overrun else None
+        self.ran, self.has_overrun = 0, False
         self.bound = CALLBACKS_ONCE_POLLING if self.ready else CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
         return count
+
+    def raise_bound(self, to: int) -> None:
+        self.has_overrun |= self.ran >= self.bound
+        self.bound = to
 
     def unpause(self) -> None:
         paused, self.paused = self.paused or [], None

@@ -157,7 +157,7 @@ class Scope(Scheduler, kw_only=True):
         if error and self.replay and not self.wanted:
             self.ending += f" ({Failure.of(error).message[:200]})"
         self.is_sealed = not self.ready
-        self.bound = self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches)
+        self.raise_bound(self.ran + CALLBACKS + CALLBACKS_PER_BRANCH * len(self.branches))
         await self._see_through(error is not None)
         if self.replay:  # it was given up, so this is no result
             raise asyncio.CancelledError
@@ -214,7 +214,7 @@ class Scope(Scheduler, kw_only=True):
         branch.task = task = BranchTask(coroutine, number, loop=self.loop, context=context, **options)
         task.branch = self.branches[task] = branch
         task.add_done_callback(self._forget, context=context)
-        self.bound += CALLBACKS_PER_BRANCH
+        self.raise_bound(self.bound + CALLBACKS_PER_BRANCH)
         if self.replay:
             self.replay.names.add(branch.name)
             if asyncio.current_task(self.loop) is None:  # as by `run_coroutine_threadsafe`

@@ -235,6 +235,8 @@ class Steps:
             return self._give(step, type, payload)
         step.turn = asyncio.get_running_loop().create_future()
         step.branch.scope.arrive(partial(self._give, step, type, payload))
+        if step.turn.done():  # the code goes on in this callback, as it would in one of its own
+            step.branch.scope.ran += 1
         result = await step.turn
         assert result
         return result

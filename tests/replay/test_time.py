@@ -302,3 +302,29 @@ async def test_a_replay_waits_for_a_slow_thread_that_a_tool_has_left_behind(depl
     await client.approve(request.id)
     assert (await client.wait(task_id, until_end=True)).state == "completed"
     assert "task.blocked" not in [each.type for each in await stored(client, task_id)]
+
+
+async def test_a_result_that_came_at_rest_after_long_work_is_not_given_earlier_on_a_replay(deploy, asks, answer):
+    agent, orders = Agent("shop"), []
+
+    @agent.handler
+    async def handle(task, run):
+        seen, is_over = [], asyncio.Event()
+
+        async def watch():
+            await run.step("watch", is_over.wait, idempotent=True)
+            seen.append("result")
+
+        watching = asyncio.create_task(watch())
+        for _ in range(1100):  # past the count at which it is taken to poll, which new branches then raise
+            await asyncio.sleep(0)
+        await asyncio.gather(*(asyncio.sleep(0) for _ in range(200)))
+        seen.append("work")
+        is_over.set()
+        await watching
+        orders.append(seen)
+        return await run.ask("Well?")
+
+    await deploy(agent)
+    await answer(await asks("shop"))
+    assert orders == [["work", "result"]] * 2
