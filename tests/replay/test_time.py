@@ -267,8 +267,9 @@ async def test_a_deadline_that_had_passed_when_it_was_set_is_recorded_too(deploy
     assert seen == ["late"]
 
 
-async def test_a_timer_with_no_record_does_not_fire_while_polling_code_is_on_its_way(deploy, asks, answer):
-    agent, pause = Agent("shop"), 0.9  # too short to be worth a write
+async def test_a_timer_with_no_record_does_not_fire_while_polling_code_is_on_its_way(deploy, asks, answer, monkeypatch):
+    agent, pause = Agent("shop"), 3600
+    monkeypatch.setattr("protolink_bus.engine.timers.WORTH_A_WRITE", 2 * pause)  # so that it leaves no record
 
     @agent.handler
     async def handle(task, run):
