@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-# The system's server may be too old for a cluster, and the published figures are the newest's.
-NATS_SERVER_BIN ?= $(CURDIR)/.tools/$(if $(filter bench chaos,$(MAKECMDGOALS)),nats-newest,nats)/nats-server
+# The system's own server is often older than the docs recommend.
+NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats-newest/nats-server
 export NATS_SERVER_BIN
 
 .PHONY: demo test lint test-model screenshots
@@ -77,11 +77,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.runtime
 
-$(CURDIR)/.tools/nats/nats-server:
-	scripts/nats-server $(@D)
-
 $(CURDIR)/.tools/nats-newest/nats-server:
-	scripts/nats-server $(@D) sid
+	scripts/nats-server $(@D) $(if $(shell command -v apt-get),sid)
 
 .tools/redis/redis-server .tools/postgres/postgres:
 	scripts/$(@F) $(@D)

@@ -82,6 +82,10 @@ class BusUnavailableError(BusError):
     code = "bus_unavailable"
 
 
+class LoginError(BusUnavailableError):
+    """The server does not accept the credentials."""
+
+
 class PermissionDeniedError(BusError):
     """The server's permissions do not let this user do that."""
 

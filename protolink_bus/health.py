@@ -13,6 +13,7 @@ from aiohttp import web
 from protolink_bus.addresses import listening_socket, with_port
 from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import BusError, PermissionDeniedError, UsageError
+from protolink_bus.mesh.status import queue_depth
 from protolink_bus.worker.worker import Worker
 
 __all__ = ["Health", "Sample", "metrics_response", "probe_routes"]
@@ -41,11 +42,11 @@ def metrics_response(prefix: str, families: Mapping[str, Iterable[Sample]]) -> w
     return web.Response(text="".join(lines), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-def probe_routes(ready: Callable[[], bool]) -> list[web.RouteDef]:
-    """`/healthz` answers while the event loop runs, even in an outage, which a restart would not cure."""
+def probe_routes(ready: Callable[[], bool], alive: Callable[[], bool] = lambda: True) -> list[web.RouteDef]:
+    """A process is `alive` in an outage too, which a restart would not cure."""
 
     async def probe(request: web.Request) -> web.Response:
-        fine = request.path == "/healthz" or ready()
+        fine = alive() if request.path == "/healthz" else ready()
         return web.Response(text="ok\n" if fine else "not ready\n", status=200 if fine else 503)
 
     return [web.get("/healthz", probe), web.get("/readyz", probe)]
@@ -65,7 +66,8 @@ class Health:
         if self._worker.ready:
             raise UsageError("Enter Health before its worker starts: `async with Health(worker), worker:`.")
         app = web.Application()
-        app.add_routes([*probe_routes(lambda: self._worker.ready), web.get("/metrics", self._metrics)])
+        probes = probe_routes(lambda: self._worker.ready, lambda: self._worker._failure is None)
+        app.add_routes([*probes, web.get("/metrics", self._metrics)])
         async with AsyncExitStack() as stack:
             listener = stack.enter_context(listening_socket("The health endpoints", self._host, self._port))
             await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=0.25)).setup()
@@ -102,7 +104,7 @@ class Health:
         """None if the bus does not tell, so that the other figures still come."""
 
         async def depth(agent: str) -> Sample:
-            return Sample({"agent": agent}, (await self._worker.mesh.queues.backlog(agent)).waiting)
+            return Sample({"agent": agent}, await queue_depth(self._worker.mesh, agent))
 
         with suppress(TimeoutError, BusError):
             try:

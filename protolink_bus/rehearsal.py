@@ -11,7 +11,7 @@ import msgspec
 
 from protolink_bus.agent import Agent
 from protolink_bus.background import Background
-from protolink_bus.bus import memory
+from protolink_bus.bus import Stored, memory
 from protolink_bus.client import AgentClient
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.events import RunEvent
@@ -57,7 +57,7 @@ async def check_waiting_tasks(*agents: Servable, **settings: Any) -> list[Rehear
 
         async def check(task_id: str, agent: _Opened) -> Rehearsal:
             async with some:
-                if (history := await client.mesh.journals.load(task_id, agent.agent.name)) and history.events:
+                if (history := await client.mesh.journals.current_round(task_id, agent.agent.name)) and history.events:
                     return await _rehearse(agent, history)
                 return Rehearsal(task_id, agent.agent.name, _missing_tool(agent, await client.get_task(task_id)))
 
@@ -110,7 +110,8 @@ async def replay(events: Iterable[RunEvent], *agents: Servable) -> list[Rehearsa
             found = []
             for task_id, own in _by_task(events).items():
                 if own and own[0].sequence == 1 and (agent := served.get(own[0].agent_name)):
-                    (history := History(task_id, agent.agent.name)).add(0, JournalEntry(TaskState.WORKING, own, ""))
+                    history = History(task_id, agent.agent.name, forgets_rounds=True)
+                    history.add(Stored("", 0, b"", 0), JournalEntry(TaskState.WORKING, own, ""))
                     found.append(await _rehearse(agent, history))
             return found
     finally:

@@ -18,6 +18,7 @@ def _setting(default: Any, about: str, kind: type = str, *, worker: bool = False
 class Settings:
     url: str = _setting("nats://127.0.0.1:4222", "NATS URLs, separated by commas, or memory://NAME", secret=True)
     namespace: str | None = _setting(None, "keeps several meshes apart on one server")
+    domain: str | None = _setting(None, "the JetStream domain that holds the mesh, as seen from a leaf node")
     credentials: str | None = _setting(None, "a NATS .creds file")
     user: str | None = _setting(None, "the NATS user")
     password: str | None = _setting(None, "that user's password", secret=True)
@@ -27,7 +28,8 @@ class Settings:
     tls_key: str | None = _setting(None, "a PEM file with the client's key")
     inbox_prefix: str = _setting("_INBOX", "where replies go, for users with an inbox of their own")
     stream_replicas: int | None = _setting(None, "copies of new streams: 3 on a cluster, else 1", int)
-    outage_timeout: float = _setting(30.0, "seconds that a client's call rides out an outage", float)
+    max_bytes: int | None = _setting(None, "the size of a new mesh, shared out among its streams", int)
+    outage_timeout: float = _setting(30.0, "seconds that a client rides out an outage, and anyone a refusal", float)
     max_concurrency: int = _setting(100, "tasks that a worker runs at once for each agent", int, worker=True)
     lease: float = _setting(10.0, "seconds of a worker's silence before a takeover", float, worker=True)
     linger: float = _setting(2.0, "seconds that a waiting task stays in memory", float, worker=True)
@@ -62,6 +64,8 @@ class Settings:
                 values[name] = str(value).strip() if kind is str else _number(name, value, kind)
         if not re.fullmatch(r"[A-Za-z0-9-]{1,32}", values.get("namespace", "-")):
             raise UsageError(f"A namespace is 1 to 32 letters, digits and hyphens, not {values['namespace']!r}.")
+        if not re.fullmatch(r"[\w-]{1,100}", values.get("domain", "-")):
+            raise UsageError(f"A domain is a name of letters, digits, _ and -, not {values['domain']!r}.")
         return cls(**values)
 
 

@@ -15,41 +15,45 @@ channels:
     address: protolink.v1.tasks.{agent}.submit.{topic}.{root}.{child}
     description: A new task. The topic is that of a root task's `session_id`, or `-`. Fence 0.
     x-stream: PROTOLINK_TASKS
-    parameters: &queue
+    parameters:
       agent: { $ref: "#/components/parameters/agent" }
       topic: { $ref: "#/components/parameters/topic" }
       root: { $ref: "#/components/parameters/root" }
       child: { $ref: "#/components/parameters/child" }
     messages: { body: { $ref: "#/components/messages/Submission" } }
   decisions:
-    address: protolink.v1.tasks.{agent}.decisions.{topic}.{root}.{child}
+    address: protolink.v1.tasks.{queue}.decisions.{topic}.{root}.{child}
     description: "`approve` or `deny`, for an approval. The topic is that of the request's id."
     x-stream: PROTOLINK_TASKS
-    parameters: *queue
+    parameters: &signal
+      queue: { $ref: "#/components/parameters/queue" }
+      topic: { $ref: "#/components/parameters/topic" }
+      root: { $ref: "#/components/parameters/root" }
+      child: { $ref: "#/components/parameters/child" }
     messages: { body: { $ref: "#/components/messages/Answer" } }
   input:
-    address: protolink.v1.tasks.{agent}.input.{topic}.{root}.{child}
+    address: protolink.v1.tasks.{queue}.input.{topic}.{root}.{child}
     description: "`reply`, for a question. The topic is that of the request's id."
     x-stream: PROTOLINK_TASKS
-    parameters: *queue
+    parameters: *signal
     messages: { body: { $ref: "#/components/messages/Answer" } }
   settlements:
-    address: protolink.v1.tasks.{agent}.settlements.{topic}.{root}.{child}
+    address: protolink.v1.tasks.{queue}.settlements.{topic}.{root}.{child}
     description: "`retry`, `result` or `fail`, for an unknown outcome. The topic is that of the request's id."
     x-stream: PROTOLINK_TASKS
-    parameters: *queue
+    parameters: *signal
     messages: { body: { $ref: "#/components/messages/Answer" } }
   cancel:
-    address: protolink.v1.tasks.{agent}.cancel.{topic}.{root}.{child}
+    address: protolink.v1.tasks.{queue}.cancel.{topic}.{root}.{child}
     description: Cancels a task with its descendants. The topic is `-`.
     x-stream: PROTOLINK_TASKS
-    parameters: *queue
+    parameters: *signal
     messages: { body: { $ref: "#/components/messages/Cancel" } }
   wake:
-    address: protolink.v1.tasks.{agent}.wake.{topic}.{root}.{child}
+    address: protolink.v1.tasks.{queue}.wake.{topic}.{root}.{child}
     description: Has a parked task look again at a child, a timer or its turn. Any topic will do.
     x-stream: PROTOLINK_TASKS
-    parameters: *queue
+    parameters: *signal
     messages: { body: { $ref: "#/components/messages/Wake" } }
 
   journal:
@@ -226,6 +230,9 @@ operations:
 components:
   parameters:
     agent: { description: The token of the agent's name. }
+    queue:
+      description: The agent's token, with `~signals` after it if its card has the capability `signal_queue`.
+      x-pattern: '[\w=-]+(~signals)?'
     root: { description: The token of the root task's id. }
     child: { description: "`root` for the root task, else the part of the task's id after `~`." }
     topic: { description: "20 hex digits, or `-`.", x-pattern: "[0-9a-f]{20}|-" }

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.requests import Answer, ApprovalRequest, PossibleEffect, Question, UnknownOutcome
-from protolink_bus.data.task import TaskState
+from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Submission
 from protolink_bus.llm import Reply
 
@@ -59,6 +59,16 @@ event(
     version=str,
     engine=optional(int),
 )
+event(
+    "task.continued",
+    "The task's code starts again on this `task`, and replays start here. It carries on what may have happened.",
+    round=int,
+    task=Task,
+    retries=optional(bool),
+    may_have_happened=optional(list[PossibleEffect]),
+)
+event("worker.returned", "A worker that the task was taken from lives, so that was no crash.", replica=str)
+event("journal.long", "A replay has this much to read: use `run.continue_as_new`.", events=int, bytes=int)
 event("task.blocked", "The task cannot go on for now, and will be tried again.", reason=str, version=optional(str))
 event("task.canceling", "Its worker has taken a cancel in. Only clean-up follows.", reason=optional(str))
 event("task.progress", "A word from `run.progress`. Its details are further fields.", message=str, instant=bool)

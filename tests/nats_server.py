@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 BINARY = (
     os.environ.get("NATS_SERVER_BIN")
     or shutil.which("nats-server")
-    or str(Path(__file__).parents[1] / ".tools/nats/nats-server")
+    or str(Path(__file__).parents[1] / ".tools/nats-newest/nats-server")
 )
 
 
@@ -52,6 +53,17 @@ class NatsServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def reload(self, config):
+        """Returns once the server has taken the configuration in."""
+        log = self.folder / "nats.log"
+        reloads = log.read_text().count("Reloaded server configuration")
+        (self.folder / "nats.conf").write_text(config)
+        self.process.send_signal(signal.SIGHUP)
+        deadline = time.monotonic() + 30
+        while log.read_text().count("Reloaded server configuration") == reloads:
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.01)
 
     def restart(self):
         self.kill()

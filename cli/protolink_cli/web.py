@@ -9,9 +9,10 @@ from typing import Any
 from protolink_bus import Settings
 from protolink_bus.telemetry import RunStore
 from protolink_cli.options import add_bus_options, add_json_option, describe_bus, port_number
-from protolink_cli.running import stop_signal
+from protolink_cli.running import first, stop_signal
 from protolink_cli.terminal.output import note, print_json, print_text
 from protolink_studio.generate import generate
+from protolink_studio.mesh.api import CONNECTION
 from protolink_studio.server import create_app, listen
 
 TOKEN = "PROTOLINK_DASHBOARD_TOKEN"
@@ -56,4 +57,4 @@ async def serve_pages(args: Namespace, settings: dict[str, Any], view: str = "",
             print_text(url)
         if args.open:  # a browser that runs in the terminal returns only when it is closed
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-        await stop_signal()
+        await first(stop_signal(), app[CONNECTION].watch())

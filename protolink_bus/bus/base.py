@@ -1,17 +1,23 @@
 """What the runtime needs from a bus. `subject` may hold wildcards wherever it selects messages."""
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from protolink_bus.bus.faults import Faults
+
 Listener = Callable[[str, bytes, str], None]
 """Called with a live message's subject, body and reply subject."""
 
 EVERYTHING = ">"
 """Selects a whole stream. Under any other filter, each page costs the server a count of all that follows it."""
+MARGIN = 0.1
+"""The share of a store's limit that is kept for work which has been accepted."""
 
 
 class Stream(NamedTuple):
@@ -23,6 +29,14 @@ class Stream(NamedTuple):
     """A subject keeps only its newest message."""
     republish: tuple[str, str] | None = None
     """Messages stored under the first pattern are also sent live under the second. Both end in `>`."""
+    share: float = 0.01
+    """Of the mesh's bytes, where each stream must have a limit."""
+
+
+class Size(NamedTuple):
+    messages: int
+    bytes: int
+    limit: float
 
 
 class Stored(Struct):
@@ -32,6 +46,10 @@ class Stored(Struct):
     time: float
     relayed: bool = False
     """The server copied it here from a stream, in reply to someone who may have no right to this subject."""
+
+    def is_same(self, other: "Stored | None") -> bool:
+        """A server that has lost writes gives their numbers to other messages."""
+        return other is not None and other.subject == self.subject and abs(other.time - self.time) < 1e-4
 
 
 class Delivery(Stored, kw_only=True):
@@ -55,6 +73,10 @@ class Backlog(NamedTuple):
     """Messages that were never delivered."""
     delivered: int
     """The sequence of the newest message that was."""
+    taken: int = 0
+    """Messages that were delivered, and are not acknowledged."""
+    pulls: int = 0
+    """Open requests for messages."""
 
 
 class Consumer(ABC):
@@ -68,17 +90,34 @@ class Consumer(ABC):
 
 
 class Bus(ABC):
-    max_payload: int
-    """The largest body that fits in one message."""
     version: str
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = math.inf) -> None:
         self.on_reconnect: set[Callable[[], None]] = set()
-        """Called when live messages may have been missed."""
+        """Called when live messages may have been missed, and the server may have lost what it had stored."""
+        self.faults = Faults(patience)
+
+    @property
+    @abstractmethod
+    def max_payload(self) -> int:
+        """The largest body that fits in one message."""
 
     @property
     @abstractmethod
     def connected(self) -> bool: ...
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it is connected, is refused nothing that it needs, and hears its queues."""
+        return self.connected and self.faults.current is None
+
+    async def now(self, stream: str) -> float:
+        """The time by the clock that stamps the stream's messages."""
+        return time.time()
+
+    async def spare(self, enough: int) -> float:
+        """The bytes that the store can take before only its margin is left. From `enough` up, it need not be exact."""
+        return math.inf
 
     @abstractmethod
     async def ensure(self, streams: Sequence[Stream]) -> None:
@@ -138,6 +177,9 @@ class Bus(ABC):
     @abstractmethod
     async def bounds(self, stream: str) -> tuple[int, int]:
         """The first and the last sequence."""
+
+    @abstractmethod
+    async def size(self, stream: str) -> Size: ...
 
     @abstractmethod
     async def delete(self, stream: str, seq: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import json
+import math
 import threading
 import time
 from bisect import bisect_right
@@ -13,7 +14,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Stored, Stream
+from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Size, Stored, Stream
 from protolink_bus.data.ids import new_id
 from protolink_bus.errors import BusError, ConflictError
 
@@ -178,7 +179,6 @@ def forget(url: str) -> None:
 
 
 class MemoryBus(Bus):
-    max_payload = 2**20
     version = "memory"
 
     def __init__(self, url: str) -> None:
@@ -186,6 +186,10 @@ class MemoryBus(Bus):
         with _lock:
             self._logs, self._listeners = _servers[url]
         self._cleanups: set[Callable[[], None]] = set()
+
+    @property
+    def max_payload(self) -> int:
+        return 2**20
 
     @property
     def connected(self) -> bool:
@@ -292,6 +296,10 @@ class MemoryBus(Bus):
             log = self._log(stream)
             return next(iter(log.messages), log.head + 1), log.head
 
+    async def size(self, stream: str) -> Size:
+        """Without a limit, the bytes are of no use."""
+        return Size(len(self._log(stream).messages), 0, math.inf)
+
     async def delete(self, stream: str, seq: int) -> None:
         with _lock:
             self._log(stream).remove(seq)
@@ -309,7 +317,11 @@ class MemoryBus(Bus):
 
     async def backlog(self, stream: str, name: str) -> Backlog | None:
         queue = self._log(stream).queues.get(name)
-        return Backlog(len(queue.fresh), queue.delivered) if queue else None
+        if queue is None:
+            return None
+        with _lock:
+            pulls = sum(each.room > 0 for each in queue.takers)
+            return Backlog(len(queue.fresh), queue.delivered, len(queue.due) + len(queue.again), pulls)
 
     async def remove_consumer(self, stream: str, name: str) -> None:
         self._log(stream).queues.pop(name, None)

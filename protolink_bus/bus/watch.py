@@ -14,6 +14,11 @@ POLL = 5.0
 class Notifier:
     def __init__(self) -> None:
         self._notified = asyncio.Event()
+        self.reconnects = 0
+
+    def _on_reconnect(self) -> None:
+        self.reconnects += 1
+        self.notify()
 
     def notify(self, *_: object) -> None:
         self._notified.set()
@@ -32,35 +37,46 @@ class Notifier:
     async def on(self, bus: Bus, *subjects: str, listener: Listener | None = None) -> AsyncIterator[None]:
         """Notify after a reconnect, and for each live message unless a `listener` takes them."""
         stops = [await bus.subscribe(subject, listener or self.notify) for subject in subjects]
-        bus.on_reconnect.add(self.notify)
+        bus.on_reconnect.add(self._on_reconnect)
         try:
             yield
         finally:
-            bus.on_reconnect.discard(self.notify)
+            bus.on_reconnect.discard(self._on_reconnect)
             for stop in stops:
                 stop()
 
 
 class Mirror:
-    """Feeds each message of a subject to `apply`, from the first one on, for as long as its owner lives."""
+    """Feeds each message of a subject to `apply`, from the first one on, for as long as its owner lives.
 
-    def __init__(self, bus: Bus, stream: str, subject: str, apply: Callable[[Stored], None]) -> None:
-        self._bus, self._stream, self._subject, self._apply = bus, stream, subject, apply
-        self._seq = self._begun = self._finished = 0
+    If the server may have lost what we have read, it calls `reset` and starts again.
+    """
+
+    def __init__(
+        self, bus: Bus, stream: str, subject: str, apply: Callable[[Stored], None], reset: Callable[[], None]
+    ) -> None:
+        self._bus, self._stream, self._subject, self._apply, self._reset = bus, stream, subject, apply, reset
+        self._newest: Stored | None = None
+        self._begun = self._finished = 0
         self._reading = asyncio.Lock()
         self._notifier = Notifier()
+        self._is_in_doubt = False
         self.behind = True
         """Something was announced that is not read yet."""
+        bus.on_reconnect.add(self._doubt)
 
     async def follow(self, subject: str, owner: Background) -> None:
         await self._bus.subscribe(subject, self._notify)
-        self._bus.on_reconnect.add(self._notify)
         await self.catch_up()
         owner.keep(self._keep_up())
 
     def _notify(self, *_: object) -> None:
         self.behind = self._again = True
         self._notifier.notify()
+
+    def _doubt(self) -> None:
+        self._is_in_doubt = True
+        self._notify()
 
     async def catch_up(self) -> None:
         """Read to the end. Callers that arrive during one read share the next."""
@@ -69,10 +85,23 @@ class Mirror:
             if self._finished > begun:
                 return
             self._begun, self._again = self._begun + 1, False
-            async for message in self._bus.scan(self._stream, self._subject, self._seq):
-                self._seq = message.seq
+            while self._is_in_doubt:
+                await self._check()
+            async for message in self._bus.scan(self._stream, self._subject, self._newest.seq if self._newest else 0):
+                self._newest = message
                 self._apply(message)
             self.behind, self._finished = self._again, self._begun
+
+    async def _check(self) -> None:
+        newest, self._is_in_doubt = self._newest, False
+        try:
+            is_there = newest is None or newest.is_same(await self._bus.get(self._stream, newest.seq))
+        except BaseException:
+            self._is_in_doubt = True
+            raise
+        if not is_there:
+            self._newest = None
+            self._reset()
 
     async def settled(self) -> None:
         """Return once all that was announced is applied."""

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from contextvars import Context
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from protolink_bus.approvals import decide
 from protolink_bus.background import Background
@@ -71,7 +71,11 @@ class AgentClient:
 
     @property
     def connected(self) -> bool:
-        return self._mesh is not None and self._mesh.bus.connected
+        return self._mesh is not None and self._mesh.bus.is_working
+
+    async def watch_connection(self) -> NoReturn:
+        """For a program that runs for ever: raises the cause once the server has refused it for `outage_timeout`."""
+        raise await self.mesh.bus.faults.fatal()
 
     # Tasks
 
@@ -329,12 +333,14 @@ class AgentClient:
         return cards[name]
 
     async def queue_depth(self, agent: str) -> int:
-        """How many tasks and signals wait for a worker of this agent."""
-        return (await self.mesh.queues.backlog(agent)).waiting
+        """How many tasks wait for a worker of this agent, with those that a dead one had taken."""
+        return await status.queue_depth(self.mesh, agent)
 
     async def remove_agent(self, name: str) -> None:
         """Take an agent that is down out of the registry. Its tasks are kept, and run if it is ever served again."""
         if replicas := (await self.get_agent_card(name)).replicas:
             raise ConflictError(f"Agent {name!r} is up. Stop its workers first: {', '.join(replicas)}.")
+        if any([(await self.mesh.queues.backlog(name, signals)).pulls for signals in (False, True)]):
+            raise ConflictError(f"Agent {name!r} is up: a worker reads its queue. Stop that first.")
         await self.mesh.registry.remove(name)
         await self.mesh.queues.remove(name)

@@ -1,6 +1,7 @@
 """Reading events: a tree's from its journals, the mesh's live, and the mesh's for a named consumer."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -12,7 +13,7 @@ from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.bus.watch import POLL, Notifier
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import check_name, child_id
-from protolink_bus.errors import NotFoundError, ProtolinkError, UsageError
+from protolink_bus.errors import NotFoundError, ProtolinkError, StoreFullError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import START, Position, parse_cursor
 from protolink_bus.mesh.journals import Entries
@@ -165,9 +166,13 @@ async def live(mesh: Mesh, agent: str | None, type: str | None) -> AsyncGenerato
 
 async def of_mesh(mesh: Mesh, after: str | None, follow: bool) -> AsyncGenerator[RunEvent | None, None]:
     """Every stored event of the mesh, with a None each time that it has caught up."""
-    position, notifier = parse_cursor(after), Notifier()
+    position, notifier, checked = parse_cursor(after), Notifier(), -1
     async with notifier.on(mesh.bus, *([f"{mesh.subjects.prefix}.events.>"] if follow else [])):
         while True:
+            if checked != notifier.reconnects and position > START:  # the places of lost writes go to new events
+                checked = notifier.reconnects
+                last = (await mesh.bus.bounds(mesh.subjects.journal_stream))[1]
+                position = min(position, (last, sys.maxsize))
             async for reached, event in _stored(mesh.journals.entries(EVERYTHING, max(position[0] - 1, 0))):
                 if reached > position:
                     position = reached
@@ -187,7 +192,9 @@ async def consume(mesh: Mesh, name: str, types: Collection[str] | None, follow: 
     try:
         async for event in of_mesh(mesh, handled, follow):
             if saved is None or (handled != saved and (event is None or unsaved >= 500)):
-                await mesh.cursors.save(name, saved := handled)
+                with suppress(StoreFullError):  # it is saved with the next, and until then holds expiry back
+                    await mesh.cursors.save(name, handled)
+                    saved = handled
                 unsaved = 0
             if event is not None:
                 if types is None or event.type in types:

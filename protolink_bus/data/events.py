@@ -12,7 +12,9 @@ VERSION = "1.0"
 STORED_TYPES = [
     f"{family}.{kind}"
     for family, kinds in {
-        "task": "status resumed blocked canceling progress artifact",
+        "task": "status resumed continued blocked canceling progress artifact",
+        "worker": "returned",
+        "journal": "long",
         "action": "requested repeating started completed failed denied canceled",
         "artifact": "withdrawn",
         "context": "prepared",
@@ -39,6 +41,7 @@ _SEVERITY = {
     "budget.warning": "warning",
     "outcome.unknown": "warning",
     "task.blocked": "warning",
+    "journal.long": "warning",
 }
 
 

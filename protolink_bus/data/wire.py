@@ -57,6 +57,8 @@ class Wake(Struct, omit_defaults=True):
 
     step: str = ""
     due: datetime | None = None
+    returned: Name | None = None
+    """A worker that the task was taken from, and that turns out to live."""
 
 
 class Cancel(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -72,6 +74,21 @@ class Binding(Struct):
     digest: str
 
 
+class Summary(Struct, omit_defaults=True):
+    """What a long journal comes to with this entry, and where a reader finds the rest."""
+
+    updated_at: datetime
+    usage: Usage
+    artifacts: Seq = 0
+    """The newest earlier entry that adds or withdraws one. Its own summary leads further back."""
+    requests: Seq = 0
+    """The open requests are all in this entry or after it."""
+    round: Seq = 0
+    """So is the newest `task.continued`."""
+    blocked: str | None = None
+    canceling: Cancel | None = None
+
+
 class JournalEntry(Struct, tag_field="format", tag=1, omit_defaults=True):
     """One append to a journal."""
 
@@ -82,6 +99,9 @@ class JournalEntry(Struct, tag_field="format", tag=1, omit_defaults=True):
     """The queue message that the task runs under; 0 while nobody runs it."""
     done: list[int] = []
     """Queue messages that have done their work, and must never start the task again."""
+    parked: bool = False
+    """The task knows of every child that has ended, and any other will store a wake-up."""
+    summary: Summary | None = None
 
 
 class Charge(Struct):
@@ -142,3 +162,5 @@ class Heartbeat(Struct):
     lease: float
     agents: dict[str, str]
     """The digest of each card that it serves."""
+    held: dict[str, int] | None = None
+    """How many queue messages it holds for each agent that has any. A worker of release 0.1.0 does not say."""

@@ -24,6 +24,7 @@ async def diagnose(*, monitor_url: str | None = None, stuck_after: float = 900, 
         found = [server.version(mesh, streams), server.sync(mesh, vitals), *server.streams(mesh, streams)]
         found += await _as_allowed("limits", server.limits(mesh, vitals))
         if all(streams.get(each.name, True) for each in mesh.subjects.streams):
+            found += await _as_allowed("clock", server.clock(mesh))
             found += await _as_allowed("permissions", server.permissions(mesh))
             found += await _as_allowed("queues", work.queues(mesh))
             found += await _as_allowed("tasks", work.tasks(mesh, stuck_after))

@@ -1,22 +1,30 @@
 """Checks of the server: its version, its settings, its limits, and what it lets this user do."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from protolink_bus.bus.nats.jetstream import NO_STREAM, NOT_ENABLED
+from protolink_bus.bus.nats.api import NO_STREAM, NOT_ENABLED
+from protolink_bus.bus.nats.connection import api_prefix
 from protolink_bus.doctor.finding import Finding
 from protolink_bus.errors import BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError, UsageError
 from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.subjects import SIGNALS
 
 Info = dict[str, Any]
 
 NEARLY_FULL = 0.8
+CLOCK_TOLERANCE = 2.0
 _NO_SUCH_SEQUENCE = 2**62
 _SILENT_NANOSECONDS = 5e9
+
+
+def _api(mesh: Mesh) -> str:
+    return api_prefix(mesh.settings.domain)
 
 
 async def _ask(mesh: Mesh, operation: str) -> Info:
@@ -24,7 +32,7 @@ async def _ask(mesh: Mesh, operation: str) -> Info:
     error: Info = {}
     for pause in 0, 0.5, 1, 2, 2:
         await asyncio.sleep(pause)
-        if reply := await mesh.bus.request(f"$JS.API.{operation}", b"", 3):
+        if reply := await mesh.bus.request(f"{_api(mesh)}.{operation}", b"", 3):
             info: Info = msgspec.json.decode(reply)
             if not (error := info.get("error", {})) or error.get("err_code") == NO_STREAM:
                 return {} if error else info
@@ -124,6 +132,15 @@ def _faults(info: Info, last_only: bool) -> list[str]:
     return [fault for fault, present in faults.items() if present]
 
 
+async def clock(mesh: Mesh) -> list[Finding]:
+    if _release(mesh) < (2, 10):
+        return [Finding("clock", "unknown", "This version does not tell its time. Agents look down to a fast clock.")]
+    if abs(off := time.time() - await mesh.registry.now()) < CLOCK_TOLERANCE:
+        return [Finding("clock", "ok", "This machine's clock agrees with the server's.")]
+    said = f"This machine's clock is {abs(off):,.0f} s {'ahead of' if off > 0 else 'behind'} the server's."
+    return [Finding("clock", "warning", f"{said} A worker's timers and expiries here would be off by that much.")]
+
+
 async def limits(mesh: Mesh, vitals: Info | None) -> list[Finding]:
     account = await _ask(mesh, "INFO")
     stores = [
@@ -136,7 +153,7 @@ async def limits(mesh: Mesh, vitals: Info | None) -> list[Finding]:
         if limit > 0:
             said = f"{whose} uses {used / 2**20:,.1f} of {limit / 2**20:,.1f} MiB."
             full = used >= NEARLY_FULL * limit
-            found.append(Finding("limits", "warning" if full else "ok", said + " When full, it refuses work." * full))
+            found.append(Finding("limits", "warning" if full else "ok", said + " At 90%, it refuses new work." * full))
     if not vitals:
         said = f"{account['storage'] / 2**20:,.1f} MiB are in use. A client cannot see the server's `max_file_store`."
         found.append(Finding("limits", "unknown", f"{said} Give its monitor URL."))
@@ -159,7 +176,9 @@ async def permissions(mesh: Mesh) -> list[Finding]:
 
     rights = {
         "submit to": [may(subjects.tasks_stream, subjects.queue(each, "submit", None, "doctor")) for each in agents],
-        "approve for": [may(subjects.tasks_stream, subjects.queue(each, "decisions", "", "doctor")) for each in agents],
+        "approve for": [
+            may(subjects.tasks_stream, subjects.queue(each, "decisions", "", "doctor", SIGNALS)) for each in agents
+        ],
         "write the journals of": [may(subjects.journal_stream, subjects.journal("doctor", each)) for each in agents],
     }
     said = []
@@ -169,7 +188,7 @@ async def permissions(mesh: Mesh) -> list[Finding]:
     found = [Finding("permissions", "ok", f"This user may {'; '.join(said)}.")]
     if not all(each.endswith("every agent") for each in said):
         with suppress(PermissionDeniedError):
-            await mesh.bus.request(f"$JS.API.DIRECT.GET.{subjects.journal_stream}", b'{"seq":1}', 2)
+            await mesh.bus.request(f"{_api(mesh)}.DIRECT.GET.{subjects.journal_stream}", b'{"seq":1}', 2)
             danger = "It may also use $JS.API.DIRECT.GET, by which it can get round its other limits. Take that away."
             found.append(Finding("permissions", "problem", danger))
     return found

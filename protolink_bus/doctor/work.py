@@ -10,7 +10,7 @@ from protolink_bus.data.wire import Wake
 from protolink_bus.doctor.finding import Finding
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
-from protolink_bus.mesh.subjects import untoken
+from protolink_bus.mesh.subjects import SIGNALS, untoken
 
 MAX_TASKS = 5000
 
@@ -18,10 +18,13 @@ MAX_TASKS = 5000
 async def queues(mesh: Mesh) -> list[Finding]:
     cards, family = await mesh.registry.cards(), f"{mesh.subjects.prefix}.tasks."
     subjects = await mesh.bus.subjects(mesh.subjects.tasks_stream, f"{family}>")
-    waiting = Counter(untoken(each.removeprefix(family).partition(".")[0]) for each in subjects)
+    waiting = Counter(untoken(each.removeprefix(family).partition(".")[0].removesuffix(SIGNALS)) for each in subjects)
     found = []
     for name in sorted({*cards, *waiting}):
-        if (card := cards.get(name)) and card.outdated_replicas:
+        if (card := cards.get(name)) and card.replicas and await _is_unread(mesh, name):
+            said = f"{name!r} has replicas that say they are up, but none reads its queue. See their logs."
+            found.append(Finding("queues", "problem", said, card.replicas))
+        elif card and card.outdated_replicas:
             said = f"{name!r} has replicas that serve another card than the newest. Is a roll-out unfinished?"
             found.append(Finding("queues", "warning", said, card.outdated_replicas))
         elif not (card and card.replicas) and waiting[name]:
@@ -30,6 +33,16 @@ async def queues(mesh: Mesh) -> list[Finding]:
         elif not (card and card.replicas):
             found.append(Finding("queues", "warning", f"No worker is up for {name!r}. Its queue is empty."))
     return found or [Finding("queues", "ok", f"Agents: {len(cards):,}, each with a worker and one card.")]
+
+
+async def _is_unread(mesh: Mesh, agent: str) -> bool:
+    """A worker that hears its queues has tasks or asks for some. It is between two requests only for a moment."""
+    for pause in 0, 0.1, 0.5:
+        await asyncio.sleep(pause)
+        backlog = await mesh.queues.backlog(agent)
+        if backlog.pulls or backlog.taken or mesh.registry.held(agent):
+            return False
+    return True
 
 
 async def tasks(mesh: Mesh, stuck_after: float) -> list[Finding]:
@@ -41,7 +54,7 @@ async def tasks(mesh: Mesh, stuck_after: float) -> list[Finding]:
         message = await mesh.queues.read(stored)
         if not message or (isinstance(wake := message.body, Wake) and wake.due and wake.due.timestamp() > time.time()):
             return
-        history = await mesh.journals.load(message.task_id, message.agent)
+        history = await mesh.journals.status(message.task_id, message.agent)
         if not history or not history.events:
             if message.time < cutoff:
                 troubles[False, f"Queued for {long}, and not begun by {message.agent!r}."][message.task_id] = None

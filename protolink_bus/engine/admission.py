@@ -33,7 +33,7 @@ class Admission(Struct, eq=False):
     awaits_threads: bool = False
     """Sync code that the cancel found at work has not ended, so no clean-up begins."""
     slot: Literal["held", "wanted"] | None = "held"
-    is_quarantined: bool = False
+    quarantine_places: int = 0
     on_running: Callable[[], None] | None = None
     """Called when it has got a slot again, which the step that asked may no longer need."""
     _changed: asyncio.Event | None = None
@@ -87,11 +87,11 @@ class Admission(Struct, eq=False):
             self.slot = None
             self._environment.slots.give_back()
 
-    async def begin_quarantine(self) -> None:
-        await self._environment.quarantine.acquire()
-        self.is_quarantined = True
+    async def begin_quarantine(self, places: int) -> None:
+        await self._environment.quarantine.enter(places)
+        self.quarantine_places = places
 
     def end_quarantine(self) -> None:
-        if self.is_quarantined:
-            self.is_quarantined = False
-            self._environment.quarantine.release()
+        if places := self.quarantine_places:
+            self.quarantine_places = 0
+            self._environment.quarantine.leave(places)

@@ -96,6 +96,8 @@ class OpenStep(Struct, eq=False):
     """The types of the arguments that its action does not show."""
     first: str | None = None
     """If it repeats a call that was given up on: the key of the first of them."""
+    is_whole: bool = False
+    """Its function has run and taken no steps, so its result is all that a journal needs of it."""
     is_reusable: bool = True
     threads: Threads | None = None
     """Those of an attempt that has just been given up on."""

@@ -4,34 +4,47 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 
 from protolink_bus.background import Background
 from protolink_bus.engine.abandoned import Abandoned
+from protolink_bus.engine.quarantine import Quarantine
 from protolink_bus.engine.sinks import Sinks
 from protolink_bus.mesh import Mesh
 
 
 class Slots:
-    """Room for so many tasks. Those who find none are served in order."""
+    """Room for so many tasks. Those who find none are served in order, and new tasks last."""
 
     def __init__(self, capacity: int) -> None:
         self.free = capacity
         self.changed: Callable[[int], None] = lambda free: None
-        self._queue: deque[Callable[[], None]] = deque()
+        self._begun: deque[Callable[[], None]] = deque()
+        self._new: deque[Callable[[], None]] = deque()
 
-    def take(self, granted: Callable[[], None]) -> None:
+    def take(self, granted: Callable[[], None], is_new: bool = False) -> None:
         if self.free:
             self.free -= 1
             self.changed(self.free)
             granted()
         else:
-            self._queue.append(granted)
+            (self._new if is_new else self._begun).append(granted)
+
+    async def wait(self, timeout: float) -> bool:
+        """Whether it has got one in that time."""
+        is_granted = asyncio.Event()
+        self.take(is_granted.set)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(is_granted.wait(), timeout)
+        if not is_granted.is_set():
+            self._begun.remove(is_granted.set)
+        return is_granted.is_set()
 
     def give_back(self) -> None:
-        if self._queue:
-            self._queue.popleft()()
+        if waiting := self._begun or self._new:
+            waiting.popleft()()
         else:
             self.free += 1
             self.changed(self.free)
@@ -46,8 +59,7 @@ class Environment:
     slots: Slots
     background: Background
     sinks: Sinks | None = None
-    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Tasks that have been through several crashes run one at a time, so that only the guilty one ends failed."""
+    quarantine: Quarantine = field(default_factory=Quarantine)
     abandoned: Abandoned = field(default_factory=Abandoned)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     thread: int = field(default_factory=threading.get_ident)

@@ -22,6 +22,7 @@ from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.journal import Journal
 from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.engine.parking import Parking
+from protolink_bus.engine.quarantine import places_for
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.script import Recording
 from protolink_bus.engine.steps import Steps
@@ -36,6 +37,7 @@ REPLAYS_FOR_CLEANUP = 3
 class Exit(Enum):
     ENDED = auto()
     PARKED = auto()
+    CONTINUED = auto()  # Its round is over, and another execution begins the next.
     HANDED_OVER = auto()
     MISMATCHED = auto()  # The code does not match the journal, or its replay is stuck.
     POSTPONED = auto()  # Something could not be stored, and is tried again.
@@ -49,6 +51,7 @@ class Program(Protocol):
     async def perform(self) -> Ending:
         """The task's code, which runs in `Steps.root`."""
 
+    async def before_round_end(self) -> None: ...
     async def before_end(self, ending: Ending) -> None: ...
     async def after_end(self) -> None: ...
     def take_answer(self, answer: Answer, stored_at: float) -> None: ...
@@ -80,6 +83,8 @@ class Execution:
             assert isinstance(message.body, Submission)
             history.submission = message.body
         self.canceled = history.canceling
+        self.hears_of_children = history.is_parked and not (isinstance(message.body, Wake) and message.body.due)
+        """Each child that has ended has sent word. After a crash, or when a deadline may be due, they are looked at."""
         self.journal = Journal(environment, history, message.seq, self._on_write_failed)
         self.admission = Admission(environment, State.REPLAYING if history.events else State.RUNNING)
         self.recording = Recording(history.events)
@@ -187,17 +192,20 @@ class Execution:
                 await self.look_for_cancel()
             return
         after_crash, max_crashes = history.holder == self.message.seq, environment.mesh.settings.max_crashes
-        if after_crash and history.crashes >= max(1, max_crashes - 3):
-            await self.admission.begin_quarantine()
+        # A worker that was replaced may have sent its result, or word that it lives.
+        signals = await environment.mesh.queues.signals(history.agent, history.task_id) if after_crash else []
+        if after_crash and (places := places_for(len(history.crashed) + 1, max_crashes)):
+            await self.admission.begin_quarantine(places)
         claims.resume(environment, journal, after_crash)
         if may_be_canceled:  # in the same write, so that readers who showed it as canceled go on doing so
             await self.look_for_cancel()
-        self.take(self.message)
+        for message in self.message, *signals:
+            self.take(message)
         if not journal.dry_run:
             await journal.stored()
         await self.look_for_cancel()
-        if history.crashes >= max_crashes:
-            why = f"Its worker died {history.crashes} times in a row while running it, with no step finished between."
+        if (crashes := len(history.crashed)) >= max_crashes:
+            why = f"Its worker died {crashes} times in a row while running it, with no step finished between."
             self.end({"state": TaskState.FAILED, "failure": Failure("crashed", why)})
 
     def on_replayed(self, scope: Scope) -> None:
@@ -251,9 +259,14 @@ class Execution:
             self.exit = Exit.POSTPONED
 
     async def release(self) -> None:
+        if self.exit is Exit.CONTINUED:
+            self.journal.dry_run = False
+            await self.program.before_round_end()
+            self.journal.emit("task.continued", self._ending)  # the queue message stays, and starts the next round
         try:
             if self.exit is Exit.PARKED:
                 await claims.park(self.environment, self.journal, self._wake_up)
+                self.journal.is_parked = not self.steps.has_signal(self.history.started)
         except BusError as error:  # keep the queue message, which then serves as the timer
             log().error("a timer cannot be stored", task=self.history.task_id, cause=str(error))
             self.exit = Exit.POSTPONED
@@ -305,6 +318,8 @@ class Execution:
             self.program.take_answer(body, message.time)
         elif self.is_open and isinstance(body, Wake):
             self.steps.wake(body)
+            if body.returned in self.history.crashed:
+                self.journal.emit("worker.returned", {"replica": body.returned})
 
     async def receive(self, message: Queued) -> bool:
         """Take in a queue message other than our own. True once it is journaled, and so may be acknowledged."""
@@ -380,6 +395,11 @@ class Execution:
             self._ending = ending
             self.journal.paused = True  # so that the last result and the end are one write
             self.close(Exit.ENDED)
+
+    def continue_with(self, marker: dict[str, Any]) -> None:
+        if self.is_open:
+            self._ending = marker
+            self.close(Exit.CONTINUED)
 
     def on_mismatch(self, mismatch: Mismatch) -> None:
         """Leave the task as it is, for a replica whose code matches its journal."""

@@ -7,12 +7,17 @@ from typing import Any
 
 import msgspec
 
+from protolink_bus.background import log
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
 from protolink_bus.data.wire import JournalEntry
 from protolink_bus.engine.environment import Environment
-from protolink_bus.mesh.history import History
+from protolink_bus.mesh.history import ARTIFACTS, History
+
+SUMMARY_FROM, SUMMARY_FROM_BYTES = 100, 2**20
+"""Up to so many events and bytes, a journal is as quickly read whole."""
+LONG, LONG_BYTES = 30_000, 64 * 2**20
 
 
 class Journal:
@@ -34,7 +39,7 @@ class Journal:
         """More events are about to come, so nothing is written unless somebody waits for it."""
         self.confirmed_at = 0.0
         """When the last stored append was sent. Until a lease after that, nobody else can own the task."""
-        self.holder = holder
+        self.holder, self.is_parked = holder, False
         self.done: list[int] = []
         self.stored_sequence = history.sequence
 
@@ -110,8 +115,14 @@ class Journal:
         if not waiters and (self.paused or not events):
             self._writing = False
             return
+        summary = None
+        if history.sequence > SUMMARY_FROM or history.round or history.size > SUMMARY_FROM_BYTES:
+            self._warn_if_long()
+            summary = history.summary()
         raw: Any = msgspec.Raw(b"[%b]" % b",".join(events))
-        data = encode(JournalEntry(history.state, raw, self._environment.replica, self.holder, self.done))
+        replica = self._environment.replica
+        data = encode(JournalEntry(history.state, raw, replica, self.holder, self.done, self.is_parked, summary))
+        history.size += len(data)
         self._sent = (self._types, events, len(data), waiters, history.sequence, time.monotonic())
         self._types, self._events, self._waiters, self.done = [], [], [], []
         mesh = self._mesh
@@ -120,6 +131,13 @@ class Journal:
             mesh.objects.append(stream, self._subject, data, history.seq, history.task_id, self._on_done)
         except Exception as error:  # other journals wait to be written in this callback
             self._fail(error)
+
+    def _warn_if_long(self) -> None:
+        history = self.history
+        size = {"events": history.sequence - history.round_began, "bytes": history.size}
+        if (size["events"] > LONG or size["bytes"] > LONG_BYTES) and not (history.is_long or history.state.ended):
+            log().warning("a long journal is slow to replay: use run.continue_as_new", task=history.task_id, **size)
+            self.emit("journal.long", size)
 
     def _fail(self, error: BaseException) -> None:
         self.failed = True
@@ -134,6 +152,8 @@ class Journal:
             self._fail(error)
             return
         types, events, size, waiters, self.stored_sequence, self.confirmed_at = self._sent
+        if not ARTIFACTS.isdisjoint(types):
+            self.history.artifacts_at = self.history.seq
         self._announce(types, events, size)
         for waiter in waiters:
             if not waiter.done():

@@ -16,6 +16,9 @@ from protolink_bus.mesh.history import RESULTS, History
 
 MAX_WAITING = 500
 """Waiting tasks that a worker keeps in memory for one agent. Any more are parked as soon as they can be."""
+EVENTS_PER_LINGER, MAX_LINGERS = 100, 150
+WAKING_TIME = 0.25
+"""A task that is about to go on keeps its slot this long, or a new task would take it from under the signal."""
 
 
 class Parking:
@@ -45,24 +48,31 @@ class Parking:
             self._next_look.cancel()
             self._next_look = None
 
-    def _rest(self) -> None:
+    def _rest(self, pause: float = 0) -> None:
         environment, admission = self._environment, self._admission
         if admission.state is State.DRAINING:
             self._try_to_leave(0)
         elif self._steps.waits and not self._steps.working and admission.state in (State.RUNNING, State.WAITING):
             if admission.slot == "wanted":
                 return
+            if admission.slot and pause < WAKING_TIME and (admission.is_catching_up or not self._is_quiet()):
+                self._next_look = environment.loop.call_later(pause + 0.001, self._rest, 2 * pause + 0.001)
+                return
             admission.enter(State.WAITING)
-            linger = environment.mesh.settings.linger if environment.waiting <= MAX_WAITING else 0
+            linger = self._linger() if environment.waiting <= MAX_WAITING else 0
             self._next_look = environment.loop.call_later(linger, self._try_to_leave, 0)
             admission.give_slot_back()
+
+    def _linger(self) -> float:
+        """The longer its replay would take, the longer it stays. Or each of many children's endings would cost one."""
+        events = self._history.sequence - self._history.round_began
+        return self._environment.mesh.settings.linger * min(max(events / EVENTS_PER_LINGER, 1), MAX_LINGERS)
 
     def _try_to_leave(self, pause: float) -> None:
         steps, admission = self._steps, self._admission
         if steps.working or steps.effects:
             return
-        is_waking = any(signalled.done() for signalled, _ in steps.waits.values())
-        is_quiet = not (is_waking or any(scope.ready or scope.due for scope in steps.scopes))
+        is_quiet = self._is_quiet()
         if admission.state is State.DRAINING:
             if is_quiet:
                 self._leave(None)
@@ -74,6 +84,10 @@ class Parking:
             return
         pause = min(2 * pause + 0.001, 1)
         self._next_look = self._environment.loop.call_later(pause, self._try_to_leave, pause)
+
+    def _is_quiet(self) -> bool:
+        is_waking = any(signalled.done() for signalled, _ in self._steps.waits.values())
+        return not (is_waking or any(scope.ready or scope.due for scope in self._steps.scopes))
 
     def _wake_up(self) -> Wake | None:
         """None if parking would cut something short."""

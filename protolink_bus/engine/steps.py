@@ -1,7 +1,7 @@
 """The journaled step, the one primitive: on a resume, a step that has finished gives its recorded result."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -85,6 +85,20 @@ class Steps:
     @property
     def effects(self) -> list[OpenStep]:
         return [step for step in self.in_flight.values() if step.is_effect]
+
+    @property
+    def is_calling_model(self) -> bool:
+        records = (self._records.get(key) for key, step in self.in_flight.items() if step.begun)
+        return any(each and each.type == "llm.call.started" for each in records)
+
+    def open(self) -> list[OpenStep]:
+        """The steps that the code has asked for, and has no result of."""
+        asked = (branch.step for scope in self.scopes for branch in (scope.main, *scope.branches.values()))
+        return [*self.in_flight.values(), *filter(None, asked)]
+
+    def has_signal(self, keys: Container[str]) -> bool:
+        """One that no step has taken in."""
+        return any(key in keys for key in self._signals)
 
     def cancelled(self) -> set[OpenStep]:
         """The steps that have been cancelled, and have no record of it yet."""
@@ -307,9 +321,10 @@ class Steps:
         return result
 
     def record(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
-        """Emit a step's result. If it is an effect's and cannot be stored, it is offered to whoever goes on."""
+        """Emit a step's result. A call's that cannot be stored is offered to whoever goes on."""
         event = self.emit(step, type, payload)
-        if step.is_effect and (type != "action.canceled" or not step.begun):
+        is_known = type != "action.canceled" or not step.begun
+        if (step.is_effect and is_known) or (step.is_whole and type in SUCCESSES):
             if self._journal.failed:
                 self._owner.offer(step, payload)
             elif self._unstored and self._unstored[-1][1].sequence <= self._journal.stored_sequence:
@@ -317,7 +332,7 @@ class Steps:
             self._unstored.append((step, event))
         if step.key in self._recorded_scopes:
             del self._recorded_scopes[step.key]
-        if self._admission.is_quarantined:
+        if self._admission.quarantine_places:
             self._admission.end_quarantine()
         return event
 
@@ -452,7 +467,7 @@ class Steps:
         finally:
             if body.wanted:
                 step.cancel_pending = True
-            step.body = None
+            step.body, step.is_whole = None, not (body.is_used or step.artifacts)
             del self.bodies[step.key]
             for task in body.close():
                 self._own(task)

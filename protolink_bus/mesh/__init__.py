@@ -11,20 +11,21 @@ from protolink_bus.mesh.ledger import Ledger
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.queues import Queues
 from protolink_bus.mesh.registry import Registry
+from protolink_bus.mesh.room import Room
 from protolink_bus.mesh.subjects import Subjects
 from protolink_bus.mesh.turns import Turns
 from protolink_bus.settings import Settings
 
 
 class Mesh:
-    def __init__(self, link: bus.Bus, settings: Settings) -> None:
+    def __init__(self, link: bus.Bus, settings: Settings, patient: bool = False) -> None:
         self.bus = link
         self.settings = settings
         self.subjects = subjects = Subjects(settings.namespace)
         self.objects = Objects(link, subjects)
-        self.queues = Queues(link, subjects, self.objects)
-        self.journals = Journals(link, subjects, self.objects)
         self.registry = Registry(link, subjects)
+        self.queues = Queues(link, subjects, self.objects, self.registry, Room(link, subjects, patient))
+        self.journals = Journals(link, subjects, self.objects)
         self.cancels = Cancels(link, subjects, self.queues)
         self.inbox = Inbox(link, subjects, self.queues, self.journals, self.cancels)
         self.ledger = Ledger(link, subjects)
@@ -33,7 +34,7 @@ class Mesh:
 
     @classmethod
     async def connect(cls, settings: Settings, *, patient: bool = False) -> Self:
-        mesh = cls(await bus.connect(settings, patient=patient), settings)
+        mesh = cls(await bus.connect(settings, patient=patient), settings, patient)
         try:
             await mesh.bus.ensure(mesh.subjects.streams)
         except BaseException:

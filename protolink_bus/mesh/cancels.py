@@ -18,7 +18,7 @@ class Cancels:
     def __init__(self, bus: Bus, subjects: Subjects, queues: Queues) -> None:
         self._bus, self._subjects, self._queues = bus, subjects, queues
         self._stream = subjects.records_stream
-        self._mirror = Mirror(bus, self._stream, f"{subjects.prefix}.cancel.>", self._apply)
+        self._mirror = Mirror(bus, self._stream, f"{subjects.prefix}.cancel.>", self._apply, lambda: None)
         self._trees: set[str] = set()
 
     async def send(self, agent: str, cancel: Cancel) -> None:

@@ -1,24 +1,26 @@
 """A task's state: a pure fold over the events of its journal."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from itertools import dropwhile, takewhile
 from typing import Any
 
 import msgspec
 
+from protolink_bus.bus import Stored
 from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import ActionStart, Notes, RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.requests import InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission
+from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission, Summary
 
 SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
 """The events that finish a step."""
+ARTIFACTS = frozenset({"task.artifact", "artifact.withdrawn"})
 NOTES = "replay.noted"
 REQUESTS = {"approval": "approval.required", "question": "question.asked", "outcome": "outcome.unknown"}
 ANSWERS = {"approval": "approval.decided", "question": "question.answered", "outcome": "outcome.settled"}
@@ -32,7 +34,25 @@ class History:
     canceling: Cancel | None = None
     """The cancel that a worker has taken in, after which the task can only clean up."""
 
-    def __init__(self, task_id: str, agent: str) -> None:
+    round = round_at = round_began = 0
+    """How often it has continued as new; an entry at or before the newest marker; and that marker's `sequence`."""
+    input: Task
+    """That of a round after the first."""
+    carried_effects: Sequence[PossibleEffect] = ()
+    """Those of earlier rounds that may have happened."""
+    size = artifacts_at = 0
+    """The bytes of this round's entries, and the newest entry that adds or withdraws an artifact."""
+    is_long = is_parked = False
+    stored_at = 0.0
+    replica = ""
+    crashed: Sequence[str] = ()
+    """The workers that the task was taken from since a step last finished."""
+    stalls = 0
+    """How many more such workers have turned out to live."""
+
+    def __init__(self, task_id: str, agent: str, forgets_rounds: bool = False) -> None:
+        self.forgets_rounds = forgets_rounds
+        """It keeps no events or steps from before the newest marker, as a replay needs it."""
         self.task_id = task_id
         self.agent = agent
         self.events: list[RunEvent] = []
@@ -53,6 +73,7 @@ class History:
         self.repeated_by: dict[str, str] = {}
         self._around_effects: set[str] = set()
         self.requests: dict[str, InboxRequest] = {}
+        self._opened_at: dict[str, int] = {}
         self.had_requests = False
         self.usage = Usage()
         self.artifacts: list[Artifact] = []
@@ -60,16 +81,32 @@ class History:
         """The artifacts that are steps, by the key of the step around them and their own."""
         self.ending: dict[str, Any] = {}
         self.blocked: str | None = None
-        self.crashes = 0
-        """Takeovers since a step last finished."""
 
-    def add(self, seq: int, entry: JournalEntry) -> None:
-        self.seq, self.holder = seq, entry.holder
+    def add(self, message: Stored, entry: JournalEntry) -> None:
+        self.seq, self.stored_at, self.holder, self.is_parked = message.seq, message.time, entry.holder, entry.parked
         self.done.update(entry.done)
-        self.events += entry.events
+        self.size += len(message.data)
         for count, event in enumerate(entry.events, 1):
-            event.cursor = f"{seq}.{count}"
+            event.cursor = f"{message.seq}.{count}"
             self.apply(event)
+            self.events.append(event)
+            if event.type in ARTIFACTS:
+                self.artifacts_at = message.seq
+
+    def has_done(self, seq: int, stored_at: float) -> bool:
+        """For a queue message. A server that has lost writes gives their sequences to later ones."""
+        return seq in self.done and stored_at <= self.stored_at
+
+    def summary(self) -> Summary:
+        requests = next(iter(self._opened_at.values()), 0)
+        return Summary(
+            self.updated_at, self.usage, self.artifacts_at, requests, self.round_at, self.blocked, self.canceling
+        )
+
+    def catch_up(self, entry: JournalEntry, summary: Summary) -> None:
+        """With the newest entry, after some were left out."""
+        self.state, self.updated_at, self.usage = entry.state, summary.updated_at, summary.usage
+        self.blocked, self.canceling = summary.blocked, summary.canceling
 
     def apply(self, event: RunEvent) -> None:
         if fold := _FOLDS.get(event.type):  # first, so that an event which it refuses leaves no trace
@@ -114,10 +151,32 @@ class History:
         elif event.final:
             self.ending, self.blocked = payload, None
             self.requests.clear()
+            self._opened_at.clear()
+        elif "replica" in payload:
+            self.replica = payload["replica"]
 
     def _resumed(self, event: RunEvent) -> None:
-        self.blocked = None
-        self.crashes += event.payload["reason"] == "crash"
+        if event.payload["reason"] == "crash":
+            self.crashed = [*self.crashed, self.replica]
+        self.blocked, self.replica = None, event.payload["replica"]
+
+    def _returned(self, event: RunEvent) -> None:
+        self.crashed = [each for each in self.crashed if each != event.payload["replica"]]
+        self.stalls += 1
+
+    def _continued(self, event: RunEvent) -> None:
+        payload = event.payload
+        effects = msgspec.convert(payload.get("may_have_happened", []), list[PossibleEffect])
+        self.round, self.input = msgspec.convert(payload["round"], int), msgspec.convert(payload["task"], Task)
+        self.carried_effects, self.round_at, self.round_began = effects, self.seq or 1, event.sequence
+        self.size, self.is_long, self.crashed, self.stalls = 0, False, (), 0
+        self.had_requests = True  # for all that a reader from here on can know
+        if self.forgets_rounds:
+            self.events, self.steps, self.started, self.made_in = [], {}, {}, {}
+            self.given_up, self.repeats, self.repeated_by = {}, {}, {}
+
+    def _grown_long(self, event: RunEvent) -> None:
+        self.is_long = True
 
     def _blocked(self, event: RunEvent) -> None:
         self.blocked = event.payload["reason"]
@@ -170,14 +229,14 @@ class History:
         if "interrupted" in event.payload:  # its result came, but its caller got a cancel
             self._give_up(event.step or "")
         self.started.pop(event.step or "", None)
-        self.crashes = 0
+        self.crashed, self.stalls = (), 0
 
     def _model_started(self, event: RunEvent) -> None:
         self.usage.steps += 1
         self.usage.llm_calls += 1
 
     def _model_finished(self, event: RunEvent) -> None:
-        self.crashes = 0
+        self.crashed, self.stalls = (), 0
         if "reused" in event.payload:
             return
         self.usage.input_tokens += event.payload["result"].get("input_tokens", 0)
@@ -185,11 +244,13 @@ class History:
 
     def _opened(self, event: RunEvent) -> None:
         self.requests[event.step or ""] = msgspec.convert(event.payload["request"], InboxRequest)
+        self._opened_at[event.step or ""] = self.seq or 1
         self.had_requests = True
 
     def _closed(self, event: RunEvent) -> None:
+        self._opened_at.pop(event.step or "", None)
         self.requests.pop(event.step or "", None)
-        self.crashes = 0
+        self.crashed, self.stalls = (), 0
 
 
 def _may_have_effect(start: dict[str, Any]) -> bool:
@@ -200,6 +261,8 @@ def check(entry: JournalEntry, task_id: str) -> None:
     """Raise `ValueError` unless the events are this task's and can be folded, so that readers may rely on them."""
     trial = History(task_id, "")
     try:
+        if entry.summary and entry.summary.updated_at.tzinfo is None:
+            raise ValueError("the summary's time has no zone")
         for event in entry.events:
             trial.apply(event)
             if event.task_id != task_id or event.timestamp.tzinfo is None:
@@ -230,6 +293,9 @@ _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
     **dict.fromkeys([*ANSWERS.values(), "request.withdrawn"], History._closed),
     "task.status": History._status,
     "task.resumed": History._resumed,
+    "task.continued": History._continued,
+    "worker.returned": History._returned,
+    "journal.long": History._grown_long,
     "task.blocked": History._blocked,
     "task.canceling": History._canceling,
     "task.artifact": History._artifact,

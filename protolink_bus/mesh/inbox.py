@@ -56,7 +56,8 @@ class Inbox:
             while places:
                 task_id, agent = places.pop()
                 head = await self._journals.head(task_id, agent)
-                history = head and head.state is TaskState.INPUT_REQUIRED and await self._journals.load(task_id, agent)
+                is_asking = head and head.state is TaskState.INPUT_REQUIRED
+                history = await self._journals.status(task_id, agent) if is_asking else None
                 if history and history.events and (under is None or under in history.lineage):
                     found.extend(await self._open(history))
 
@@ -69,9 +70,7 @@ class Inbox:
             return []
         found = [each for each in history.requests.values() if not (_expired(each) or await self.stored_answer(each))]
         # An answer that has left the queue since the journal was read is in the journal by now.
-        subject = self._subjects.journal(history.task_id, history.agent)
-        async for message, entry in self._journals.entries(subject, history.seq):
-            history.add(message.seq, entry)
+        await self._journals.read_on(history)
         still_open = {each.id for each in history.requests.values()}
         return [each for each in found if each.id in still_open]
 
@@ -85,9 +84,9 @@ class Inbox:
 
     async def find(self, id: str) -> InboxRequest:
         """An open request. If it is not open, the error says what became of it."""
-        history = await self._journals.load(task_of(id))
-        request = next((each for each in history.requests.values() if each.id == id), None) if history else None
-        if history is None or request is None:
+        history = await self._journals.status(task_of(id))
+        if history is None or (request := _open_request(history, id)) is None:
+            history = history and await self._journals.load(history.task_id, history.agent)
             if answer := history and _recorded(history, id):
                 raise _too_late(id, answer["verdict"], answer.get("decided_by"))
             ended = f": its task is {history.state}" if history and history.state.ended else ""
@@ -101,6 +100,7 @@ class Inbox:
         if not answer.fits(request):
             verbs = " or ".join(VERDICTS[request.kind])
             raise UsageError(f"Request {request.id} is of kind {request.kind}: its answer is {verbs}.")
+        history = await self._journals.status(request.task_id, request.agent)
         while True:
             stored = await self._queues.answers(request.agent, request.task_id, request.id)
             if first := stored and await self.stored_answer(request):
@@ -111,7 +111,10 @@ class Inbox:
                 await self._queues.answer(request.agent, request.task_id, answer, stored)
                 break
         # The queue was empty of answers, so an earlier one, if there was any, is in the journal by now.
-        history = await self._journals.load(request.task_id, request.agent)
+        if history and _open_request(history, request.id):
+            await self._journals.read_on(history)
+        else:
+            history = await self._journals.load(request.task_id, request.agent)
         winner = history and _recorded(history, request.id)
         if winner and winner != to_json(answer, "The answer"):
             raise _too_late(request.id, winner["verdict"], winner.get("decided_by"))
@@ -123,6 +126,10 @@ def counts(answer: Answer, stored_at: float, request: InboxRequest) -> bool:
 
 def _expired(request: InboxRequest) -> bool:
     return request.expires_at is not None and request.expires_at <= now()
+
+
+def _open_request(history: History, id: str) -> InboxRequest | None:
+    return next((each for each in history.requests.values() if each.id == id), None)
 
 
 def _recorded(history: History, id: str) -> dict[str, Any] | None:

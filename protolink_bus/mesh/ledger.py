@@ -35,10 +35,13 @@ class _Account:
     """This process's copy of one ledger. It may lag, and the fence tells when it does."""
 
     def __init__(self, *identity: object) -> None:
+        self.lock = asyncio.Lock()
+        self.forget()
+
+    def forget(self) -> None:
         self.seq = 0
         self.keys: set[str] = set()
         self.spent: dict[str, Usage] = defaultdict(Usage)
-        self.lock = asyncio.Lock()
 
     def add(self, charge: Charge) -> None:
         self.keys.add(charge.key)
@@ -76,10 +79,13 @@ class Ledger:
                         account.seq = await self._bus.append(stream, subject, encode(charge), account.seq)
                         account.add(charge)
                         return readings
+                seen = account.seq
                 async for message in self._bus.scan(stream, subject, account.seq):
                     account.seq = message.seq
                     with suppress(msgspec.DecodeError, ValueError):
                         account.add(msgspec.json.decode(message.data, type=Charge))
+                if account.seq == seen and not refusals:  # the server has lost what we had read
+                    account.forget()
                 current = True
         return []
 

@@ -1,6 +1,9 @@
-"""Each agent's queue. It holds new tasks, and the signals that wake the tasks that wait."""
+"""Each agent's queues: one of new tasks, and one of the signals that wake the tasks that wait.
 
-from collections.abc import Callable
+Release 0.1.0 has only the first, for both. Signals go there too for as long as it serves the agent.
+"""
+
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import msgspec
@@ -11,7 +14,9 @@ from protolink_bus.data.values import encode, encode_checked, too_deep
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.mesh.objects import Objects
-from protolink_bus.mesh.subjects import NONE, Subjects, place, task_at, token, topic, untoken
+from protolink_bus.mesh.registry import Registry
+from protolink_bus.mesh.room import Room
+from protolink_bus.mesh.subjects import NONE, SIGNALS, Subjects, place, task_at, token, topic, untoken
 
 Body = Submission | Wake | Cancel | Answer
 
@@ -48,8 +53,8 @@ def session_of(submission: Submission) -> str | None:
 
 
 class Queues:
-    def __init__(self, bus: Bus, subjects: Subjects, objects: Objects) -> None:
-        self._bus, self._subjects, self._objects = bus, subjects, objects
+    def __init__(self, bus: Bus, subjects: Subjects, objects: Objects, registry: Registry, room: Room) -> None:
+        self._bus, self._subjects, self._objects, self._registry, self._room = bus, subjects, objects, registry, room
         self._stream = subjects.tasks_stream
 
     async def submit(self, agent: str, submission: Submission) -> None:
@@ -59,6 +64,8 @@ class Queues:
             _submission(data)
         except (msgspec.DecodeError, RecursionError) as error:
             raise UsageError(f"The task is malformed: {error}.") from None
+        if submission.parent is None and not self._room.take(len(data)):  # a child is part of accepted work
+            await self._room.require(len(data))
         task_id = submission.task.id
         subject = self._subjects.queue(agent, "submit", session_of(submission), task_id)
         try:  # noqa: SIM105 (the hot path)
@@ -66,35 +73,38 @@ class Queues:
         except ConflictError:
             pass
 
+    async def _signal(self, agent: str, kind: str, about: str | None, task_id: str) -> str:
+        lane = SIGNALS if await self._registry.reads_signals(agent) else ""
+        return self._subjects.queue(agent, kind, about, task_id, lane)
+
     async def wake(self, agent: str, task_id: str, wake: Wake) -> None:
-        subject = self._subjects.queue(agent, "wake", f"{wake.step} {wake.due}", task_id)
+        subject = await self._signal(agent, "wake", f"{wake.step} {wake.due}", task_id)
         with suppress(ConflictError):  # one timer is enough, however often its task parks
             await self._bus.append(self._stream, subject, encode(wake), 0 if wake.due else None)
 
     async def cancel(self, agent: str, cancel: Cancel) -> None:
-        await self._bus.append(self._stream, self._subjects.queue(agent, "cancel", None, cancel.cancel), encode(cancel))
+        await self._bus.append(self._stream, await self._signal(agent, "cancel", None, cancel.cancel), encode(cancel))
 
     async def answer(self, agent: str, task_id: str, answer: Answer, seen: list[Stored] | None = None) -> None:
         """Store an answer. Given what was `seen` for its request, raise `ConflictError` if more has come since."""
-        subject = self._subjects.queue(
-            agent, ANSWER_KINDS.get(answer.verdict, "settlements"), answer.request_id, task_id
-        )
+        subject = await self._signal(agent, ANSWER_KINDS.get(answer.verdict, "settlements"), answer.request_id, task_id)
         fence = None if seen is None else max((each.seq for each in seen if each.subject == subject), default=0)
         await self._objects.append(self._stream, subject, encode_checked(answer, "The answer"), fence, task_id)
 
     async def answers(self, agent: str, task_id: str, request_id: str) -> list[Stored]:
         """What is stored for a request and not yet taken by a worker, junk included."""
-        subject = self._subjects.queue(agent, "*", request_id, task_id)
-        return [each async for each in self._bus.scan(self._stream, subject)]
+        return await self._in_both(agent, topic(request_id), task_id)
 
     async def signals(self, agent: str, task_id: str) -> list[Queued]:
         """The answers and wake-ups that are stored for a task, whether or not they have been delivered."""
-        subject = f"{self._subjects.prefix}.tasks.{token(agent)}.*.*.{place(task_id)}"
-        stored = [
-            each async for each in self._bus.scan(self._stream, subject) if each.subject.split(".")[-4] != "submit"
-        ]
-        found = [await self.read(each) for each in stored]
+        stored = await self._in_both(agent, "*", task_id)
+        found = [await self.read(each) for each in stored if each.subject.split(".")[-4] != "submit"]
         return [each for each in found if each and not (isinstance(each.body, Wake) and each.body.due)]
+
+    async def _in_both(self, agent: str, about: str, task_id: str) -> list[Stored]:
+        subject = f"{self._subjects.prefix}.tasks.*.*.{about}.{place(task_id)}"
+        own = (token(agent), token(agent) + SIGNALS)
+        return [each async for each in self._bus.scan(self._stream, subject) if each.subject.split(".")[-5] in own]
 
     async def read(self, message: Stored) -> Queued | None:
         """Decode a message. None for junk, and for a body that does not belong on its subject."""
@@ -111,6 +121,7 @@ class Queues:
         except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
             return None
         task_id = task_at(root, child)
+        agent = agent if kind == "submit" else agent.removesuffix(SIGNALS)
         if isinstance(body, Submission):
             task = body.task
             valid = task.id == task_id and about == topic(session_of(body)) and body.is_well_formed()
@@ -120,7 +131,7 @@ class Queues:
             valid = body.cancel == task_id and about == NONE
         else:
             valid = body.due is None or body.due.tzinfo is not None
-        if not valid or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
+        if not valid or "~" in agent or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
             return None
         return Queued(untoken(agent), task_id, body, data, message.seq, message.time)
 
@@ -133,17 +144,32 @@ class Queues:
         message = await self._bus.last(self._stream, f"{self._subjects.prefix}.tasks.*.submit.*.{place(task_id)}")
         return await self.read(message) if message else None
 
-    async def consume(self, agent: str, lease: float, deliver: Callable[[Delivery], None]) -> Consumer:
-        subject = f"{self._subjects.prefix}.tasks.{token(agent)}.>"
-        return await self._bus.consume(self._stream, _consumer(agent), subject, lease, deliver)
+    async def consume(
+        self, agent: str, lease: float, deliver: Callable[[Delivery], None], signals: bool = False
+    ) -> Consumer:
+        subject = f"{self._subjects.prefix}.tasks.{token(agent)}{SIGNALS if signals else ''}.>"
+        return await self._bus.consume(self._stream, _consumer(agent, signals), subject, lease, deliver)
 
-    async def backlog(self, agent: str) -> Backlog:
-        return await self._bus.backlog(self._stream, _consumer(agent)) or Backlog(0, 0)
+    async def backlog(self, agent: str, signals: bool = False) -> Backlog:
+        return await self._bus.backlog(self._stream, _consumer(agent, signals)) or Backlog(0, 0)
+
+    async def count(self, agent: str) -> int:
+        return len(await self._bus.subjects(self._stream, self._submissions(agent)))
+
+    async def taken(self, agent: str, delivered: int) -> AsyncIterator[str]:
+        """The ids of the tasks that were delivered, and are still in the queue."""
+        after, subject = 0, self._submissions(agent)
+        while (found := await self._bus.read(self._stream, subject, after, 1)) and (after := found[0].seq) <= delivered:
+            yield task_at(*found[0].subject.split(".")[-2:])
+
+    def _submissions(self, agent: str) -> str:
+        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.>"
 
     async def remove(self, agent: str) -> None:
-        await self._bus.remove_consumer(self._stream, _consumer(agent))
+        for signals in False, True:
+            await self._bus.remove_consumer(self._stream, _consumer(agent, signals))
 
 
-def _consumer(agent: str) -> str:
+def _consumer(agent: str, signals: bool) -> str:
     """The server makes a folder of this name, perhaps on a disk that ignores case."""
-    return f"{token(agent)[:40]}-{topic(agent)}"
+    return f"{token(agent)[:40]}-{topic(agent)}{'-signals' if signals else ''}"

@@ -16,6 +16,8 @@ from protolink_bus.data.wire import Heartbeat
 from protolink_bus.errors import NotFoundError, TooLargeError, suggest
 from protolink_bus.mesh.subjects import Subjects, token, untoken
 
+READS_SIGNALS = "signal_queue"
+"""A card's capability."""
 _TRUSTED_FOR = 2.0
 
 
@@ -27,8 +29,10 @@ class Registry:
     def __init__(self, bus: Bus, subjects: Subjects) -> None:
         self._bus, self._subjects = bus, subjects
         self._stream = subjects.registry_stream
-        self._mirror = Mirror(bus, self._stream, f"{subjects.registry}.>", self._apply)
-        self._following = False
+        self._mirror = Mirror(bus, self._stream, f"{subjects.registry}.>", self._apply, self._reset)
+        self._following = self._is_live = False
+        self._ahead = 0.0
+        """How far the server's clock is ahead of our monotonic one."""
         self._cards: dict[str, tuple[AgentCard, str]] = {}
         self._beats: dict[str, tuple[Heartbeat, float]] = {}
         self._confirmed: dict[str, float] = {}
@@ -37,15 +41,29 @@ class Registry:
 
     async def follow(self, owner: Background) -> None:
         """Keep a copy up to date, so that reads cost no round trip."""
+        await self._set_clock()
         await self._mirror.follow(self._subjects.registry_notices, owner)
-        self._following = True
+        self._following = self._is_live = True
+
+    async def now(self) -> float:
+        """By the server's clock, which stamps the heartbeats. Ours may be wrong."""
+        return await self._bus.now(self._stream)
+
+    async def _set_clock(self) -> None:
+        self._ahead = await self.now() - time.monotonic()
+
+    def _reset(self) -> None:
+        self._cards, self._beats, self._confirmed, self._view_expires, self._is_live = {}, {}, {}, 0, False
 
     async def cards(self) -> dict[str, AgentCard]:
         """Every card by name, with its live replicas. The same object for as long as nothing has changed."""
         if not self._following:
+            await self._set_clock()
             await self._mirror.catch_up()
         elif self._mirror.behind:
             await self._mirror.settled()
+        elif not self._is_live:  # it has been read anew
+            self._is_live = True
         if time.monotonic() >= self._view_expires:
             self._rebuild()
         return self._view
@@ -54,11 +72,30 @@ class Registry:
         """Raise unless an agent of this name is registered, whether or not it is up."""
         if agent in self._cards if self._following else self._confirmed.get(agent, 0) > time.monotonic():
             return
-        stored = await self._bus.last(self._stream, self._key("cards", agent[:200]))
-        if not stored or not stored.data:
+        if not await self.has_card(agent):
             known = [name for name, card in (await self.cards()).items() if card.advertised]
             raise NotFoundError(f"No agent named {agent[:200]!r} is registered.{suggest(agent[:200], known)}")
         self._confirmed[agent] = time.monotonic() + _TRUSTED_FOR
+
+    async def reads_signals(self, agent: str) -> bool:
+        """Whether it has a queue of signals, and no replica that would leave that unread."""
+        card = (await self.cards()).get(agent)
+        if not (card and card.capabilities.get(READS_SIGNALS)):
+            return False
+        return all(self._beats[each][0].held is not None for each in card.outdated_replicas if each in self._beats)
+
+    def has_others(self, agent: str, replica: str) -> bool:
+        """Whether another replica serves it, as far as is known now."""
+        live = (beat for name, (beat, expires) in self._beats.items() if name != replica and expires > time.monotonic())
+        return any(agent in beat.agents for beat in live)
+
+    def held(self, agent: str) -> int:
+        """How many messages its replicas last said that they hold."""
+        return sum((beat.held or {}).get(agent, 0) for beat, _ in self._beats.values())
+
+    async def has_card(self, agent: str) -> bool:
+        stored = await self._bus.last(self._stream, self._key("cards", agent[:200]))
+        return bool(stored and stored.data)
 
     async def register(self, card: AgentCard) -> None:
         if len(data := encode(card)) > self._bus.max_payload:
@@ -73,7 +110,8 @@ class Registry:
         """Say that a worker is up or, with None, that it has left."""
         await self._bus.append(self._stream, self._key("replicas", replica), encode(heartbeat) if heartbeat else b"")
 
-    async def forget_replicas(self, before: float) -> None:
+    async def forget_replicas(self, age: float) -> None:
+        before = await self.now() - age
         async for message in self._bus.scan(self._stream, f"{self._subjects.registry}.replicas.*"):
             if message.time < before:
                 await self._bus.delete(self._stream, message.seq)
@@ -91,10 +129,10 @@ class Registry:
                 self._cards[name] = (card, card_digest(card))
             elif kind == "replicas":
                 beat, before = msgspec.json.decode(message.data, type=Heartbeat), self._beats.get(name)
-                # One that we saw arrive is fresh, whatever the server's clock says.
-                age = 0 if self._following else max(0, time.time() - message.time)
+                # One that we saw arrive is fresh, whatever any clock says.
+                age = 0 if self._is_live else max(0, time.monotonic() + self._ahead - message.time)
                 self._beats[name] = (beat, time.monotonic() + beat.lease - age)
-                if before and before[0] == beat and before[1] > time.monotonic():
+                if before and before[0].agents == beat.agents and before[1] > time.monotonic():
                     return
         except (msgspec.DecodeError, ValueError, RecursionError):
             return

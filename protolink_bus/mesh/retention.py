@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Collection
 
 from protolink_bus.bus import Stored
@@ -20,12 +19,17 @@ class Retention:
         self._agents: tuple[Collection[str] | None, Collection[str]] = (None, ())
         self._ended: set[str] = set()
         """Roots that ended long enough ago, but must wait for a descendant or a consumer."""
+        mesh.bus.on_reconnect.add(self._doubt)
+        self._is_in_doubt = False
+
+    def _doubt(self) -> None:
+        self._is_in_doubt = True
 
     async def sweep(self, others: Collection[str] | None, ours: Collection[str]) -> None:
         """Expire what is due among the trees of our agents and, given all the `others`, of those that were removed."""
-        if (others, ours) != self._agents:
-            self._agents, self._seq, self._ended = (others, ours), 0, set()
-        mesh, cutoff = self._mesh, time.time() - self._mesh.settings.retention
+        if (others, ours) != self._agents or self._is_in_doubt:
+            self._agents, self._seq, self._ended, self._is_in_doubt = (others, ours), 0, set(), False
+        mesh, cutoff = self._mesh, await self._mesh.registry.now() - self._mesh.settings.retention
         unread = min((parse_cursor(each)[0] for each in (await mesh.cursors.all()).values()), default=math.inf)
         for root in list(self._ended):
             await self._expire(root, cutoff, unread)

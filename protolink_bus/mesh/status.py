@@ -25,7 +25,7 @@ async def locate(mesh: Mesh, task_id: str) -> History | Queued:
     for _ in range(2):  # it may pass from the one to the other between our reads
         if len(task_id) > 400:
             break
-        if (history := await mesh.journals.load(task_id)) and history.events:
+        if (history := await mesh.journals.status(task_id)) and history.events:
             return history
         if queued := await mesh.queues.find(task_id):
             return queued
@@ -71,6 +71,24 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
         if task.requests or task.state is TaskState.INPUT_REQUIRED:
             task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
     return task
+
+
+async def queue_depth(mesh: Mesh, agent: str) -> int:
+    """The tasks that no worker has taken, and those that wait since their worker has died or left."""
+    backlog = await mesh.queues.backlog(agent)
+    if not backlog.delivered:  # it may have no consumer to count for us
+        return backlog.waiting or await mesh.queues.count(agent)
+    card = (await mesh.registry.cards()).get(agent)
+    if not (card and card.replicas):
+        return backlog.waiting + backlog.taken
+    # The server hands those out first, so they wait only while no replica has a slot.
+    if backlog.pulls or backlog.taken <= mesh.registry.held(agent):
+        return backlog.waiting
+    left_behind = 0
+    async for task_id in mesh.queues.taken(agent, backlog.delivered):
+        head = await mesh.journals.head(task_id, agent)
+        left_behind += bool(head and not head.state.ended and not (head.holder and head.replica in card.replicas))
+    return backlog.waiting + left_behind
 
 
 def is_over(task: Task) -> bool:

@@ -8,6 +8,8 @@ from protolink_bus.data.ids import short_hash
 
 NONE = "-"
 ROOT = "root"
+SIGNALS = "~signals"
+"""After an agent's token, which has no `~`: the queue that only wakes tasks which have begun."""
 
 
 def token(text: str) -> str:
@@ -59,22 +61,24 @@ class Subjects:
         self.registry_notices = f"{prefix}.stored.registry.>"
         self.cancel_notices = f"{prefix}.stored.cancel"
         records = tuple(f"{prefix}.{family}.>" for family in ("ids", "cancel", "inbox", "ledger", "turns"))
+        cancels = (f"{prefix}.cancel.>", f"{self.cancel_notices}.>")
         self.streams = (
-            Stream(self.tasks_stream, (f"{prefix}.tasks.>",), work_queue=True),
-            Stream(self.journal_stream, (f"{prefix}.journal.>",)),
-            Stream(self.records_stream, records, republish=(f"{prefix}.cancel.>", f"{self.cancel_notices}.>")),
-            Stream(self.objects_stream, (f"$O.{self.objects_bucket}.C.>", f"$O.{self.objects_bucket}.M.>")),
-            Stream(self.storage_stream, (f"{self.storage}.>",), last_only=True),
+            Stream(self.tasks_stream, (f"{prefix}.tasks.>",), work_queue=True, share=0.1),
+            Stream(self.journal_stream, (f"{prefix}.journal.>",), share=0.55),
+            Stream(self.records_stream, records, republish=cancels, share=0.05),
+            Stream(self.objects_stream, (f"$O.{self.objects_bucket}.C.>", f"$O.{self.objects_bucket}.M.>"), share=0.18),
+            Stream(self.storage_stream, (f"{self.storage}.>",), last_only=True, share=0.1),
             Stream(
                 self.registry_stream,
                 (f"{self.registry}.>",),
                 last_only=True,
                 republish=(f"{self.registry}.>", self.registry_notices),
+                share=0.02,
             ),
         )
 
-    def queue(self, agent: str, kind: str, about: str | None, task_id: str) -> str:
-        return f"{self.prefix}.tasks.{token(agent)}.{kind}.{topic(about)}.{place(task_id)}"
+    def queue(self, agent: str, kind: str, about: str | None, task_id: str, lane: str = "") -> str:
+        return f"{self.prefix}.tasks.{token(agent)}{lane}.{kind}.{topic(about)}.{place(task_id)}"
 
     def journal(self, task_id: str, agent: str | None) -> str:
         return f"{self.prefix}.journal.{place(task_id)}.{'*' if agent is None else token(agent)}"

@@ -8,7 +8,11 @@ its nature, so it neither signs in nor waits, and a conversation of one turn cos
 alone proves nothing, since callers choose ids.
 """
 
+import asyncio
+import heapq
+import math
 from contextlib import suppress
+from functools import lru_cache
 
 from protolink_bus.bus import Bus
 from protolink_bus.data.wire import Submission, Wake
@@ -42,10 +46,21 @@ def _opener_of(session: str) -> str | None:
     return session[-24:] if session[-25:-24] == "/" else None
 
 
+class _Line:
+    """This process's copy of who has signed in to a conversation. Some of them may have left."""
+
+    def __init__(self, subject: str) -> None:
+        self.turns: list[tuple[int, str]] = []
+        self.read_to = 0
+        self.lock = asyncio.Lock()
+
+
 class Turns:
     def __init__(self, bus: Bus, subjects: Subjects, queues: Queues, journals: Journals) -> None:
         self._bus, self._subjects, self._queues, self._journals = bus, subjects, queues, journals
         self._stream = subjects.records_stream
+        self._line = lru_cache(1024)(_Line)
+        bus.on_reconnect.add(self._line.cache_clear)
 
     async def sign_in(self, agent: str, session: str, seq: int, task_id: str) -> None:
         with suppress(ConflictError):
@@ -58,11 +73,10 @@ class Turns:
             after = found[0].seq
             if (queued := await self._queues.read(found[0])) and not await self._ended(agent, queued.task_id):
                 return False
-        for earlier, task_id in await self._signed_in(agent, session):
-            if earlier < seq and not await self._ended(agent, task_id):
-                return False
+        if await self._first(agent, session, before=seq):
+            return False
         opener = _opener_of(session)
-        if opener and not await self._ended(agent, opener) and (history := await self._journals.load(opener, agent)):
+        if opener and not await self._ended(agent, opener) and (history := await self._journals.status(opener, agent)):
             is_earlier = bool(history.events) and history.queued_seq < seq
             return not is_earlier or history.state.ended or session_of(history.submission) != session
         return True
@@ -72,20 +86,34 @@ class Turns:
         if not _opens(leaving, session):
             await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
         elif not await self._bus.last(self._stream, f"{self._subject(agent, session)}.*.*"):
-            return None
-        for _, task_id in await self._signed_in(agent, session):
-            if not await self._ended(agent, task_id):
-                return await self._queues.wake(agent, task_id, Wake(TURN))
-        return None
+            return
+        if task_id := await self._first(agent, session, before=math.inf):
+            await self._queues.wake(agent, task_id, Wake(TURN))
+        return
 
     async def _ended(self, agent: str, task_id: str) -> bool:
         head = await self._journals.head(task_id, agent)
         return head is not None and head.state.ended
 
-    async def _signed_in(self, agent: str, session: str) -> list[tuple[int, str]]:
-        subjects = await self._bus.subjects(self._stream, f"{self._subject(agent, session)}.*.*")
-        pairs = (subject.split(".")[-2:] for subject in subjects)
-        return sorted((int(seq), untoken(task)) for seq, task in pairs if seq.isdecimal())
+    async def _first(self, agent: str, session: str, before: float) -> str | None:
+        """The earliest turn that has signed in and not ended. Each record is read once, however long the line is."""
+        stem = self._subject(agent, session)
+        line = self._line(stem)
+        async with line.lock:
+            async for message in self._bus.scan(self._stream, f"{stem}.*.*", line.read_to):
+                seq, task = message.subject.split(".")[-2:]
+                line.read_to = message.seq
+                if seq.isdecimal():
+                    heapq.heappush(line.turns, (int(seq), task))
+            while line.turns and line.turns[0][0] < before:
+                number, task = line.turns[0]
+                is_signed_in = await self._bus.last(self._stream, f"{stem}.{number}.{task}")
+                if is_signed_in and not await self._ended(agent, untoken(task)):
+                    return untoken(task)
+                heapq.heappop(line.turns)
+            if not line.turns:  # the server finds a subject's first message without a search
+                line.read_to = 0
+        return None
 
     def _subject(self, agent: str, session: str) -> str:
         return f"{self._subjects.prefix}.turns.{token(agent)}.{topic(session)}"

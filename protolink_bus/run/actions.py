@@ -86,6 +86,8 @@ async def perform(
     unknown, abandoned = outcomes.find(task, step, idempotent), task.served.environment.abandoned
     # A thread cannot be stopped, so sync code is never started only to be cancelled.
     resumes = step.resumed and idempotent and unknown is None and is_async(function)
+    if step.resumed and unknown is None and (offered := outcomes.offered(task, step)):
+        return from_fields(offered.value, offered.typed)
     retries = 0
     while True:
         if unknown is not None:
@@ -106,6 +108,8 @@ async def perform(
             result = await effect()
         except BaseException as error:
             _end_attempt(task, step, idempotent, error)
+            if idempotent and task.execution.is_open and not step.cancel and (offered := outcomes.offered(task, step)):
+                return from_fields(offered.value, offered.typed)
             if not isinstance(error, OutcomeUnknownError):
                 raise
             unknown, step.is_effect = outcomes.Unknown(step.key, step.attempt), False

@@ -110,7 +110,8 @@ async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) 
     request = {"parts": to_json(child.messages[-1].parts if child.messages else [], "The task")}
     actions.announce(task, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
     has_started = step.key in task.history.started
-    is_submitted = has_started and (await mesh.journals.head(child.id, agent) or await mesh.queues.find(child.id))
+    hears_of_it = has_started and task.execution.hears_of_children
+    is_submitted = hears_of_it or (has_started and await _exists(mesh, child.id, agent))
     retry = None if is_submitted else await _retry_of_orphan(task, step, agent)
     if not has_started:
         refuse_in_cleanup(step, "call another agent")
@@ -118,7 +119,7 @@ async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) 
         await mesh.registry.require(agent)
         await actions.start(task, step, idempotent=True, child_id=child.id)
     if is_submitted:
-        outcome = await _outcome(mesh, child.id, agent)
+        outcome = None if hears_of_it else await _outcome(mesh, child.id, agent)
     else:
         task.steps.at_work(step)
         retry = retry or (task.earlier.for_child(step.key, agent) if task.earlier else None)
@@ -159,9 +160,13 @@ def _cancel(task: RunningTask, agent: str, id: str) -> None:
     task.served.environment.background.start(sending)
 
 
+async def _exists(mesh: Mesh, task_id: str, agent: str) -> bool:
+    return bool(await mesh.journals.head(task_id, agent) or await mesh.queues.find(task_id))
+
+
 async def _outcome(mesh: Mesh, task_id: str, agent: str) -> Outcome | None:
     head = await mesh.journals.head(task_id, agent)
-    if head and head.state.ended and (history := await mesh.journals.load(task_id, agent)):
+    if head and head.state.ended and (history := await mesh.journals.status(task_id, agent)):
         return history.outcome()
     # It may have been cancelled while its agent is down.
     if await mesh.cancels.find([task_id]):

@@ -65,7 +65,7 @@ async def settle(
         if attempt and attempt.own:
             await task.steps.wait(step, key, attempt.given_up_at + OFFER_GRACE)
         elif unknown.step == step.key and not step.begun:
-            since = history.events[history.steps[step.key].sequence :]
+            since = (event for event in history.events if event.sequence > history.steps[step.key].sequence)
             taken_over = next((event.timestamp for event in since if event.type == "task.resumed"), now())
             await task.steps.wait(step, key, taken_over + OFFER_GRACE)
 
@@ -145,8 +145,18 @@ def _recorded(result: Any, step: OpenStep) -> dict[str, Any]:
 
 def offer(task: RunningTask, step: OpenStep, result: dict[str, Any] | None) -> None:
     """Pass what we know of an effect to our successor: its result, or None if it never began."""
-    answer = _answer(task, Unknown(step.key, step.attempt), step.action.digest, result or {})
+    attempt = step.attempt if step.is_effect else requests.ANY_ATTEMPT
+    answer = _answer(task, Unknown(step.key, attempt), step.action.digest, result or {})
     task.served.environment.background.start(_send(task, answer))
+
+
+def offered(task: RunningTask, step: OpenStep) -> Answer | None:
+    """The result that a replaced worker has got from an idempotent step, unless ours has taken steps of its own."""
+    record = task.history.steps.get(Unknown(step.key, requests.ANY_ATTEMPT).key)
+    if record is None or step.key in task.execution.recording.scopes:
+        return None
+    answer = msgspec.convert(record.payload["answer"], Answer)
+    return answer if answer.digest == step.action.digest else None
 
 
 def _answer(task: RunningTask, unknown: Unknown, digest: str, result: dict[str, Any], by: str = "") -> Answer:
@@ -175,8 +185,9 @@ def possible_effects(task: RunningTask) -> list[PossibleEffect]:
         settled = history.steps.get(Unknown(key, start["attempt"]).key)
         return settled is None or settled.payload.get("answer", {}).get("verdict") != "retry"
 
-    return [
+    own = [
         PossibleEffect(start["kind"], start["name"], key, task.idempotency_key(repeats.first(history, key)))
         for key, start in history.started.items()
         if is_open(key, start)
     ]
+    return [*history.carried_effects, *own]

@@ -18,11 +18,16 @@ async def wait_for_cancels(task: RunningTask, step: OpenStep) -> None:
     base, number = split(step.key)
     if number == 1 or step.resumed or len(task.steps.in_flight) == 1:
         return
+    await wait_for_quiet(step)
+    await wait_until(lambda: all(each is step or split(each.key)[0] != base for each in task.steps.cancelled()))
+
+
+async def wait_for_quiet(step: OpenStep) -> None:
+    """Let the other branches do what they are about to do."""
     for _ in range(_TURNS):
         if not (step.branch and step.branch.scope.ready):
             break
         await asyncio.sleep(0)
-    await wait_until(lambda: all(each is step or split(each.key)[0] != base for each in task.steps.cancelled()))
 
 
 async def wait_until(is_done: Callable[[], bool]) -> None:

@@ -12,12 +12,15 @@ from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.data.wire import Notice
-from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.branches import Interrupt, OpenStep
 from protolink_bus.mesh.history import ANSWERS, REQUESTS
 from protolink_bus.mesh.inbox import counts, request_id
 from protolink_bus.run.task import RunningTask, refuse_in_cleanup
 
 MakeRequest = Callable[[], Awaitable[tuple[InboxRequest, Answer | None]]]
+
+ANY_ATTEMPT = "any"
+"""The result of one attempt at an idempotent step is as good as another's."""
 
 _WAITS_FOR = {"approval": "an approval", "question": "a reply", "outcome": "an unknown outcome to be settled"}
 
@@ -105,7 +108,18 @@ def accept(task: RunningTask, answer: Answer, stored_at: float) -> None:
         offered = answer.request_id == request_id(history.task_id, key) and answer.verdict in VERDICTS["outcome"]
         if offered and key not in history.steps:
             return _record(task, key, "outcome", answer, time)
+        key = outcome_key(step, ANY_ATTEMPT)
+        offered = answer.request_id == request_id(history.task_id, key) and answer.verdict == "result"
+        if offered and start["idempotent"] and key not in history.steps and step not in task.execution.recording.scopes:
+            _record(task, key, "outcome", answer, time)
+            return _stop_attempt(task, step, answer)
     return None
+
+
+def _stop_attempt(task: RunningTask, key: str, answer: Answer) -> None:
+    step, body = task.steps.in_flight.get(key), task.steps.bodies.get(key)
+    if step and body and not (body.is_used or step.cancel) and answer.digest == step.action.digest:
+        body.interrupt(Interrupt())
 
 
 def _record(task: RunningTask, key: str, kind: str, answer: Answer, stored_at: datetime | None = None) -> None:

@@ -47,6 +47,12 @@ class EarlierTask:
                 self.unsettled[key] = first
         if older:
             self._results, self.sources = self._left_from(older, earlier), dict(older.sources)
+        self.rounds: list[tuple[History, RunEvent]] = [] if older is None else list(older.rounds)
+        """For each attempt that has continued as new, its last marker. The retry begins at the newest."""
+        self.last_round: int = max(earlier.round, older.last_round if older else 0)
+        if retry.before:
+            self.rounds = [found for history, _ in self.rounds if (found := _last_round(history, retry.before))]
+        self.rounds += filter(None, [_last_round(earlier, retry.before)])
         self._read(earlier, older)
 
     def _left_from(self, older: "EarlierTask", earlier: History) -> dict[str, RunEvent]:
@@ -142,6 +148,12 @@ class EarlierTask:
     def for_child(self, key: str, agent: str) -> Retry | None:
         start = self._earlier(key, "agent.call", agent)
         return Retry(start["child_id"], self._retry.before, self._retry.repeat_effects) if start else None
+
+
+def _last_round(history: History, before: str | None) -> tuple[History, RunEvent] | None:
+    markers = [each for each in history.events if each.type == "task.continued"]
+    markers = [each for each in markers if before is None or _is_before(each.cursor, before)]
+    return (history, markers[-1]) if markers else None
 
 
 def _is_before(cursor: str | None, other: str | None) -> bool:

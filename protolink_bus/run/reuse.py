@@ -18,8 +18,21 @@ _write = re.compile(r"state\.(\w+)\.(set|update|delete) (.*)", re.DOTALL).fullma
 
 async def carry_over(task: RunningTask, step: OpenStep) -> None:
     assert task.earlier
-    source, state = task.earlier.sources[step.key], State(task, lambda function: function())
-    for event in _traces(task.earlier, source).get(step.prefix, ()):
+    source = task.earlier.sources[step.key]
+    await _take_over(task, source, _traces(task.earlier, source).get(step.prefix, []))
+
+
+async def carry_over_rounds(task: RunningTask) -> None:
+    """All that came before the round in which the retry begins."""
+    assert task.earlier
+    for source, marker in task.earlier.rounds:
+        traces = _traces(task.earlier, source).get("", [])
+        await _take_over(task, source, [each for each in traces if each.sequence < marker.sequence])
+
+
+async def _take_over(task: RunningTask, source: History, traces: list[RunEvent]) -> None:
+    state = State(task, lambda function: function())
+    for event in traces:
         if event.type == "task.artifact":
             if event.step not in task.history.steps:
                 task.journal.emit(event.type, event.payload, event.step)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from datetime import datetime, timedelta
 from functools import cached_property, partial
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from protolink_bus.data import ids
 from protolink_bus.data.annotations import returns_of
@@ -30,7 +30,7 @@ from protolink_bus.llm import LLM, Reply
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.home import Home
 from protolink_bus.options import as_timedelta
-from protolink_bus.run import calls, delegation, model_calls, orphans, requests
+from protolink_bus.run import calls, delegation, model_calls, orphans, requests, rounds
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.tools.signature import Injected
@@ -232,13 +232,25 @@ class Run(Injected):
         cards: list[AgentCard] = restore(await self._record("discover", work, names), list[AgentCard])
         return cards
 
+    async def continue_as_new(self, task: Task | str) -> NoReturn:
+        """Stop the code here, and start it again on this task or prompt. Later replays start there.
+
+        It is the same task: its caller waits on, and its budget, turn, artifacts and state go on. It is refused with
+        `UsageError` while a step is open.
+        """
+        if not isinstance(task, Task | str):
+            raise UsageError(f"continue_as_new takes a Task or a prompt, not {type(task).__name__}.")
+        await rounds.continue_as_new(self.__task, task if isinstance(task, Task) else Task.create_infer(task))
+        raise asyncio.CancelledError
+
     def patched(self, name: str) -> bool:
         """Guards a change to the code: False for a task that had passed this place before the change, else True.
 
-        A task gets the same answer for a name for as long as it lives.
+        A task gets the same answer for a name until it ends or continues as new.
         """
         ids.check_name("A patch's name", name)
-        return self.__on_loop(partial(self.__patched, f"patch-{ids.short_hash(name.encode())}"))
+        key, round = f"patch-{ids.short_hash(name.encode())}", self.__task.history.round
+        return self.__on_loop(partial(self.__patched, f"{key}-{round}" if round else key))
 
     def __patched(self, key: str) -> bool:
         self.__steps.check_open()

@@ -88,6 +88,8 @@ class RunningTask:
         """The task as its code sees it, with the context that it runs in."""
         history, agent = self.history, self.agent
         task, since = history.submission.task, history.started_at
+        if history.round:
+            task = msgspec.structs.replace(history.input, context=task.context, created_at=task.created_at)
         context = task.context or RunContext()
         if history.submission.parent is None:
             trace_id = context.trace_id or root_of(task.id)

@@ -123,7 +123,8 @@ class MeshTester:
 
     async def _is_idle(self) -> bool:
         dispatchers = [dispatcher for worker in self._workers if worker.ready for dispatcher in worker._dispatchers]
-        depths = [await self.client.queue_depth(dispatcher.agent.name) for dispatcher in dispatchers]
+        backlog = self.client.mesh.queues.backlog
+        depths = [(await backlog(each.agent.name, lane)).waiting for each in dispatchers for lane in (False, True)]
         return not any(depths) and not any(dispatcher.at_work for dispatcher in dispatchers)
 
     async def _answer_open_approvals(self) -> bool:

@@ -1,25 +1,25 @@
-"""One agent's place in a worker: takes messages from its queue, and decides what each one means for its task."""
+"""One agent's place in a worker: decides what each message from its queues means for its task."""
 
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 from protolink_bus.agent import Agent
 from protolink_bus.background import log
-from protolink_bus.bus import Consumer, Delivery
+from protolink_bus.bus import Delivery
 from protolink_bus.data.ids import now
+from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Cancel, JournalEntry, Notice, Submission, Wake
 from protolink_bus.engine.execution import Execution, Exit
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.worker import endings
-from protolink_bus.worker.program import AgentProgram
+from protolink_bus.worker.intake import Intake
+from protolink_bus.worker.program import AgentProgram, tool_name
 
-MAX_RETRY_DELAY = 5.0
 MAX_REPLAY_PAUSE = 600.0
 """A replay that was given up is tried again after a pause that doubles up to this."""
 MAX_MISMATCHES = 100_000
@@ -36,81 +36,56 @@ class Dispatcher:
         self._mesh = served.environment.mesh
         self._running = running
         """The worker's tasks in memory, by id."""
-        self._held: dict[int, Delivery] = {}
+        self.intake = Intake(self.environment, agent.name, self._start, self._settle)
         self._reading: dict[str, asyncio.Event] = {}
         self._mismatched: OrderedDict[str, _Mismatched] = OrderedDict()
-        self._consumer: Consumer | None = None
-
-    async def open(self) -> None:
-        self._consumer = await self._mesh.queues.consume(self.agent.name, self._mesh.settings.lease, self._deliver)
-
-    def pull(self) -> None:
-        assert self._consumer is not None
-        self.environment.slots.changed = self._consumer.want
-        self._consumer.want(self.environment.slots.free)
-
-    def stop_pulling(self) -> Awaitable[None]:
-        """No task starts from here on. Once awaited, the messages that were on their way have been sent back."""
-        consumer, self._consumer = self._consumer, None
-        return consumer.close() if consumer else asyncio.sleep(0)
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._held)
 
     @property
     def at_work(self) -> bool:
         """Whether it holds a message other than those of tasks that wait."""
         own = (each for each in self._running.values() if each.environment is self.environment)
-        return len(self._held) > sum(each.is_at_rest for each in own)
+        return len(self.intake.held) > sum(each.is_at_rest for each in own)
 
-    def extend_leases(self) -> None:
-        for delivery in self._held.values():
-            delivery.extend()
-
-    def _deliver(self, delivery: Delivery) -> None:
-        if self._consumer is None and delivery.seq not in self._held:
-            return delivery.nak()
-        again = delivery.seq in self._held  # as after an outage: that only renews the lease
-        self._held[delivery.seq] = delivery
-        if again:
-            return self.environment.slots.changed(self.environment.slots.free)
-        return self.environment.slots.take(partial(self._start, delivery, delivery.attempt == 1))
-
-    def _start(self, delivery: Delivery, first: bool) -> None:
+    def _start(self, delivery: Delivery, is_first: bool) -> None:
         """Holds a slot, which it gives back or passes on to an execution."""
-        message = self._mesh.queues.decode(delivery, delivery.data) if first and self._consumer else None
+        message = self._mesh.queues.decode(delivery, delivery.data) if is_first and self.intake.is_open else None
         if message and self._is_new(message):
             self._execute(History(message.task_id, message.agent), message)
         else:
-            self.environment.background.start(self._handle(delivery, first))
+            self.environment.background.start(self._handle(delivery, is_first))
 
     def _is_new(self, message: Queued) -> bool:
         """For a first delivery: most likely it has no journal, and the fence will tell if it has."""
-        return type(message.body) is Submission and message.task_id not in self._running
+        body = message.body
+        return type(body) is Submission and message.task_id not in self._running and not self._lacks_tool(body.task)
 
-    async def _handle(self, delivery: Delivery, first: bool) -> None:
-        is_executing = False
+    async def _handle(self, delivery: Delivery, is_first: bool) -> None:
+        if not await self._route(delivery, is_first, has_slot=True):
+            self.environment.slots.give_back()
+
+    async def _settle(self, signal: Delivery) -> bool:
+        return not await self._route(signal, is_first=False, has_slot=False)
+
+    async def _route(self, delivery: Delivery, is_first: bool, has_slot: bool) -> bool:
+        """True if the message takes a slot: it has started an execution or, without one, it would have."""
         try:
             message = await self._mesh.queues.read(delivery)
             if message is None:
                 log().warning("dropped junk from a queue", subject=delivery.subject)
-                self._ack(delivery.seq)
-            elif first and self._is_new(message):
-                is_executing = self._execute(History(message.task_id, message.agent), message)
-            else:
-                is_executing = await self._route(message)
+                self.intake.ack(delivery)
+                return False
+            if is_first and self._is_new(message):
+                return self._execute(History(message.task_id, message.agent), message)
+            return await self._pass_on(message, has_slot)
         except Exception as error:
             log().error("a queue message cannot be handled yet", subject=delivery.subject, exc_info=error)
-            self._retry(delivery.seq)
-        if not is_executing:
-            self.environment.slots.give_back()
+            self.intake.retry(delivery)
+            return False
 
-    async def _route(self, message: Queued) -> bool:
-        """True if it has started an execution."""
+    async def _pass_on(self, message: Queued, has_slot: bool) -> bool:
         body, task_id, cancels = message.body, message.task_id, self._mesh.cancels
         if isinstance(body, Wake) and body.due and (left := (body.due - now()).total_seconds()) > 0:
-            self._held.pop(message.seq).nak(min(left, 86400))
+            self.intake.give_back(message, min(left, 86400))
             return False
         if isinstance(body, Cancel) and not await cancels.find([task_id]):
             await cancels.store(body)
@@ -118,52 +93,83 @@ class Dispatcher:
             await reading.wait()
         if execution := self._running.get(task_id):
             taken = execution.environment is self.environment and await execution.receive(message)
-            (self._ack if taken else self._retry)(message.seq)
+            (self.intake.ack if taken else self.intake.retry)(message)
             return False
         reading = self._reading[task_id] = asyncio.Event()
         try:
-            return await self._consult_journal(message)
+            head = await self._mesh.journals.head(task_id, message.agent)
+            if settle := await self._decide_by_head(message, head):
+                settle(message)
+                return False
+            return await self._consult_journal(message, head) if has_slot else True
         finally:
             del self._reading[task_id]
             reading.set()
 
-    async def _consult_journal(self, message: Queued) -> bool:
-        journals = self._mesh.journals
-        head = await journals.head(message.task_id, message.agent)
-        if settle := head and await self._decide_by_head(message, head):
-            settle(message.seq)
+    async def _decide_by_head(self, message: Queued, head: JournalEntry | None) -> Callable[[Queued], None] | None:
+        """What to do with the message, if the journal's newest entry is enough to tell."""
+        mesh, intake, task_id = self._mesh, self.intake, message.task_id
+        if head is None:
+            return None if isinstance(message.body, Submission) else intake.ack
+        holds = head.holder == message.seq
+        if head.state.ended:
+            return None if holds else intake.ack
+        if head.holder:
+            reply = await endings.ask_replica(mesh, head.replica, Notice(task_id, message=message.seq))
+            if reply is endings.Hearing.TAKEN:  # its owner lives
+                return intake.forget if holds else intake.ack
+            if not holds and (holder := await mesh.queues.get(head.holder)) and holder.task_id == task_id:
+                return intake.retry  # only a redelivery of the holder may take over
+            if reply is endings.Hearing.SILENCE and await self._may_come_back(message):
+                return intake.forget if holds else intake.retry
+        mismatched = self._mismatched.get(task_id)
+        has_news = head.holder or head.done or mesh.cancels.possible(task_id)
+        if mismatched and not has_news and time.monotonic() < mismatched.next_try:
+            return intake.retry
+        return None
+
+    async def _may_come_back(self, message: Queued) -> bool:
+        """Code that stalls each worker in turn would never end. So each stall doubles the wait for the next."""
+        history = await self._mesh.journals.current_round(message.task_id, message.agent)
+        if not (history and history.stalls) or self._mesh.cancels.possible(message.task_id):
             return False
-        history = await journals.load(message.task_id, message.agent) or History(message.task_id, message.agent)
-        if message.seq in history.done or not (history.events or isinstance(message.body, Submission)):
-            self._ack(message.seq)
+        return bool((now() - history.updated_at).total_seconds() < self._mesh.settings.lease * 2**history.stalls)
+
+    async def _consult_journal(self, message: Queued, head: JournalEntry | None) -> bool:
+        task_id, body, intake = message.task_id, message.body, self.intake
+        history = await self._mesh.journals.current_round(task_id, message.agent) or History(task_id, message.agent)
+        submission = history.submission if history.events else body
+        if not isinstance(submission, Submission) or history.has_done(message.seq, message.time):
+            intake.ack(message)
         elif history.state.ended:
             await endings.announce(self._mesh, history)
-            self._ack(message.seq)
-        elif history.holder not in (0, head.holder if head else 0) or message.task_id in self._running:
-            self._retry(message.seq)  # somebody has claimed it meanwhile
+            intake.ack(message)
+        elif history.holder not in (0, head.holder if head else 0) or task_id in self._running:
+            intake.retry(message)  # somebody has claimed it meanwhile
+        elif not history.round and await self._is_for_newer_code(submission.task):
+            intake.retry(message)
         else:
             return self._execute(history, message)
         return False
 
-    async def _decide_by_head(self, message: Queued, head: JournalEntry) -> Callable[[int], None] | None:
-        """What to do with the message, if the journal's newest entry is enough to tell."""
-        mesh, task_id, holds = self._mesh, message.task_id, head.holder == message.seq
-        if head.state.ended:
-            return None if holds else self._ack
-        if head.holder:
-            if await endings.tell_replica(self._mesh, head.replica, Notice(task_id, message=message.seq)):
-                return self._forget if holds else self._ack  # its owner lives
-            if not holds and await mesh.queues.get(head.holder):
-                return self._retry  # only a redelivery of the holder may take over
-        mismatched = self._mismatched.get(task_id)
-        has_news = head.holder or head.done or mesh.cancels.possible(task_id)
-        if mismatched and not has_news and time.monotonic() < mismatched.next_try:
-            return self._retry
-        return None
+    def _lacks_tool(self, task: Task) -> bool:
+        for part in task.messages[-1].parts if task.messages else ():
+            if part.type == "tool_call" and tool_name(part) not in self.served.tools:
+                return True
+        return False
+
+    async def _is_for_newer_code(self, task: Task) -> bool:
+        """Whether it calls a tool that we lack, and that the replicas which serve the newest card may have."""
+        if not self._lacks_tool(task) or not (card := (await self._mesh.registry.cards()).get(self.agent.name)):
+            return False
+        if self.environment.replica not in card.outdated_replicas or await self._mesh.cancels.any_in_tree(task.id):
+            return False
+        missing = {tool_name(part) for part in task.messages[-1].parts} - {None, *self.served.tools}
+        return missing <= {each.id for each in card.skills} or len(card.replicas) > len(card.outdated_replicas)
 
     def _execute(self, history: History, message: Queued) -> bool:
-        if self._consumer is None:
-            self._held.pop(message.seq).nak()
+        if not self.intake.is_open:
+            self.intake.give_back(message)
             return False
         mismatched = self._mismatched.get(message.task_id)
         execution = Execution(self.environment, history, message, mismatched.attempts if mismatched else 0)
@@ -172,34 +178,24 @@ class Dispatcher:
         return True
 
     def _leave(self, execution: Execution) -> None:
-        exit = execution.exit
-        task_id, seq = execution.history.task_id, execution.message.seq
+        exit, message, task_id = execution.exit, execution.message, execution.history.task_id
         del self._running[task_id]
         if execution.attempts:
             self._mismatched.pop(task_id, None)
         if exit is Exit.ENDED or exit is Exit.PARKED:
-            self._ack(seq)
+            self.intake.ack(message)
         elif exit is Exit.HANDED_OVER:
-            self._held.pop(seq).nak()
-        elif exit is Exit.BEATEN:
-            self.environment.slots.take(partial(self._start, self._held[seq], False))
+            self.intake.give_back(message)
+        elif exit is Exit.BEATEN or exit is Exit.CONTINUED:
+            self.intake.again(message)
         elif exit is Exit.REPLACED:
-            self._forget(seq)
+            self.intake.forget(message)
+            sign_of_life = Wake(returned=self.environment.replica)
+            self.environment.background.start(self._mesh.queues.wake(message.agent, task_id, sign_of_life))
         else:
             if exit is Exit.MISMATCHED:
                 pause = min(0.25 * 2 ** min(execution.attempts, 20), MAX_REPLAY_PAUSE)
                 self._mismatched[task_id] = _Mismatched(execution.attempts + 1, time.monotonic() + pause)
                 if len(self._mismatched) > MAX_MISMATCHES:
                     self._mismatched.popitem(last=False)
-            self._retry(seq)
-
-    def _ack(self, seq: int) -> None:
-        self._held.pop(seq).ack()
-
-    def _forget(self, seq: int) -> None:
-        """The message is another worker's. Acks are not fenced, so we send none of any kind."""
-        del self._held[seq]
-
-    def _retry(self, seq: int) -> None:
-        if delivery := self._held.pop(seq, None):
-            delivery.nak(min(0.01 * 1.5 ** min(delivery.attempt, 30), MAX_RETRY_DELAY))
+            self.intake.retry(message)

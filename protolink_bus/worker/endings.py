@@ -1,6 +1,8 @@
 """Whom a task's end concerns. All of it happens before the ack, so a crash repeats it and cannot lose it."""
 
 import asyncio
+import time
+from enum import Enum, auto
 
 from protolink_bus.data.values import encode
 from protolink_bus.data.wire import Cancel, Notice, Parent, Wake
@@ -9,6 +11,7 @@ from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import session_of
 
 TAKEN = b"1"
+REPLY_TIMEOUT = 1.0
 
 
 async def announce(mesh: Mesh, history: History, cancel: Cancel | None = None) -> None:
@@ -29,9 +32,22 @@ async def announce(mesh: Mesh, history: History, cancel: Cancel | None = None) -
         await mesh.inbox.remove(history.task_id, history.agent)
 
 
-async def tell_replica(mesh: Mesh, replica: str, notice: Notice) -> bool:
-    """Whether that worker runs the task, and has taken the notice in."""
-    return await mesh.bus.request(mesh.subjects.replica(replica), _fitted(mesh, notice), 1) == TAKEN
+class Hearing(Enum):
+    TAKEN = auto()  # The worker runs the task, and has taken the notice in.
+    NOT_TAKEN = auto()  # It does not, or is gone.
+    SILENCE = auto()  # It is connected, and does not answer.
+
+
+async def ask_replica(mesh: Mesh, replica: str, notice: Notice) -> Hearing:
+    asked = time.monotonic()
+    reply = await mesh.bus.request(mesh.subjects.replica(replica), _fitted(mesh, notice), REPLY_TIMEOUT)
+    if reply is None and time.monotonic() - asked >= REPLY_TIMEOUT:  # the server says at once if nobody listens
+        return Hearing.SILENCE
+    return Hearing.TAKEN if reply == TAKEN else Hearing.NOT_TAKEN
+
+
+async def _tell_replica(mesh: Mesh, replica: str, notice: Notice) -> bool:
+    return await ask_replica(mesh, replica, notice) is Hearing.TAKEN
 
 
 def _fitted(mesh: Mesh, notice: Notice) -> bytes:
@@ -44,10 +60,10 @@ async def _wake_parent(mesh: Mesh, history: History, parent: Parent) -> None:
     """A parent in memory needs no stored wake-up: should it die, its successor looks at every child."""
     parent_id = history.lineage[-2]
     notice = Notice(parent_id, history.outcome(), parent.step)
-    if await tell_replica(mesh, parent.replica, notice):
+    if await _tell_replica(mesh, parent.replica, notice):
         return
     head = await mesh.journals.head(parent_id, parent.agent)
     if head is None or head.state.ended:
         return
-    if not (head.holder and head.replica != parent.replica and await tell_replica(mesh, head.replica, notice)):
+    if not (head.holder and head.replica != parent.replica and await _tell_replica(mesh, head.replica, notice)):
         await mesh.queues.wake(parent.agent, parent_id, Wake(parent.step))

@@ -14,13 +14,13 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.requests import Answer
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import to_json
-from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.branches import OpenStep, inside, label_within
 from protolink_bus.engine.claims import Ending
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import RejectedError, UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.mesh.turns import TURN, takes_turn
-from protolink_bus.run import handler, outcomes, requests
+from protolink_bus.run import handler, outcomes, requests, rounds
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.run.reuse import carry_over
 from protolink_bus.run.run import Run
@@ -40,8 +40,10 @@ class AgentProgram:
     async def perform(self) -> Ending:
         running = self._task
         task = running.prepare()
-        if running.history.submission.retry:
+        if running.history.submission.retry and rounds.needs_earlier_task(running.history):
             await self.load_earlier_task()
+        if running.history.round:
+            inside.set((None, label_within("", f"round {running.history.round}")))
         if self._agent._handler and not running.journal.confirmed_at and not self._tool_calls(task):
             await self._claim()
         running.steps.check_open()
@@ -63,14 +65,16 @@ class AgentProgram:
     def _tool_calls(self, task: Task) -> list[Part]:
         """Those that go straight to tools."""
         calls = [part for part in task.messages[-1].parts if part.type == "tool_call"] if task.messages else []
-        if self._agent._handler and not all(_tool_name(each) in self._served.tools for each in calls):
+        if self._agent._handler and not all(tool_name(each) in self._served.tools for each in calls):
             return []
         return calls
 
     async def work(self, task: Task) -> Ending:
         agent, running, run = self._agent, self._task, Run(self._task)
-        if takes_turn(running.history):
+        if not running.history.round and takes_turn(running.history):
             await running.steps.run(running.steps.ask(TURN, key=TURN), self._wait_for_turn, "step.completed")
+        if running.earlier and running.earlier.rounds and not running.history.round:
+            await rounds.join(running)
         callers = running.context.agent_chain[-2:-1]
         if agent.called_by is not None and callers and callers[0] not in agent.called_by:
             raise RejectedError(f"Agent {agent.name!r} takes no tasks from {callers[0]!r}.")
@@ -114,11 +118,15 @@ class AgentProgram:
     def offer(self, step: OpenStep, result: dict[str, Any] | None) -> None:
         outcomes.offer(self._task, step, result)
 
+    async def before_round_end(self) -> None:
+        while self._task.before_end:
+            await self._task.before_end.pop(0)()
+
     async def before_end(self, ending: Ending) -> None:
         running = self._task
-        while running.before_end:
-            await running.before_end.pop(0)()
-        if running.history.started and (cut_short := outcomes.possible_effects(running)):
+        if running.before_end:
+            await self.before_round_end()
+        if (running.history.started or running.history.round) and (cut_short := outcomes.possible_effects(running)):
             ending["may_have_happened"] = to_json(cut_short, "The effects")
         if ending["state"] is not TaskState.COMPLETED and self._agent._on_abort:
             running.journal.unpause()
@@ -145,13 +153,13 @@ class AgentProgram:
         await endings.announce(self._task.mesh, self._task.history, self._execution.canceled)
 
 
-def _tool_name(part: Part) -> str | None:
+def tool_name(part: Part) -> str | None:
     name = part.content.get("tool_name") if isinstance(part.content, dict) else None
     return name if isinstance(name, str) else None
 
 
 def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:
-    if (name := _tool_name(part)) is None or not isinstance(args := part.content.get("args", {}), dict):
+    if (name := tool_name(part)) is None or not isinstance(args := part.content.get("args", {}), dict):
         raise RejectedError("A tool call needs a `tool_name`, and an object as its `args`.")
     return name, args, part.content.get("call_id")
 

@@ -14,6 +14,7 @@ from protolink_bus.engine.environment import Environment
 from protolink_bus.inference import Inference
 from protolink_bus.inference.toolbox import asking_tool
 from protolink_bus.memory.access import OWN_STORAGE
+from protolink_bus.mesh.registry import READS_SIGNALS
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.tools.tool import Tool
 
@@ -60,6 +61,7 @@ def _full_card(agent: Agent, tools: Mapping[str, Tool]) -> AgentCard:
         "supports_inference": answers,
         "streaming": True,
         "delegation": answers and agent.delegates != (),
+        READS_SIGNALS: True,
     }
     if agent.storage:
         capabilities[OWN_STORAGE] = True

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from protolink_bus.background import Background, log, on_death
+from protolink_bus.bus.watch import Notifier
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.wire import Cancel, Heartbeat, Notice
@@ -23,6 +24,7 @@ from protolink_bus.engine import hooks
 from protolink_bus.engine.branches import here, inside
 from protolink_bus.engine.environment import Environment, Slots
 from protolink_bus.engine.execution import Execution, Exit
+from protolink_bus.engine.quarantine import Quarantine
 from protolink_bus.engine.sinks import EventSink, Sinks
 from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageError, WorkerError
 from protolink_bus.mesh import Mesh
@@ -73,8 +75,8 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        """Whether it takes tasks: started, not stopping, and connected."""
-        return self._stack is not None and self._failure is None and self.mesh.bus.connected
+        """Whether it takes tasks: started, not stopping, connected, and hearing its queues."""
+        return self._stack is not None and self._failure is None and self.mesh.bus.is_working
 
     def _load(self) -> list[Load]:
         in_memory = Counter(each.history.agent for each in self._running.values())
@@ -133,7 +135,7 @@ class Worker:
         stack.enter_context(hooks.installed(asyncio.get_running_loop()))
         self.mesh = mesh = await Mesh.connect(self.settings, patient=True)
         stack.push_async_callback(mesh.bus.close)
-        self._work, chores, quarantine = Background(), Background(), asyncio.Lock()
+        self._work, chores, quarantine = Background(), Background(), Quarantine()
         sinks = Sinks(self.sinks) if self.sinks else None
 
         def environment(agent_slots: int | None, card: AgentCard) -> Environment:
@@ -156,20 +158,21 @@ class Worker:
         stack.push_async_callback(upkeep.close)
         upkeep.keep(self._tidy())  # before our first write, for which a full store has no room
         for dispatcher in self._dispatchers:
-            await dispatcher.open()
-            stack.push_async_callback(dispatcher.stop_pulling)
+            stack.push_async_callback(dispatcher.intake.close)
+            await dispatcher.intake.open()
             await mesh.registry.register(dispatcher.served.card)
         await mesh.registry.follow(chores)
         own = [each for each in self.sinks if isinstance(each, Plugin)]
         for plugin in *own, *(each for agent in self.agents for each in agent._plugins):
             await plugins.enter_async_context(plugin.attach(mesh))
         digests = {each.agent.name: card_digest(each.served.card) for each in self._dispatchers}
-        await mesh.registry.beat(self.id, heartbeat := Heartbeat(self.settings.lease, digests))
+        await self._beat(digests)
         chores.keep(self._extend_leases())
-        upkeep.keep(self._beat(heartbeat))
+        chores.keep(self._stop_if_refused())
+        upkeep.keep(self._stay_registered(digests))
         mesh.bus.on_reconnect.add(self._extend_now)
         for dispatcher in self._dispatchers:
-            dispatcher.pull()
+            dispatcher.intake.pull()
 
     async def stop(self) -> None:
         """Take no more tasks, let the effects under way finish, and hand what is unfinished to other replicas.
@@ -187,24 +190,32 @@ class Worker:
 
     def _on_death(self, name: str, error: BaseException | None) -> None:
         """Without that task we might look alive, and lose our leases or miss a cancel."""
+        self._fail(f"its {name} has died: {error!r}.", error)
+
+    async def _stop_if_refused(self) -> None:
+        error = await self.mesh.bus.faults.fatal()
+        self._fail(f"the bus has refused it for {self.settings.outage_timeout:g} s. {error}", error)
+
+    def _fail(self, why: str, error: BaseException | None) -> None:
         if self._failure is None and self._stack is not None:
-            self._failure = WorkerError(f"The worker has stopped, since its {name} has died: {error!r}.")
+            self._failure = WorkerError(f"The worker has stopped, since {why}")
             self._failure.__cause__ = error
-            log().critical("the worker stops, since a task of its own has died", name=name, exc_info=error)
+            log().critical("the worker stops", cause=why, exc_info=error)
             self._stopping = asyncio.create_task(self._drain(), context=Context())
             self._should_stop.set()
 
     async def _drain(self) -> None:
-        stopping = [dispatcher.stop_pulling() for dispatcher in self._dispatchers]
+        stopping = [dispatcher.intake.close() for dispatcher in self._dispatchers]
         for execution in list(self._running.values()):
             execution.drain()
         await asyncio.gather(self._upkeep.close(), *stopping)
         await _briefly(lambda: self.mesh.registry.beat(self.id, None))
         began, limit = time.monotonic(), self.settings.drain_timeout
-        while any(dispatcher.busy for dispatcher in self._dispatchers):
+        while any(dispatcher.intake.held for dispatcher in self._dispatchers):
             waited = time.monotonic() - began
             for execution in list(self._running.values()):
-                if waited >= (limit if execution.steps.effects else min(limit, REPEATABLE_GRACE)):
+                is_costly = execution.steps.effects or execution.steps.is_calling_model
+                if waited >= (limit if is_costly else min(limit, REPEATABLE_GRACE)):
                     execution.close(Exit.HANDED_OVER, force=True)
             if waited > (limit if self.mesh.bus.connected else 0) + 2:  # leases will see to the rest
                 break
@@ -249,7 +260,7 @@ class Worker:
 
     def _extend_now(self) -> None:
         for dispatcher in self._dispatchers:
-            dispatcher.extend_leases()
+            dispatcher.intake.extend_leases()
 
     async def _extend_leases(self) -> None:
         while True:
@@ -257,11 +268,28 @@ class Worker:
             if self.mesh.bus.connected:
                 self._extend_now()
 
-    async def _beat(self, heartbeat: Heartbeat) -> None:
-        while True:
-            await asyncio.sleep(self.settings.lease / 4)
-            with suppress(ProtolinkError):
-                await self.mesh.registry.beat(self.id, heartbeat)
+    async def _beat(self, digests: dict[str, str]) -> None:
+        held = {each.agent.name: len(each.intake.held) for each in self._dispatchers if each.intake.held}
+        await self.mesh.registry.beat(self.id, Heartbeat(self.settings.lease, digests, held))
+
+    async def _stay_registered(self, digests: dict[str, str]) -> None:
+        """A worker that is refused its queues must not pass for one that is up."""
+        mesh = self.mesh
+        async with (reconnected := Notifier()).on(mesh.bus):
+            while True:
+                await reconnected.wait(self.settings.lease / 4)
+                with suppress(ProtolinkError):
+                    if mesh.bus.faults.current is None:
+                        await self._beat(digests)
+                        await self._restore_cards()
+
+    async def _restore_cards(self) -> None:
+        """The server may have lost them, or somebody has removed them while we were cut off."""
+        registry = self.mesh.registry
+        cards = await registry.cards()
+        for card in (each.served.card for each in self._dispatchers):
+            if card.name not in cards and not await registry.has_card(card.name):
+                await registry.register(card)
 
     async def _tidy(self) -> None:
         retention, seconds = Retention(self.mesh), self.settings.retention
@@ -274,7 +302,7 @@ class Worker:
             try:
                 await self.mesh.cancels.forget_expired()
                 if ours:
-                    await self.mesh.registry.forget_replicas(time.time() - 3600)
+                    await self.mesh.registry.forget_replicas(3600)
                 if ours and seconds:
                     first = min((each for card in cards.values() for each in card.replicas), default=self.id)
                     await retention.sweep(set(cards) if first == self.id else None, ours)

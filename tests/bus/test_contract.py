@@ -229,10 +229,10 @@ async def test_a_consumer_takes_only_its_subject_and_what_it_has_room_for(bus, a
     first, second = await deliveries.get(), await deliveries.get()
     assert (first.subject, first.seq, first.data, first.attempt, second.data) == (at("queue.a.0"), 2, b"0", 1, b"1")
     assert first.time == pytest.approx((await bus.get(at.queue, 2)).time, abs=0.001)
-    assert await bus.backlog(at.queue, "workers") == (3, 3)
+    assert (await bus.backlog(at.queue, "workers"))[:3] == (3, 3, 2)
     consumer.want(1)
     assert (await deliveries.get()).data == b"2"
-    assert await bus.backlog(at.queue, "workers") == (2, 4)
+    assert (await bus.backlog(at.queue, "workers"))[:3] == (2, 4, 3)
 
 
 async def test_replicas_share_a_queue_and_an_ack_removes_the_message(bus, open_bus, at, consume, until):

@@ -9,10 +9,15 @@ from unittest.mock import patch
 import nats
 
 from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Run, Task, Worker
+from protolink_bus.data.events import RunEvent
+from protolink_bus.data.values import encode
+from protolink_bus.data.wire import JournalEntry, Wake
+from protolink_bus.engine import journal
 from protolink_bus.errors import ModelError, OutcomeUnknownError, ToolError, WaitTimeoutError
 from protolink_bus.flows import Parallel, Pipeline, Router, Step
 from protolink_bus.storage import MemoryStorage
 from tests.contract import contract
+from tests.crash.checks import parked
 from tests.nats_server import NatsServer
 
 BIG = "x" * 1_200_000
@@ -83,6 +88,38 @@ def filer():
     return agent
 
 
+def counter():
+    """Its first round is long, and it loses its task once to a worker that only seemed dead."""
+    agent = Agent("counter")
+
+    @agent.handler
+    async def handle(task, run):
+        if task.prompt == "again":
+            return await run.ask("Enough?")
+        await run.step("count", str)
+        await run.continue_as_new("again")
+        return None
+
+    return agent
+
+
+async def count(client):
+    with patch.object(journal, "LONG", 2), patch.object(journal, "SUMMARY_FROM", 0):
+        task = await client.send_task("counter", "first")
+    await parked(client, task.id)
+    mesh, history = client.mesh, await client.mesh.journals.load(task.id)
+    claim = {"reason": "crash", "replica": "other", "version": "1", "engine": 2}
+    event = RunEvent("task.resumed", task.id, "counter", history.sequence + 1, history.updated_at, claim)
+    entry = encode(JournalEntry(history.state, [event], "other"))
+    await mesh.bus.append(mesh.subjects.journal_stream, mesh.subjects.journal(task.id, "counter"), entry)
+    await mesh.queues.wake("counter", task.id, Wake(returned=history.replica))
+    async for event in client.events(task.id):
+        if event.type == "worker.returned":
+            break
+    await client.reply(task.id, "yes", by="bob")
+    assert (await client.wait(task.id)).result == "yes"
+
+
 def thinker():
     call = {"type": "agent_call", "agent": "clerk", "action": "tool_call", "tool": "echo", "args": {"text": "hi"}}
     return Agent("thinker", "Thinks.", llm=MockLLM([json.dumps(call), "The clerk said hi."]))
@@ -145,7 +182,8 @@ async def submit_work(client, approver):
 
 async def run(url):
     async with AgentClient(url) as client:
-        async with Worker(clerk(), desk(), thinker(), broken(), flows(), filer(), url=url, linger=0):
+        async with Worker(clerk(), desk(), thinker(), broken(), flows(), filer(), counter(), url=url, linger=0):
+            await count(client)
             await submit_work(client, client)
             assert (await client.send_task("filer", "File it.")).state == "completed"
             assert "away" in (await client.send_task("broken", "Think.")).error

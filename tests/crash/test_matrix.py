@@ -75,6 +75,14 @@ def agents():
                     await run.step("release", effect, "load release", idempotent=True)
                     await run.state.tools.update("released", lambda n: n + 1, default=0)
                     await run.step("refund", effect, "pay back")
+            case ["round", number]:
+                await run.step("load", effect, f"load {number}", idempotent=True)
+                total = await run.state.task.update("total", lambda n: n + 1, default=0)
+                if number == "2":
+                    await run.step("pay", effect, "pay")
+                if number != "3":
+                    await run.continue_as_new(f"round {int(number) + 1}")
+                return total
             case ["released"]:
                 return await run.state.tools.get("released")
             case ["turn", name]:
@@ -182,6 +190,12 @@ async def state(client, workers):
     assert [await client.ask("boss", "count") for _ in range(2)] == [[1, 1], [2, 1]]
 
 
+async def rounds(client, workers):
+    task = await finish(client, workers, await client.submit("boss", "round 1"))
+    assert (task.result, list(last_marks(workers))) == (3, ["load 1", "load 2", "pay", "load 3"])
+    assert [each.payload["round"] for each in await stored(client, task.id) if each.type == "task.continued"] == [1, 2]
+
+
 @asynccontextmanager
 async def restarting(client, workers, victim):
     """Start a successor when the victim dies. Gives the results that were stored by then, and the count of effects."""
@@ -237,6 +251,7 @@ async def play(scenario, crash, url, folder, linger):
         (clean_up, 0, ["task.canceling", "action.started", "storage", "action.completed"]),
         (conversation, 0, ["storage", "turns", "llm.call.completed"]),
         (state, 30, ["storage", "step.recorded", "step.completed"]),
+        (rounds, 30, ["task.continued", "task.resumed", "storage", "ack"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

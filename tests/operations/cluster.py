@@ -13,7 +13,7 @@ VERSION = tuple(map(int, re.findall(r"\d+", subprocess.check_output([BINARY, "-v
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, config=""):
         ports = {name: (free_port(), free_port()) for name in "abc"}
         routes = ", ".join(f"nats://127.0.0.1:{route}" for route, _ in ports.values())
         self._monitors = {name: monitor for name, (_, monitor) in ports.items()}
@@ -21,7 +21,7 @@ class Cluster:
             name: NatsServer(
                 folder / name,
                 f"server_name: {name}\nhttp: 127.0.0.1:{monitor}\n"
-                f"cluster {{ name: mesh, listen: 127.0.0.1:{route}, routes: [{routes}] }}",
+                f"cluster {{ name: mesh, listen: 127.0.0.1:{route}, routes: [{routes}] }}\n{config}",
             )
             for name, (route, monitor) in ports.items()
         }

@@ -37,4 +37,4 @@ async def test_a_journal_of_a_later_format_is_left_alone(server, until, caplog, 
         await until(lambda: "format 2" in caplog.text)
         assert await client.ask("clerk", mixed.echo("hi")) == "hi"
         assert (await mesh.bus.last(stream, journal)).seq == seq
-        assert await mesh.bus.last(mesh.subjects.tasks_stream, "protolink.v1.tasks.clerk.wake.>")
+        assert await mesh.bus.last(mesh.subjects.tasks_stream, "protolink.v1.tasks.clerk~signals.wake.>")

@@ -1,13 +1,14 @@
 import asyncio
 import itertools
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 
 import pytest
 
-from protolink_bus import AgentClient, Worker
+from protolink_bus import Agent, AgentClient, Task, Worker
 from protolink_bus.errors import NotFoundError, StoreFullError
 from tests.contract.mixed import clerk, echo
 from tests.nats_server import NatsServer
+from tests.operations.cluster import VERSION, Cluster
 
 
 @pytest.fixture
@@ -17,8 +18,9 @@ def small(tmp_path):
 
 
 async def fill(client):
-    """Submit until not even a small task fits. Gives the accepted tasks' texts by id."""
-    accepted = {}
+    """Submit until not even a small task fits, as a client that keeps no margin. Gives the tasks' texts by id."""
+    accepted, room = {}, client.mesh.queues._room
+    room.take = lambda size: True
     for size in 20_000, 1:
         with pytest.raises(StoreFullError, match="no room"):
             for number in range(10_000):
@@ -26,6 +28,7 @@ async def fill(client):
                 accepted[await client.submit("clerk", task)] = text
         with pytest.raises(NotFoundError):
             await client.get_task(task.id)
+    del room.take
     return accepted
 
 
@@ -42,6 +45,54 @@ async def test_a_full_store_refuses_new_work_and_keeps_the_old_until_it_has_room
         async with Worker(clerk(), url=small.url):
             assert {id: (await client.wait(id)).result for id in accepted} == accepted
             assert await client.ask("clerk", echo("new")) == "new"
+
+
+LIMITED = "accounts { A { jetstream { max_file: 4MB %s }, users: [{user: a, password: secret-a}] } }\nno_auth_user: a"
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "size"),
+    [
+        ("jetstream { max_file_store: 4MB }", {}, 20_000),
+        ("jetstream { max_file_store: 2MB }", {}, 1),
+        ("jetstream { max_file_store: 4MB }\nmax_payload: 16KB", {}, 60_000),
+        (LIMITED % "", {}, 20_000),
+        (LIMITED % ", max_bytes_required: true", {}, 5000),
+        ("", {"max_bytes": 4_000_000}, 20_000),
+    ],
+    ids=["server", "small tasks", "large bodies", "account", "required sizes", "max_bytes"],
+)
+async def test_all_that_a_store_has_accepted_can_finish(tmp_path, config, settings, size):
+    with NatsServer(tmp_path, config) as server:
+        await fill_and_drain({"url": server.url, **settings}, size)
+
+
+@pytest.mark.skipif(VERSION < (2, 10, 27), reason="no cluster on this server")
+async def test_all_that_a_cluster_has_accepted_can_finish(tmp_path):
+    cluster = Cluster(tmp_path, "jetstream { max_file_store: 8MB }")
+    with ExitStack() as stack:
+        for server in cluster.servers.values():
+            stack.enter_context(server)
+        await asyncio.to_thread(cluster.wait_until_whole)
+        await fill_and_drain({"url": cluster.url}, 20_000)
+
+
+async def fill_and_drain(settings, size):
+    """Nothing expires meanwhile."""
+    async with Worker(clerk(), **settings):
+        pass
+    async with AgentClient(**settings) as client:
+        accepted = []
+        with pytest.raises(StoreFullError, match="kept for the tasks that it has accepted"):
+            for _ in range(10_000):
+                accepted.append(await client.submit("clerk", Task.create_tool_call("count", {"text": "x" * size})))
+        assert len(accepted) >= 10
+        assert (await client.cancel_task(accepted.pop())).state == "canceled"
+        (counter := Agent("clerk")).tool(lambda text: len(text), name="count")
+        async with Worker(counter, **settings), asyncio.timeout(60):
+            assert {(await client.wait(id)).result for id in accepted} == {size}
+        assert [event async for event in client.consume("audit", follow=False)]
+        assert await client.consumers() != {"audit": "0.0"}
 
 
 @pytest.mark.parametrize("worker", ["running", "started later"])

@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -130,6 +130,10 @@ class Bridge:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
+
+    async def watch_connection(self) -> NoReturn:
+        """Raises the cause once the bus has refused the bridge for `outage_timeout`."""
+        await self._client.watch_connection()
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if not self._tls:

@@ -20,7 +20,7 @@ from protolink_cli.options import (
     port_number,
     seconds,
 )
-from protolink_cli.running import stop_signal
+from protolink_cli.running import first, stop_signal
 from protolink_cli.terminal.output import print_json, print_text
 
 SECRET, KEYS = "PROTOLINK_JWT_SECRET", "PROTOLINK_API_KEYS"
@@ -79,15 +79,14 @@ async def run(args: Namespace) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(Log())
         await stack.enter_async_context(bridge)
-        if args.remote:
-            await stack.enter_async_context(Worker(*args.remote, **settings))
+        worker = await stack.enter_async_context(Worker(*args.remote, **settings)) if args.remote else None
         remote, bus = [each.name for each in args.remote or ()], describe_bus(Settings.load(**settings))
         if args.json:
             print_json({"url": bridge.address, "grpc_port": bridge.grpc_port, "remote": remote, "bus": bus})
         else:
             joined = f"\nIn the mesh from outside: {', '.join(remote)}" if remote else ""
             print_text(f"A2A for {bus} is at {bridge.address}/agents{joined}")
-        await stop_signal()
+        await first(worker.serve() if worker else stop_signal(), bridge.watch_connection())
 
 
 def _jwt(args: Namespace) -> JWT | None:

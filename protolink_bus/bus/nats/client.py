@@ -19,6 +19,8 @@ from protolink_bus.background import log
 
 RELAYED = b"\nNats-Stream:"
 """The header that the server adds to a message which it copies out of a stream."""
+_LEAVE_IT_OPEN = ("permissions violation", "maximum subscriptions", "invalid subject", "invalid publish subject")
+"""The errors after which the server does not hang up."""
 
 
 class Message(Struct, gc=False):
@@ -32,6 +34,10 @@ class Message(Struct, gc=False):
     def status(self) -> bytes:
         """The code in "NATS/1.0 404 Message Not Found", if there is one."""
         return self.headers[9:12] if self.headers[8:9] == b" " else b""
+
+    @property
+    def reason(self) -> str:
+        return self.headers[13:].partition(b"\r")[0].decode(errors="replace")
 
     def parsed_headers(self) -> dict[bytes, bytes]:
         return {name: value.strip() for name, _, value in (line.partition(b":") for line in self.headers.splitlines())}
@@ -61,6 +67,7 @@ class Client(nats.aio.client.Client):
         super().__init__()
         self._ps = _Parser(self)
         self._listeners: dict[int, Callable[[Message], None]] = {}
+        self.on_max_payload: Callable[[int], None] = lambda size: None
 
     @property
     def clustered(self) -> bool:
@@ -89,6 +96,19 @@ class Client(nats.aio.client.Client):
                     await self.flush(1)
         finally:
             self._listeners.pop(sid, None)
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """An account's own limit comes in a later INFO than the server's, and again when a reload changes it."""
+        if "max_payload" in info:
+            self.on_max_payload(info["max_payload"])
+        await super()._process_info(info, initial_connection)
+
+    async def _process_err(self, err_msg: str) -> None:
+        """nats-py would close for good, though the cause may pass, as a password that is changed and put back."""
+        error = nats.errors.Error("nats: " + err_msg.strip("'"))
+        await self._error_cb(error)
+        if not any(each in err_msg for each in _LEAVE_IT_OPEN):
+            await self._process_op_err(error)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self.deliver(sid, subject, reply, data, headers)

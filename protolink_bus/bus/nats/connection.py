@@ -14,8 +14,9 @@ from typing import Any
 import nats.errors
 
 from protolink_bus.background import Background, log
+from protolink_bus.bus.faults import Faults
 from protolink_bus.bus.nats.client import Client, Message
-from protolink_bus.errors import BusUnavailableError, PermissionDeniedError, TooLargeError, UsageError
+from protolink_bus.errors import BusUnavailableError, LoginError, PermissionDeniedError, TooLargeError, UsageError
 from protolink_bus.settings import Settings
 
 CONNECT_TIMEOUT = 2.0
@@ -30,13 +31,25 @@ OnReply = Callable[[ServerReply], bool | None]
 """Returns True to be given further replies to the same request."""
 
 
+def api_prefix(domain: str | None) -> str:
+    return f"$JS.{domain}.API" if domain else "$JS.API"
+
+
 class Connection:
-    def __init__(self, settings: Settings, reconnected: Callable[[], None]) -> None:
+    max_payload: int
+    release: tuple[int, int, int]
+
+    def __init__(self, settings: Settings, faults: Faults, on_restart: set[Callable[[], None]]) -> None:
         self.client = Client()
+        self.client.on_max_payload = self._on_max_payload
+        self.faults, self.on_restart = faults, on_restart
+        self.api = api_prefix(settings.domain)
+        self.epoch = 0
+        """It grows whenever the server may have restarted."""
+        self._is_open = self._is_suspicious = False
         self.background = Background(Context())
         self.shown_url = settings.shown_url
         self._settings = settings
-        self._reconnected = reconnected
         self._outbox: list[bytes] = []
         self._soon = partial(asyncio.get_running_loop().call_soon, context=Context())
         self._waiting: dict[str, tuple[OnReply, str, float]] = {}
@@ -45,7 +58,8 @@ class Connection:
         """The most telling of the errors so far."""
         self._unheard: dict[str, PermissionDeniedError] = {}
         """The subscriptions that the server has denied."""
-        self._closing = False
+        self._denied: dict[str, PermissionDeniedError] = {}
+        """Calls of the API that it has denied, and for whose reply nobody waited."""
 
     async def open(self) -> None:
         settings = self._settings
@@ -64,7 +78,7 @@ class Connection:
             "skip_subject_validation": True,  # every token is encoded before it gets here
             "error_cb": self._on_error,
             "reconnected_cb": self._on_reconnect,
-            "closed_cb": self._on_close,
+            "disconnected_cb": self._on_disconnect,
         }
         try:
             if settings.credentials:
@@ -77,17 +91,24 @@ class Connection:
             raise UsageError(f"The credentials or TLS files cannot be read: {error}") from None
         try:
             await self.client.open(CONNECT_TIMEOUT, **options)
+            await self.client.flush(2)  # the account's limits come after the first pong
         except (OSError, ValueError, nats.errors.Error) as error:
             await self.close()
             cause = str(self._cause or error).removeprefix("nats: ") or "no answer"
             hint = " Start one with `protolink-bus server`." if isinstance(self._cause, ConnectionRefusedError) else ""
-            raise BusUnavailableError(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
-        self.max_payload = self.client.max_payload - 512  # the server counts headers too, and hangs up on an excess
+            kind = LoginError if _is_login_refused(self._cause or error) else BusUnavailableError
+            raise kind(f"Cannot connect to NATS at {self.shown_url}: {cause}.{hint}") from None
+        self._is_open = True
+        version = self.client.connected_server_version
+        self.release = (version.major, version.minor, version.patch)
         if not self.client.clustered:  # there is no other to go to
             self.client.options["max_outstanding_pings"] = 12
         self._inbox = self.client.new_inbox()
         await self.client.listen(f"{self._inbox}.>", self._on_reply)
         self.background.keep(self._expire_requests())
+
+    def _on_max_payload(self, size: int) -> None:
+        self.max_payload = size - 512  # the server counts headers too, and hangs up on an excess
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:
         if len(data) > self.max_payload:
@@ -146,6 +167,16 @@ class Connection:
         if problem := self._unheard.get(subject.lower()):
             raise problem
 
+    def take_denial(self, subject: str) -> PermissionDeniedError | None:
+        return self._denied.pop(self._as_denied(subject), None)
+
+    def _as_denied(self, subject: str) -> str:
+        """A denial names its subject in lower case and, if it comes from the domain's own server, without that."""
+        subject, api = subject.lower(), f"{self.api.lower()}."
+        if not subject.startswith(api):
+            return subject
+        return rest if (rest := subject.removeprefix(api)).startswith("$kv.") else f"$js.api.{rest}"
+
     def _empty_outbox(self) -> None:
         """While we are disconnected it is dropped: a request is sent again, a lease runs out, or a reader looks."""
         mail, self._outbox = b"".join(self._outbox), []
@@ -169,30 +200,47 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         self._cause = max(error, self._cause or error, key=_how_telling)
-        # A denial comes apart from its request, and in lower case.
+        if self._is_open and (_is_login_refused(error) or "maximum subscriptions" in str(error)):
+            cause = str(error).removeprefix("nats: ")
+            self.faults.report(self, LoginError(f"NATS at {self.shown_url} turns this user away: {cause}."))
+        # A denial comes apart from its request.
         if denied := re.search(r'permissions violation for (publish|subscription) to "(.+?)"', str(error), re.I):
-            verb, target = denied[1].lower(), denied[2].lower()
-            asked = next((subject for _, subject, _ in self._waiting.values() if subject.lower() == target), None)
+            verb, target = denied[1].lower(), self._as_denied(denied[2])
+            asked = next((each for _, each, _ in self._waiting.values() if self._as_denied(each) == target), None)
             deaf = target == f"{self._inbox}.>".lower()
             shown = f"its inbox under {self._settings.inbox_prefix}. Set inbox_prefix" if deaf else asked or target
             problem = PermissionDeniedError(f"The server's permissions deny this user {_VERBS[verb]} to {shown}.")
             if verb == "subscription":
                 self._unheard[target] = problem
-            if not (asked or deaf or target.startswith("$js.api.")):  # nobody else will report it
+            if target.startswith("$js.api."):
+                self._denied[target] = problem
+            elif not (asked or deaf):  # nobody else will report it
                 log().warning("permission denied", operation=verb, subject=target)
-            self._give_up(lambda subject, _: deaf or subject.lower() == target, problem)
+            self._give_up(lambda subject, _: deaf or self._as_denied(subject) == target, problem)
+
+    async def _on_disconnect(self) -> None:
+        self.epoch += 1
+        self._unheard.clear()  # they are asked for again
 
     async def _on_reconnect(self) -> None:
         log().info("reconnected", url=self.shown_url)
+        self.faults.clear(self)
         self._give_up(lambda *_: True, None)
-        self._reconnected()
+        self._announce_restart()
 
-    async def _on_close(self) -> None:
-        if not self._closing:
-            log().error("the server closed the connection", cause=str(self.client.last_error))
+    def suspect_restart(self) -> None:
+        """JetStream was away or has lost something, though we stayed connected, as one does behind a leaf node."""
+        if not self._is_suspicious:
+            self._is_suspicious, self.epoch = True, self.epoch + 1
+            asyncio.get_running_loop().call_later(0.1, self._announce_restart, context=Context())
+
+    def _announce_restart(self) -> None:
+        self._is_suspicious = False
+        for callback in list(self.on_restart) if self._is_open else ():
+            callback()
 
     async def close(self) -> None:
-        self._closing = True
+        self._is_open = False
         with suppress(Exception):
             if self.client.is_connected:
                 self._empty_outbox()
@@ -200,6 +248,10 @@ class Connection:
         await self.background.close()
         self._give_up(lambda *_: True, None)
         await self.client.shut()
+
+
+def _is_login_refused(error: Exception) -> bool:
+    return re.search("authorization violation|authentication (expired|revoked)", str(error), re.I) is not None
 
 
 def _how_telling(error: Exception) -> int:

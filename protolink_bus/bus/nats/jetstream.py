@@ -1,10 +1,9 @@
-"""Streams and queues through the JetStream API, riding out restarts and elections."""
+"""The bus on JetStream: appends, reads and queues."""
 
 import asyncio
 import math
-import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -14,165 +13,75 @@ import msgspec
 import nats.errors
 
 from protolink_bus.background import log
-from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Stored, Stream
+from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Size, Stored, Stream
+from protolink_bus.bus.nats.api import FULL, NO_CONSUMER, NO_MESSAGE, WRONG_FENCE, Api, Error, Response
 from protolink_bus.bus.nats.client import RELAYED, Message
 from protolink_bus.bus.nats.connection import Connection, ServerReply
 from protolink_bus.bus.nats.pull import Puller
-from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError
+from protolink_bus.bus.nats.space import Space
+from protolink_bus.bus.nats.streams import Streams
+from protolink_bus.errors import BusError, BusUnavailableError, ConflictError, PermissionDeniedError, TooLargeError
 from protolink_bus.settings import Settings
 
-FORMAT = 1
-
-# JetStream's error codes
-WRONG_FENCE = {10071, 10164}
-FULL = {10002, 10023, 10028, 10047, 10077}
-NO_MESSAGE = {10037, 10043, 10057}
-NO_STREAM, NO_CONSUMER, NOT_CLUSTERED, EXISTS, NOT_ENABLED = 10059, 10014, 10074, 10058, {10039, 10076}
-
-
-class _Error(msgspec.Struct):
-    code: int
-    err_code: int = 0
-    description: str = ""
-
-
-class _Message(msgspec.Struct):
-    subject: str
-    seq: int
-    time: datetime
-    data: bytes = b""
-    hdrs: bytes = b""
-
-
-class _Response(msgspec.Struct):
-    """The fields that we read, of every response."""
-
-    error: _Error | None = None
-    seq: int = 0
-    message: _Message | None = None
-    config: dict[str, Any] = {}
-    state: dict[str, Any] = {}
-    cluster: dict[str, Any] = {}
-    total: int = 0
-    num_pending: int = 0
-    delivered: dict[str, Any] = {}
+CLOCK_TRUSTED_FOR = 60.0
 
 
 class _Acknowledgement(msgspec.Struct, gc=False):
     seq: int = 0
-    error: _Error | None = None
+    error: Error | None = None
 
 
-_decode = msgspec.json.Decoder(_Response).decode
 _decode_acknowledgement = msgspec.json.Decoder(_Acknowledgement).decode
 
 
 class NatsBus(Bus):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self._settings = settings
-        self._connection = Connection(settings, self._reconnected)
+    def __init__(self, settings: Settings, patient: bool) -> None:
+        super().__init__(settings.outage_timeout)
+        self._connection = Connection(settings, self.faults, self.on_reconnect)
+        self._api = Api(self._connection, settings.outage_timeout)
+        self._streams = Streams(self._api, settings)
+        self._space = Space(self._api, self._streams)
         self._loop = asyncio.get_running_loop()
-        self._patience = settings.outage_timeout
-        self._patient = self._replicated = False
+        self._is_patient, self._has_domain = patient, bool(settings.domain)
+        self._pullers: list[Puller] = []
         self._batched: set[str] = set()
         self._no_batches_until = 0.0
+        self._clock = (0.0, -math.inf)
+        """The server's time, and that of our monotonic clock then."""
 
     @classmethod
     async def connect(cls, settings: Settings, patient: bool) -> Self:
-        bus = cls(settings)
+        bus = cls(settings, patient)
         await bus._connection.open()
-        found = bus._connection.client.connected_server_version
-        bus._release = (found.major, found.minor, found.patch)
-        bus.version = ".".join(map(str, bus._release))
-        bus.max_payload = bus._connection.max_payload
-        bus._patient = patient
+        bus.version = ".".join(map(str, bus._connection.release))
         return bus
 
-    _release: tuple[int, int, int]
+    @property
+    def max_payload(self) -> int:
+        return self._connection.max_payload
 
     @property
     def connected(self) -> bool:
         return self._connection.client.is_connected
 
-    def _reconnected(self) -> None:
-        for callback in list(self.on_reconnect):
-            callback()
-
-    async def _attempts(self) -> AsyncIterator[None]:
-        """Once for each try, with a growing pause between, for as long as our patience lasts."""
-        deadline, pause = time.monotonic() + self._patience, 0.02
-        while not self._connection.client.is_closed and time.monotonic() < deadline:
-            if self.connected:
-                yield
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.5)
-        state = "is closed" if self._connection.client.is_closed else f"gave no answer for {self._patience:g} s"
-        raise BusUnavailableError(f"The connection to JetStream at {self._connection.shown_url} {state}.")
-
-    async def _api(self, operation: str, body: Any = None, *, expect: set[int] | tuple[int, ...] = ()) -> _Response:
-        """Call the API until it answers. An error that is not in `expect` is raised."""
-        data = b"" if body is None else msgspec.json.encode(body)
-        async for _ in self._attempts():
-            if reply := await self._connection.request(f"$JS.API.{operation}", data):
-                response = _decode(reply.data)
-                if self._replicated and response.state and not response.cluster.get("leader"):
-                    continue  # during an election any replica describes a stream, and it may lag
-                if not (error := response.error) or error.err_code in expect:
-                    return response
-                if error.code != 503 or error.err_code in FULL | NOT_ENABLED:
-                    raise _refusal(error)
-        raise AssertionError
+    @property
+    def is_working(self) -> bool:
+        return super().is_working and not any(each.is_broken for each in self._pullers)
 
     async def ensure(self, streams: Sequence[Stream]) -> None:
-        probe = f"STREAM.INFO.{streams[-1].name}"
-        if not self._connection.client.clustered:  # a lone server that does not answer will not do so later
-            reply = await self._connection.request(f"$JS.API.{probe}", b"", timeout=2)
-            if reply is None or ((error := _decode(reply.data).error) and error.err_code in NOT_ENABLED):
-                raise BusUnavailableError(
-                    f"The server at {self._connection.shown_url} has no JetStream. Start it with -js."
-                )
-        config = (await self._api(probe, expect=(NO_STREAM,))).config
-        if not config:
-            self._check_fence(self._connection.client.clustered and self._settings.stream_replicas != 1)
-            for stream in streams:
-                config = await self._create(stream)
-        stored = re.search(r"format (\d+)", config.get("description", ""))
-        if stored and int(stored[1]) > FORMAT:
-            raise BusError(f"The store has format {stored[1]}, and this release reads {FORMAT}. Upgrade protolink-bus.")
-        self._replicated = config["num_replicas"] > 1
-        self._check_fence(self._replicated)
-        if self._release >= (2, 11):
+        await self._streams.ensure(streams)
+        if self._connection.release >= (2, 11):
             self._batched |= {stream.name for stream in streams if not stream.work_queue}
-        if self._patient:
-            self._patience = math.inf
+        if self._is_patient:
+            self._api.patience = math.inf
 
-    def _check_fence(self, replicated: bool) -> None:
-        if replicated and self._release < (2, 10, 27):
-            raise BusError(f"A cluster needs nats-server 2.10.27 or later: the fence of {self.version} does not hold.")
-
-    async def _create(self, stream: Stream) -> dict[str, Any]:
-        config: dict[str, Any] = {
-            "name": stream.name,
-            "description": f"protolink-bus, format {FORMAT}",
-            "subjects": stream.subjects,
-            "retention": "workqueue" if stream.work_queue else "limits",
-            "storage": "file",
-            "discard": "new",
-            "max_consumers": 100_000,
-            "max_msgs_per_subject": 1 if stream.last_only else -1,
-            "allow_direct": not stream.work_queue,
-            "num_replicas": self._settings.stream_replicas or 3,
-        }
-        if stream.republish:
-            config["republish"] = {"src": stream.republish[0], "dest": stream.republish[1], "headers_only": True}
-        operation = f"STREAM.CREATE.{stream.name}"
-        alone = () if self._settings.stream_replicas else (NOT_CLUSTERED,)
-        error = (await self._api(operation, config, expect=(EXISTS, *alone))).error
-        if error and error.err_code == NOT_CLUSTERED:
-            config["num_replicas"] = 1
-            await self._api(operation, config, expect=(EXISTS,))
-        return config
+    async def now(self, stream: str) -> float:
+        if self._connection.release < (2, 10):  # which does not tell
+            return time.time()
+        if time.monotonic() - self._clock[1] > CLOCK_TRUSTED_FOR:
+            stamp = (await self._info(stream)).ts
+            self._clock = stamp.timestamp() if stamp else time.time(), time.monotonic()
+        return self._clock[0] + time.monotonic() - self._clock[1]
 
     def publish(self, subject: str, data: bytes) -> None:
         self._connection.send(subject, data)
@@ -213,8 +122,12 @@ class NatsBus(Bus):
     ) -> asyncio.Future[int]:
         stored: asyncio.Future[int] = self._loop.create_future()
         on_reply = partial(self._on_acknowledged, stored, then, stream, subject, data, expected)
-        self._connection.ask(subject, data, on_reply, expected)
+        self._connection.ask(self._address(subject) if self._has_domain else subject, data, on_reply, expected)
         return stored
+
+    def _address(self, subject: str) -> str:
+        """A bucket's subjects do not cross from one domain to another."""
+        return f"{self._connection.api}.{subject}" if self._has_domain and subject.startswith("$KV.") else subject
 
     def _on_acknowledged(
         self,
@@ -253,7 +166,7 @@ class NatsBus(Bus):
         response: _Acknowledgement | None,
     ) -> None:
         """See an append through that was refused or got no answer."""
-        attempts, unsure, warned = self._attempts(), False, False
+        attempts, unsure, warned = self._api.attempts(), False, False
         try:
             while response is None or response.error:
                 error = response and response.error
@@ -264,26 +177,29 @@ class NatsBus(Bus):
                     # A cluster may refuse a right fence while another write is under way.
                     if following or (expected and not await self.get(stream, expected)):
                         raise ConflictError(f"Somebody else wrote to {subject} first.")
-                elif error and error.err_code in FULL and self._patient:
+                elif error and error.err_code in FULL and self._is_patient:
                     if not warned:
                         log().warning("the store is full; waiting for room", cause=error.description)
                     warned = True
                 elif error and (error.code not in (429, 503) or error.err_code in FULL):
-                    raise _refusal(error)
+                    raise error.exception()
                 else:
+                    if unsure and response is None:
+                        with suppress(PermissionDeniedError):
+                            await self.get(stream, 1)  # which makes the stream again, should it be gone
                     unsure = True
                 await anext(attempts)
-                reply = await self._connection.request(subject, data, expected)
+                reply = await self._connection.request(self._address(subject), data, expected)
                 response = _decode_acknowledgement(reply.data) if reply else None
             if not stored.done():  # whoever waited may have been cancelled just as the answer came
                 stored.set_result(response.seq)
-        except (BusError, ConflictError) as problem:
+        except (BusError, ConflictError, TooLargeError) as problem:
             if not stored.done():
                 stored.set_exception(problem)
 
     async def _get(self, stream: str, selector: dict[str, Any]) -> Stored | None:
         """Ask the leader, whose answer is never stale."""
-        found = (await self._api(f"STREAM.MSG.GET.{stream}", selector, expect=NO_MESSAGE)).message
+        found = (await self._streams.call(f"STREAM.MSG.GET.{stream}", stream, selector, NO_MESSAGE)).message
         if found is None:
             return None
         return Stored(found.subject, found.seq, found.data, found.time.timestamp(), RELAYED in found.hdrs)
@@ -299,7 +215,7 @@ class NatsBus(Bus):
         while len(found) < limit:
             if limit > 1 and stream in self._batched and time.monotonic() > self._no_batches_until:
                 complete = await self._batch(stream, subject, found[-1].seq if found else after, limit, found)
-                if len(found) == limit or (complete and not self._replicated):  # a replica may lag
+                if len(found) == limit or (complete and not self._api.is_replicated):  # a replica may lag
                     break
             selector = {"seq": (found[-1].seq if found else after) + 1, "next_by_subj": subject}
             if not (message := await self._get(stream, selector)):
@@ -321,7 +237,7 @@ class NatsBus(Bus):
                 return True
             if isinstance(reply, PermissionDeniedError):  # a careful operator grants no direct gets
                 self._batched.discard(stream)
-            elif reply is None and self._replicated:  # a silent replica gets its share until the others drop it
+            elif reply is None and self._api.is_replicated:  # a silent replica gets its share until the others drop it
                 self._no_batches_until = time.monotonic() + 120
             if not complete.done():
                 nothing = isinstance(reply, Message) and reply.status == b"404"
@@ -329,7 +245,7 @@ class NatsBus(Bus):
             return False
 
         body = {"seq": after + 1, "next_by_subj": subject, "batch": limit - len(found), "max_bytes": 4 << 20}
-        self._connection.ask(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(body), on_reply)
+        self._connection.ask(f"{self._connection.api}.DIRECT.GET.{stream}", msgspec.json.encode(body), on_reply)
         at_end = await complete
         found += batch
         return at_end
@@ -337,21 +253,40 @@ class NatsBus(Bus):
     async def subjects(self, stream: str, subject: str) -> dict[str, int]:
         found: dict[str, int] = {}
         while True:
-            response = await self._api(f"STREAM.INFO.{stream}", {"subjects_filter": subject, "offset": len(found)})
+            response = await self._info(stream, {"subjects_filter": subject, "offset": len(found)})
             found |= (page := response.state.get("subjects") or {})
             if not page or len(found) >= response.total:
                 return found
 
+    async def _info(self, stream: str, body: Any = None) -> Response:
+        return await self._streams.call(f"STREAM.INFO.{stream}", stream, body)
+
     async def bounds(self, stream: str) -> tuple[int, int]:
-        state = (await self._api(f"STREAM.INFO.{stream}")).state
+        state = (await self._info(stream)).state
         return state["first_seq"], state["last_seq"]
 
+    async def size(self, stream: str) -> Size:
+        info = await self._info(stream)
+        limit = info.config["max_bytes"]
+        return Size(info.state["messages"], info.state["bytes"], limit if limit > 0 else math.inf)
+
+    async def spare(self, enough: int) -> float:
+        return await self._space.spare(enough)
+
     async def delete(self, stream: str, seq: int) -> None:
-        await self._api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, expect=NO_MESSAGE)
+        await self._streams.call(f"STREAM.MSG.DELETE.{stream}", stream, {"seq": seq, "no_erase": True}, NO_MESSAGE)
 
     async def consume(
         self, stream: str, name: str, subject: str, lease: float, deliver: Callable[[Delivery], None]
     ) -> Consumer:
+        pulls = f"{self._connection.api}.CONSUMER.MSG.NEXT.{stream}.{name}"
+        create = partial(self._create_consumer, stream, name, subject, lease)
+        await (puller := Puller(self._connection, pulls, deliver, create, partial(self.get, stream))).open()
+        self._pullers.append(puller)
+        return puller
+
+    async def _create_consumer(self, stream: str, name: str, subject: str, lease: float) -> int:
+        """Gives the most messages that one pull may ask for."""
         config = {
             "durable_name": name,
             "filter_subject": subject,
@@ -361,24 +296,18 @@ class NatsBus(Bus):
             "max_waiting": 16_384,
         }
         # With the filter in the API's subject, permissions can hold a worker to its own queue.
-        await self._api(f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config})
-        puller = Puller(self._connection, stream, name, deliver)
-        await puller.open()
-        self.on_reconnect.add(puller.restart)
-        return puller
+        operation, body = f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config}
+        made = await self._streams.call(operation, stream, body)
+        return int(made.config.get("max_batch") or 2**31)
 
     async def backlog(self, stream: str, name: str) -> Backlog | None:
-        response = await self._api(f"CONSUMER.INFO.{stream}.{name}", expect=(NO_CONSUMER,))
-        return None if response.error else Backlog(response.num_pending, response.delivered["stream_seq"])
+        info = await self._streams.call(f"CONSUMER.INFO.{stream}.{name}", stream, expect=[NO_CONSUMER])
+        if info.error:
+            return None
+        return Backlog(info.num_pending, info.delivered["stream_seq"], info.num_ack_pending, info.num_waiting)
 
     async def remove_consumer(self, stream: str, name: str) -> None:
-        await self._api(f"CONSUMER.DELETE.{stream}.{name}", expect=(NO_CONSUMER,))
+        await self._streams.call(f"CONSUMER.DELETE.{stream}.{name}", stream, expect=[NO_CONSUMER])
 
     async def close(self) -> None:
         await self._connection.close()
-
-
-def _refusal(error: _Error) -> BusError:
-    if error.err_code in FULL:
-        return StoreFullError(f"JetStream has no room ({error.description}). Nothing was stored or dropped.")
-    return BusError(f"JetStream refused: {error.description} ({error.err_code}).")

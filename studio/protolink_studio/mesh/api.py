@@ -39,6 +39,9 @@ class Answer(Struct, forbid_unknown_fields=True):
     reason: str | None = None
 
 
+CONNECTION = web.AppKey("connection", Connection)
+
+
 class MeshApi:
     def __init__(self, settings: Mapping[str, Any], archive: RunStore | None) -> None:
         self._connection, self._archive = Connection(settings), archive
@@ -48,6 +51,7 @@ class MeshApi:
         app.add_routes(web.get(f"/api/mesh/{each.__name__}", each) for each in reads)
         app.add_routes(web.post(f"/api/mesh/{each.__name__}", each) for each in (self.chat, self.cancel, self.answer))
         app.cleanup_ctx.append(self._connected)
+        app[CONNECTION] = self._connection
 
     async def _connected(self, _: web.Application) -> AsyncIterator[None]:
         async with self._connection.kept():

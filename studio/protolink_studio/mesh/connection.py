@@ -1,12 +1,14 @@
 """The dashboard's client, which outlives the bus: it says at once when that is away, and takes it back."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from protolink_bus import AgentClient, Settings
-from protolink_bus.errors import BusUnavailableError, ProtolinkError
+from protolink_bus.errors import BusUnavailableError, LoginError, ProtolinkError
 
 from .reader import Reader
 
@@ -23,7 +25,9 @@ class Connection:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._bus = describe(Settings.load(**settings))
+        self._bus, self._patience = describe(loaded := Settings.load(**settings)), loaded.outage_timeout
+        self._refusal: LoginError | None = None
+        self._is_refused = asyncio.Event()
         self._reader: Reader | None = None
         self._problem = ""
         self._tried = asyncio.Event()
@@ -37,6 +41,12 @@ class Connection:
         finally:
             while keeper.cancel():  # nats-py swallows a cancel that comes while it connects or closes
                 await asyncio.wait([keeper], timeout=1)
+
+    async def watch(self) -> NoReturn:
+        """Raises the cause once the server has refused our credentials for `outage_timeout`."""
+        await self._is_refused.wait()
+        assert self._refusal
+        raise self._refusal
 
     async def status(self) -> dict[str, Any]:
         await self._tried.wait()
@@ -60,13 +70,20 @@ class Connection:
             self._users.discard(user)
 
     async def _stay_connected(self) -> None:
+        refused_since = math.inf
         while True:
             try:
                 async with AgentClient(name="dashboard", **self._settings) as client:
+                    refused_since = math.inf
                     await self._serve(client)
             except ProtolinkError as error:
                 self._problem = str(error)
                 self._tried.set()
+                if isinstance(error, LoginError):
+                    refused_since = min(refused_since, time.monotonic())
+                    if time.monotonic() - refused_since >= self._patience:
+                        self._refusal = error
+                        self._is_refused.set()
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _serve(self, client: AgentClient) -> None:
