@@ -34,6 +34,7 @@ guarded = Agent(
 )
 DELEGATION = {"type": "agent_call", "agent": "echo", "action": "tool_call", "tool": "echo", "args": {"text": TEXT}}
 delegator = Agent("delegator", llm=MockLLM([DELEGATION, "Done."]))
+parent, waiter, long = Agent("parent"), Agent("waiter"), Agent("long")
 
 
 class Crowd:
@@ -50,3 +51,32 @@ async def ten_steps(task, run):
     for number in range(10):
         text = await run.step(f"echo{number}", echo, text)
     return text
+
+
+@parent.handler
+async def fan_out(task, run):
+    async def child(number):
+        run.progress((await run.call("waiter", f"ask {number}")).result)
+
+    await asyncio.gather(*map(child, range(int(task.prompt))))
+
+
+@waiter.handler
+async def wait(task, run):
+    match task.prompt.split():
+        case ["ask", _]:
+            return await run.ask(task.prompt)
+        case ["child"]:
+            return (await run.call("long", "0")).result
+        case ["timer", seconds]:
+            return await run.sleep(float(seconds))
+        case ["bulk"]:
+            return await run.step("work", slow, idempotent=True)
+    return task.prompt
+
+
+@long.handler
+async def many_steps(task, run):
+    for number in range(int(task.prompt)):
+        await run.step("echo", echo, str(number), idempotent=True)
+    return await run.ask("Enough?")

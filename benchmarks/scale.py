@@ -1,14 +1,16 @@
-"""What happens as things pile up: waiting tasks, finished tasks, agents and workers.
+"""What happens as things pile up: waiting tasks, finished tasks, agents, workers, children, turns and steps.
 
-usage: python -m benchmarks.scale [waiting] [memory] [agents] [workers] [expiry]
+usage: python -m benchmarks.scale [waiting] [memory] [agents] [workers] [expiry] [children] [turns] [steps] [queued]
 """
 
 import asyncio
 import sys
 import time
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
+from datetime import UTC, datetime
 from statistics import median
 
+import nats
 import psutil
 import uvloop
 
@@ -18,9 +20,9 @@ from protolink_bus import AgentClient, Task
 
 
 @asynccontextmanager
-async def mesh(*names):
+async def mesh(*names, **environment):
     targets = [f"benchmarks.agents:{name}" for name in names]
-    with harness.server() as server, harness.worker(server.url, *targets) as worker:
+    with harness.server() as server, harness.worker(server.url, *targets, **environment) as worker:
         async with AgentClient(server.url) as client:
             yield server, worker, client
 
@@ -101,7 +103,97 @@ async def expiry():
         print(f"one worker expires {20_000 / (time.perf_counter() - began):,.0f} finished tasks a second")
 
 
+@asynccontextmanager
+async def cost(label, count, server, worker):
+    """What the block takes for each of `count`: requests to the server, its bytes, and CPU time in all processes."""
+    processes, heard = [psutil.Process(each) for each in (None, server.process.pid, worker.pid)], []
+
+    def cpu():
+        return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+    async def hear(message):
+        heard.append(message.subject)
+
+    def stored():
+        return sum(each.stat().st_size for each in server.folder.rglob("*.blk"))
+
+    async with await nats.connect(server.url) as spy:
+        await spy.subscribe("$JS.API.>", cb=hear)
+        await spy.flush()
+        before, size = cpu(), stored()
+        yield
+        milliseconds, size = (cpu() - before) * 1000, stored() - size
+        await spy.flush()
+    print(
+        f"{label}: {len(heard) / count:.1f} requests, {milliseconds / count:.1f} ms of CPU, {size / count:,.0f} bytes"
+    )
+
+
+async def at_rest(client, count):
+    """Until there are so many requests, and every task has parked. Gives the requests."""
+    while len(asked := await client.inbox()) < count or (await client.mesh.bus.size("PROTOLINK_TASKS")).messages:
+        await asyncio.sleep(0.5)
+    return asked
+
+
+async def children():
+    for count in 100, 1000:
+        async with mesh("parent", "waiter") as (server, worker, client):
+            id = await client.submit("parent", str(count))
+            asked = await at_rest(client, count)
+            measured = cost(f"a child's ending, among {count:,}", count, server, worker)
+            async with aclosing(client.live_events(type="task.progress")) as progress, measured:
+                for request in asked:
+                    ending = asyncio.ensure_future(anext(progress))
+                    await client.reply(request.id, "yes")
+                    await ending
+            assert (await client.wait(id)).state == "completed"
+
+
+async def turns():
+    for count in 100, 1000:
+        label = f"a turn, of {count:,} queued in one conversation"
+        async with mesh("waiter") as (server, worker, client), cost(label, count, server, worker):
+            prompts = ["ask first", *["next"] * (count - 1)]
+            ids = [await client.submit("waiter", Task.create_infer(each, session_id="s")) for each in prompts]
+            await client.reply((await at_rest(client, 1))[0].id, "yes")
+            assert (await client.wait(ids[-1], until_end=True)).result == "next"
+
+
+async def steps():
+    for count in 10_000, 100_000:
+        async with mesh("long") as (server, worker, client):
+            id = await client.submit("long", str(count))
+            while not await client.inbox():
+                await asyncio.sleep(1)
+            async with cost(f"get_task, after {count:,} steps", 200, server, worker):
+                for _ in range(200):
+                    assert (await client.get_task(id)).usage.steps == count
+
+
+async def queued():
+    """The agent's slots are all taken, by tasks of 200 ms each."""
+    for count in 10_000, 100_000:
+        async with mesh("waiter", "long", PROTOLINK_LINGER="0") as (_, _, client):
+            asking, calling = [await client.submit("waiter", each) for each in ("ask me", "child")]
+            sleeping = await client.submit("waiter", f"timer {10 + count / 2000}")
+            while len(asked := await client.inbox()) < 2:
+                await asyncio.sleep(0.1)
+            await repeat(count, lambda: client.submit("waiter", "bulk"))
+            delays = []
+            for id in asking, calling:
+                began = time.perf_counter()
+                await client.reply(next(each.id for each in asked if each.task_id.startswith(id)), "yes")
+                await client.wait(id, until_end=True)
+                delays.append(time.perf_counter() - began)
+            (timer,) = [each async for each in client.events(sleeping) if each.type == "timer.started"]
+            delays.append((datetime.now(UTC) - datetime.fromisoformat(timer.payload["due"])).total_seconds())
+            shown = ", ".join(f"{each * 1000:.0f}" for each in delays)
+            print(f"{await client.queue_depth('waiter'):,} tasks queued: an answer, a child, a timer take {shown} ms")
+
+
 if __name__ == "__main__":
     parts = {"waiting": waiting, "memory": memory, "agents": many_agents, "workers": workers, "expiry": expiry}
+    parts |= {"children": children, "turns": turns, "steps": steps, "queued": queued}
     for name in sys.argv[1:] or parts:
         uvloop.run(parts[name]())

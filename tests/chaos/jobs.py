@@ -11,7 +11,7 @@ import aiohttp
 
 from protolink_bus import Budget, Task
 from protolink_bus.data.ids import new_id
-from protolink_bus.errors import ConflictError, NotFoundError
+from protolink_bus.errors import ConflictError, NotFoundError, StoreFullError
 from tests.bridge.calling import Caller, Refused, Screen, message
 from tests.chaos.agents import payment
 
@@ -49,6 +49,13 @@ def trace(event):
     return event.task_id, event.sequence, event.type, event.cursor
 
 
+async def once_there_is_room(submit, *arguments):
+    while True:
+        with suppress(StoreFullError):
+            return await submit(*arguments)
+        await asyncio.sleep(0.5)
+
+
 @dataclass
 class Jobs:
     stage: Any
@@ -60,8 +67,8 @@ class Jobs:
         task = Task.create_infer(task) if isinstance(task, str) else task
         if random.random() < 0.2:  # an id of the caller's choosing, and submitted twice
             task.id = f"chosen-{task.id}"
-            await random.choice(self.stage.clients).submit(agent, task)
-        await random.choice(self.stage.clients).submit(agent, task)
+            await once_there_is_room(random.choice(self.stage.clients).submit, agent, task)
+        await once_there_is_room(random.choice(self.stage.clients).submit, agent, task)
         self.orders[task.id] = order
         return task.id
 
@@ -90,9 +97,21 @@ class Jobs:
     async def tool(self, random):
         client, task = random.choice(self.stage.clients), payment("direct")
         order = self.orders[task.id] = Order("tool", ["direct"])
-        if not (task := await client.send_task("bank", task)).state.ended:
+        if not (task := await once_there_is_room(client.send_task, "bank", task)).state.ended:
             task = await client.wait(task.id, until_end=True)
         order.told = task.state, task.result
+
+    async def flood(self, random):
+        client, accepted = random.choice(self.stage.clients), []
+        with suppress(StoreFullError):
+            while len(accepted) < 2000:
+                (task := payment("direct")).metadata["ballast"] = "x" * 100_000
+                accepted.append(await client.submit("bank", task))
+                self.orders[task.id] = Order("tool", ["direct"])
+            raise AssertionError("the store never refused")
+        async with asyncio.timeout(120):
+            for id in accepted:
+                await self._await(random, id)
 
     async def chain(self, random):
         await self._do(random, "clerk", "chain", Order("chain", ["a", "b", "c"]))
@@ -164,7 +183,7 @@ class Jobs:
     async def retry(self, random):
         task = Task.create_infer(f"flaky {(id := new_id())}", id=id)
         await self._do(random, "clerk", task, Order("retry", ["before"], state="failed"))
-        again = await random.choice(self.stage.clients).retry(task.id)
+        again = await once_there_is_room(random.choice(self.stage.clients).retry, task.id)
         self.orders[again] = Order("retry", ["after"], retries=task.id)
         await self._await(random, again)
 
@@ -199,7 +218,11 @@ class Jobs:
                 try:
                     async with call.stream(method, **params) as updates:
                         await screen.follow(updates)
-                except Refused as refusal:  # A2A has no subscription to a task that has ended
+                except Refused as refusal:
+                    if not asked and "no room for new work" in str(refusal):
+                        await asyncio.sleep(0.5)
+                        continue
+                    # A2A has no subscription to a task that has ended.
                     if not (asked and "UNSUPPORTED_OPERATION" in str(refusal)):
                         raise
                     screen.show({"task": await call("GetTask", id=screen.id)})

@@ -78,6 +78,7 @@ async def run(folder, seed, tasks, faults, mix=MIX, prepare=agents.keep_log, pat
     async with http, Stage(Path(folder), prepare) as stage, asyncio.TaskGroup() as bystanders:
         await stage.open()
         jobs = Jobs(stage, http)
+        stage.flood = jobs.flood
         standing = [
             bystanders.create_task(noting_errors("the reader of the mesh", follow())),
             bystanders.create_task(noting_errors("the person", Person(stage).work())),
@@ -103,7 +104,8 @@ async def run(folder, seed, tasks, faults, mix=MIX, prepare=agents.keep_log, pat
         for each in standing:
             each.cancel()
     log = (stage.pool.folder / "log").read_text().splitlines()
-    problems = stage.problems + [f"a worker logged: {line[:1000]}" for line in log if " ERROR " in line]
+    errors = [line for line in log if " ERROR " in line and "turns this user away" not in line]
+    problems = stage.problems + [f"a worker logged: {line[:1000]}" for line in errors]
     return Evidence(jobs.orders, events, followed, stage.pool.effects(), left, problems, jobs.resent, done)
 
 

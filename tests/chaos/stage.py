@@ -1,13 +1,17 @@
 """Three servers, some workers and bridges, each behind a proxy of its own; and what can be done to them."""
 
 import asyncio
+import json
 import sys
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import nats
+
 from protolink_bus import AgentClient
+from protolink_bus.bus.base import MARGIN
 from tests.chaos import agents
 from tests.chaos.proxy import Proxy
 from tests.nats_server import free_port
@@ -16,7 +20,12 @@ from tests.processes import Workers
 
 LEASE = 2
 WORKERS, BRIDGES, CLIENTS = 3, 2, 2
-FAULTS = ("kill_worker", "freeze_worker", "stop_worker", "kill_bridge", "kill_server", "cut", "silence")
+FAULTS = (
+    *("kill_worker", "freeze_worker", "stop_worker", "kill_bridge", "kill_server", "cut", "silence"),
+    *("delete_consumers", "reload_credentials", "fill_store"),
+)
+PLENTY, LITTLE = 2000 * 2**20, 60 * 2**20
+"""The account's free bytes, for all three copies."""
 
 
 @dataclass
@@ -28,6 +37,12 @@ class Party:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held by a fault, until it is mended."""
     thawed: asyncio.Event | None = None
+    password: str = "the-right-one"
+    """What the servers expect."""
+
+    @property
+    def url(self):
+        return self.proxy.url.replace("//", f"//{self.name}:the-right-one@")
 
 
 class Stage(AsyncExitStack):
@@ -35,7 +50,10 @@ class Stage(AsyncExitStack):
         super().__init__()
         self.folder, self.prepare = folder, prepare
         self.problems = []
-        self._unmanned_until = 0
+        self.flood = None
+        """Submits until it is refused, and waits for all that was accepted."""
+        self._unmanned_until, self._limit = 0, PLENTY
+        self._configuring = asyncio.Lock()
 
     def may_be_unmanned(self):
         """Whether a fault has hit every worker at once, now or so lately that a reader may have seen none up."""
@@ -44,17 +62,19 @@ class Stage(AsyncExitStack):
         return time.monotonic() < self._unmanned_until
 
     async def open(self):
-        self.cluster, self.servers = Cluster(self.folder), Party("servers")
+        self.cluster, self.servers, self.store = Cluster(self.folder), Party("servers"), Party("store")
+        self.workers = [await self._party(f"worker{n}") for n in range(WORKERS)]
+        self.bridges = [await self._party(f"bridge{n}") for n in range(BRIDGES)]
+        self.callers = [await self._party(f"client{n}") for n in range(CLIENTS)]
+        self._configs = {}
         for server in self.cluster.servers.values():
-            config = server.folder / "nats.conf"  # or clients would learn the way round their proxies
-            config.write_text(config.read_text().replace("cluster {", "cluster { no_advertise: true,"))
+            config = server.folder / "nats.conf"  # clients must not learn the way round their proxies
+            self._configs[server] = config.read_text().replace("cluster {", "cluster { no_advertise: true,")
+            config.write_text(self._config(server))
             self.enter_context(server)
         await asyncio.to_thread(self.cluster.wait_until_whole)
         self.pool = self.enter_context(Workers(self.folder / "workers", lease=LEASE, linger=0.5))
-        self.workers = [await self._party(f"worker {n}") for n in range(WORKERS)]
-        self.bridges = [await self._party(f"bridge {n}") for n in range(BRIDGES)]
-        self.callers = [await self._party(f"client {n}") for n in range(CLIENTS)]
-        self.clients = [await self.enter_async_context(AgentClient(each.proxy.url)) for each in self.callers]
+        self.clients = [await self.enter_async_context(AgentClient(each.url)) for each in self.callers]
         for party in self.workers:
             await self._start_worker(party)
         for party in self.bridges:
@@ -65,11 +85,33 @@ class Stage(AsyncExitStack):
     async def _party(self, name):
         return Party(name, await self.enter_async_context(Proxy([each.port for each in self.cluster.servers.values()])))
 
+    def _config(self, server):
+        parties = [*self.workers, *self.bridges, *self.callers, Party("admin")]
+        users = [{"user": each.name, "password": each.password} for each in parties]
+        account = {"users": users, "jetstream": {"max_file": self._limit}}
+        return f"{self._configs[server]}\nno_auth_user: admin\naccounts {json.dumps({'mesh': account})}"
+
+    async def _reload(self):
+        async with self._configuring:
+            for server in self.cluster.servers.values():
+                if server.process.poll() is None:
+                    await asyncio.to_thread(server.reload, self._config(server))
+                else:
+                    (server.folder / "nats.conf").write_text(self._config(server))
+
+    async def _as_admin(self, work):
+        async with asyncio.timeout(120):
+            while True:
+                with suppress(nats.errors.Error, OSError):  # during an election
+                    async with await nats.connect(self.cluster.url.split(","), error_cb=_ignore) as link:
+                        return await work(link.jetstream())
+                await asyncio.sleep(0.2)
+
     async def _start_worker(self, party):
-        party.process = await self.pool.start(agents.build, self.prepare, url=party.proxy.url)
+        party.process = await self.pool.start(agents.build, self.prepare, url=party.url)
 
     async def _start_bridge(self, party):
-        command = ["-m", "protolink_cli", "bridge", "--port", str(party.port), "--url", party.proxy.url]
+        command = ["-m", "protolink_cli", "bridge", "--port", str(party.port), "--url", party.url]
         with open(self.folder / "bridges.log", "a") as log:
             party.process = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=-1, stderr=log)
         assert await party.process.stdout.readline(), "the bridge did not start"
@@ -92,6 +134,8 @@ class Stage(AsyncExitStack):
     def target(self, fault, random):
         if fault == "kill_server":
             return self.servers
+        if fault in ("delete_consumers", "fill_store"):
+            return self.store
         everybody = [*self.workers, *self.workers, *self.bridges, *self.callers]
         return random.choice({"worker": self.workers, "bridge": self.bridges}.get(fault.split("_")[-1], everybody))
 
@@ -130,9 +174,11 @@ class Stage(AsyncExitStack):
     async def kill_server(self, party, random):
         name = await _patiently(self.cluster.leader, random.choice(["journal", "queue", "cluster"]))
         server = self.cluster.servers[name]
-        server.kill()
+        async with self._configuring:
+            server.kill()
         await asyncio.sleep(random.uniform(0, 6))
-        await asyncio.to_thread(server.start)
+        async with self._configuring:
+            await asyncio.to_thread(server.start)
         await _patiently(self._caught_up, name)
 
     async def cut(self, party, random):
@@ -144,6 +190,32 @@ class Stage(AsyncExitStack):
         await asyncio.sleep(random.uniform(0.2, 3 * LEASE))
         party.proxy.cut()
 
+    async def delete_consumers(self, party, random):
+        async def delete(jetstream):
+            consumers = await jetstream.consumers_info("PROTOLINK_TASKS")
+            for each in random.sample(consumers, random.randint(0, len(consumers))) or consumers:
+                await jetstream.delete_consumer("PROTOLINK_TASKS", each.name)
+
+        await self._as_admin(delete)
+
+    async def reload_credentials(self, party, random):
+        right, party.password = party.password, "another-one"
+        await self._reload()
+        await asyncio.sleep(random.uniform(0.2, 3 * LEASE))
+        party.password = right
+        await self._reload()
+
+    async def fill_store(self, party, random):
+        """The room comes back only after all that the flood got in has finished."""
+        used = (await self._as_admin(lambda jetstream: jetstream.account_info())).storage
+        self._limit = int((used + LITTLE) / (1 - MARGIN))
+        await self._reload()
+        try:
+            await self.flood(random)
+        finally:
+            self._limit += PLENTY
+            await self._reload()
+
     def _caught_up(self, name):
         """The promises cover the loss of one server, so the last must be back before the next goes."""
         self.cluster.report(name, "healthz")  # answers 503 until each of its streams and consumers is current
@@ -154,6 +226,10 @@ async def _patiently(ask, *arguments):
     """Ask the servers' monitors until they have an answer, which they lack during an election."""
     async with asyncio.timeout(120):
         while True:
-            with suppress(OSError, KeyError):
+            with suppress(OSError, LookupError):
                 return await asyncio.to_thread(ask, *arguments)
             await asyncio.sleep(0.2)
+
+
+async def _ignore(error):
+    pass
