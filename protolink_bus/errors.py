@@ -57,6 +57,8 @@ class ModelError(ProtolinkError):
 
     code = "model_error"
     public_attributes = ("retryable", "retry_after")
+    status: int | None = None
+    """The HTTP status, if the server gave one."""
 
     def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)

@@ -13,6 +13,7 @@ from aiohttp import web
 from protolink_bus.addresses import listening_socket, with_port
 from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import BusError, PermissionDeniedError, UsageError
+from protolink_bus.mesh.history import tokens_of
 from protolink_bus.worker.worker import Worker
 
 __all__ = ["Health", "Sample", "metrics_response", "probe_routes"]
@@ -142,9 +143,9 @@ class _Counts:
                 self._began.popitem(last=False)
         elif type.endswith((".completed", ".failed", ".canceled")) and (began := self._began.pop(step, None)):
             self._observe(agent, began[0], max((event.timestamp - began[1]).total_seconds(), 0))
-        if type == "llm.call.completed":
+        if type in ("llm.call.completed", "llm.call.failed", "action.canceled") and (used := tokens_of(event)):
             for direction in "input", "output":
-                self.tokens[agent, direction] += payload["result"].get(f"{direction}_tokens", 0)
+                self.tokens[agent, direction] += used.get(f"{direction}_tokens", 0)
 
     def _observe(self, agent: str, kind: str, seconds: float) -> None:
         self._seconds[agent, kind] = self._seconds.get((agent, kind), 0) + seconds

@@ -109,6 +109,7 @@ event(
     name=optional(str),
     never_began=optional(bool),
     in_cleanup=optional(str),
+    usage=optional(dict[str, int]),
     failure=optional(Failure),
     **given,
 )
@@ -116,7 +117,7 @@ event(
 event("context.prepared", "What the model is told before its first call.", **ended, result=dict[str, Any])
 event(
     "llm.call.started",
-    "A model call began. `price` has `input` and `output`, for a million tokens, and `currency`.",
+    "A model call began. `price` has `currency` and, per million tokens, `input`, `output`, `cached?`, `cache_write?`.",
     provider=str,
     model=str,
     metrics=optional(bool),
@@ -130,7 +131,12 @@ event(
     attempt=int,
 )
 event("llm.call.completed", "The model's whole reply, with the tokens that it cost.", **ended, result=Reply)
-event("llm.call.failed", "A model call failed. A retry is a new step.", **failed)
+event(
+    "llm.call.failed",
+    "A model call failed. A retry is a new step. `usage`, here and in `action.canceled`, has its tokens so far.",
+    **failed,
+    usage=optional(dict[str, int]),
+)
 
 event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", **ended, result=Any)
 event("step.recorded", "A value that a resume must see again, such as `run.now()`.", result=Any, instant=bool)

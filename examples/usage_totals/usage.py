@@ -14,8 +14,9 @@ from protolink_bus.flows import Parallel, Pipeline
 def spent(event):
     if event.payload.get("reused"):  # a retry took it from the earlier task
         return {}
-    if event.type == "llm.call.completed":
-        reply = event.payload["result"]
+    is_stopped = event.type in ("llm.call.failed", "action.canceled") and "usage" in event.payload
+    if event.type == "llm.call.completed" or is_stopped:
+        reply = event.payload.get("usage") or event.payload["result"]
         return {"llm_calls": 1, **{name: reply.get(name, 0) for name in ("input_tokens", "output_tokens")}}
     return {"tool_calls": 1} if event.type == "action.started" and event.payload["kind"] == "tool.call" else {}
 

@@ -76,6 +76,8 @@ class Usage(Struct, omit_defaults=True):
     tool_calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """How many of the input tokens came from a provider's prompt cache."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(sum, zip(structs.astuple(self), structs.astuple(other), strict=True)))

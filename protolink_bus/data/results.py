@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from protolink_bus.data import typed
 from protolink_bus.data.classes import Classes, UnknownClassError
 from protolink_bus.data.objects import runs_code
-from protolink_bus.data.values import copy_json, encode, encode_checked, is_json, restore, to_json
+from protolink_bus.data.values import copy_json, encode, encode_checked, is_json, restore, to_json, without_surrogates
 from protolink_bus.errors import UsageError
 
 Recorded = Annotated[Any, "recorded"]
@@ -33,7 +33,15 @@ def record(value: Any, kind: Any, name: str) -> Any:
     """The JSON form of what the function `name` has returned, as a `Typed` if that is not enough."""
     if type(value) is Typed:
         return value
-    result = to_json(value, f"{name!r} ran, but its result")
+    what = f"{name!r} ran, but its result"
+    try:
+        result = to_json(value, what)
+    except UsageError:
+        if (mended := without_surrogates(value)) is None:
+            raise
+        result = to_json(mended, what)
+        is_typed = kind is not Any and kind is not Recorded
+        return Typed(result, [_LOST, "its text has a lone surrogate"]) if is_typed else result
     if kind is Any or kind is Recorded or value is None or (type(value) is kind and kind in (str, int, bool)):
         return result
     if _is_plainly_enough(value, result, kind):

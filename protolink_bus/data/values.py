@@ -16,6 +16,7 @@ from protolink_bus.data.classes import is_model, is_secret, is_text_like
 from protolink_bus.data.plain import as_plain
 from protolink_bus.data.sets import may_hold_sets, order_sets
 from protolink_bus.data.steady import has_fixed_order, steady
+from protolink_bus.data.surrogates import mend_json
 from protolink_bus.errors import TooLargeError, UsageError
 
 MAX_BYTES = 100 * 2**20
@@ -141,6 +142,14 @@ def to_json(value: Any, what: str) -> Any:
     if value is None or (type(value) is str and len(value) < 2**20 and value.isascii()):
         return value
     return msgspec.json.decode(encode_checked(value, what))
+
+
+def without_surrogates(value: Any) -> Any:
+    """Its JSON form with U+FFFD for each lone surrogate, or None if it has no JSON form even then."""
+    try:
+        return mend_json(_builtins(value))
+    except (TypeError, ValueError, RecursionError):
+        return None
 
 
 def to_steady_json(value: Any, what: str) -> Any:

@@ -102,6 +102,8 @@ class OpenStep(Struct, eq=False):
     artifacts: dict[str, dict[str, Any]] | None = None
     """Those of its present attempt, by key."""
     partial: list[str] | None = None
+    usage: Callable[[], dict[str, int]] | None = None
+    """The tokens that a model call has used so far, which are recorded if it ends with no reply."""
     streamed: int = 0
     """How many characters of `partial` were sent live."""
 

@@ -55,6 +55,10 @@ def _base(identity: tuple[Any, ...], parent: OpenStep | None, label: str) -> str
     return f"{parent.key}/{base}" if parent and parent.key != HANDLER else base
 
 
+def _usage(step: OpenStep) -> dict[str, Any]:
+    return {"usage": used} if step.usage and (used := step.usage()) else {}
+
+
 class Steps:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._journal, self._records = owner, owner.journal, owner.journal.history.steps
@@ -308,7 +312,7 @@ class Steps:
 
     def record(self, step: OpenStep, type: str, payload: dict[str, Any]) -> RunEvent:
         """Emit a step's result. If it is an effect's and cannot be stored, it is offered to whoever goes on."""
-        event = self.emit(step, type, payload)
+        event = self.emit(step, type, payload if type in SUCCESSES else payload | _usage(step))
         if step.is_effect and (type != "action.canceled" or not step.begun):
             if self._journal.failed:
                 self._owner.offer(step, payload)
@@ -540,7 +544,7 @@ class Steps:
     def record_cut_short(self) -> None:
         for step in self.in_flight.values():
             if step.admitted or step.resumed:
-                self.emit(step, "action.canceled", {})
+                self.emit(step, "action.canceled", _usage(step))
             if step.partial:
                 self._keep_partial(step)
 

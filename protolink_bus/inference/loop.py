@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,19 +9,17 @@ import msgspec
 from protolink_bus.agent import Agent
 from protolink_bus.data.task import Task
 from protolink_bus.errors import BudgetExceededError, ModelError, UsageError
-from protolink_bus.inference.compaction import Compactor
+from protolink_bus.inference.asking import Asker
 from protolink_bus.inference.opening import opening
 from protolink_bus.inference.retrieval import retrieve
 from protolink_bus.inference.setup import Setup, set_up
 from protolink_bus.inference.toolbox import Toolbox
 from protolink_bus.inference.transcript import Transcript
-from protolink_bus.llm import LLM, ChatMessage, ContextOverflowError, Reply, Request, ToolCall
+from protolink_bus.llm import LLM, ChatMessage, ToolCall
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.places import place_of
 from protolink_bus.run.run import Run
 from protolink_bus.tools.tool import Tool
-
-_MAX_SHRINKS = 4
 
 
 class Inference:
@@ -77,16 +74,14 @@ class _Loop:
         self, run: Run, llm: LLM, toolbox: Toolbox, setup: Setup, transcript: Transcript, output: Output | None
     ) -> None:
         self._run, self._llm, self._toolbox, self._setup = run, llm, toolbox, setup
-        self._transcript, self._output = transcript, output
-        self._system = ChatMessage("system", setup.system)
-        self._tools = toolbox.specs(setup.delegates, setup.search)
-        self._compactor = Compactor(run, llm, setup, transcript)
+        self._transcript = transcript
+        self._asker = Asker(run, llm, setup, transcript, toolbox.specs(setup.delegates, setup.search), output)
 
     async def answer(self, limit: int) -> str:
         transcript, failures = self._transcript, 0
         messages = transcript.turn.messages
         for _ in range(limit):
-            reply = await self._reply()
+            reply = await self._asker.reply()
             transcript.add_reply(reply.message)
             if reply.problem:
                 if (failures := failures + 1) > self._llm.max_parse_failures:
@@ -102,34 +97,6 @@ class _Loop:
                 transcript.answered = True
                 return reply.message.content
         raise BudgetExceededError(f"The model gave no answer in {limit} calls (max_iterations).")
-
-    async def _reply(self) -> Reply:
-        run, window, shrinks = self._run, self._setup.window, 0
-        transcript, number = self._transcript, run._next_call_number()
-        if window:
-            await self._compactor.fit()
-        while True:
-            asked = partial(self._with_past, number) if transcript.has_past else self._request(number, ())
-            try:
-                reply = await run._call_model(self._llm, asked, self._output, transcript.streamed)
-            except ContextOverflowError:
-                if (shrinks := shrinks + 1) > _MAX_SHRINKS or not await self._compactor.shrink():
-                    raise
-            except ModelError as error:
-                # A tool may return a picture to a model that cannot see.
-                if error.retryable or not transcript.drop_new_files():
-                    raise
-            else:
-                if window:
-                    self._compactor.learn(reply)
-                return reply
-
-    async def _with_past(self, number: int) -> Request:
-        return self._request(number, await self._transcript.earlier())
-
-    def _request(self, number: int, earlier: Sequence[ChatMessage]) -> Request:
-        messages = [self._system, *earlier, *self._transcript.turn.shown()]
-        return Request(messages, self._tools, self._output.schema if self._output else None, number)
 
     async def _act(self, call: ToolCall) -> ChatMessage:
         """A delegate remembers if the model that calls it does."""

@@ -4,8 +4,6 @@ import base64
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from protolink_bus.data.values import as_text
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.llm import Attachment, ChatMessage, ToolCall
@@ -19,8 +17,7 @@ def result_message(call: ToolCall, result: Any, max_chars: int) -> ChatMessage:
 
 
 def without_files(message: ChatMessage) -> ChatMessage:
-    notes = [f"[The file {each.filename or each.media_type} is not shown.]" for each in message.attachments]
-    return replace(message, content="\n".join([message.content, *notes]), attachments=()) if notes else message
+    return message.without(["files"])
 
 
 def _take_files(value: Any, files: list[Attachment], depth: int) -> Any:

@@ -1,5 +1,7 @@
 """What a model sees: the conversation so far, and the turn that it is taking."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from protolink_bus.data.ids import now
@@ -8,12 +10,14 @@ from protolink_bus.inference.results import without_files
 from protolink_bus.inference.setup import Setup
 from protolink_bus.inference.sizes import shorten, tokens
 from protolink_bus.llm import ChatMessage, ToolCall
+from protolink_bus.llm.chat import Extra
 from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
 from protolink_bus.memory.places import Place
 from protolink_bus.run.run import Run
 from protolink_bus.storage.base import MAX_VALUE_BYTES
 
 _NO_RESULT = "The turn ended before this call had a result. It may or may not have had its effect."
+_SAMPLE_CHARS = 200
 _NO_ANSWER = "[This turn ended before the answer was complete.]"
 
 
@@ -68,11 +72,34 @@ class Transcript:
         self._heard = len(self.turn.messages)
         self.streamed.clear()
 
-    def drop_new_files(self) -> bool:
-        """Leave out the files of the newest results. False if they have none."""
-        new = self.turn.messages[self._heard :] if self._heard else []
-        self.turn.messages[len(self.turn.messages) - len(new) :] = map(without_files, new)
-        return any(each.attachments for each in new)
+    @property
+    def has_new_files(self) -> bool:
+        """Whether the newest results have files, which no model has taken yet."""
+        return bool(self._heard) and any(each.attachments for each in self.turn.messages[self._heard :])
+
+    @property
+    def settled(self) -> int:
+        """How many of the turn's messages have had an answer, here or in the chat that came with the task."""
+        roles = [each.role for each in self.turn.messages]
+        return len(roles) - roles[::-1].index("assistant") if "assistant" in roles else 0
+
+    def lighter(self, extras: Collection[Extra], new_files: bool) -> Turn:
+        """The turn without these in all that has had an answer, or without the files of the newest results."""
+        messages = list(self.turn.messages)
+        if new_files:
+            messages[self._heard :] = map(without_files, messages[self._heard :])
+        return replace(self.turn, messages=messages, dropped=self.turn.dropped | dict.fromkeys(extras, self.settled))
+
+    def adopt(self, lighter: Turn) -> None:
+        self.turn.messages[:], self.turn.dropped = lighter.messages, lighter.dropped
+
+    def sample(self) -> list[ChatMessage]:
+        """What is new in the request: the prompt, or else the shape of the newest exchange."""
+        messages = self.turn.messages
+        if not self._heard:
+            return messages[self.settled :]
+        newest = [messages[self.turn.prompt_index], *messages[self._heard - 1 :]]
+        return [replace(_outline(each, _SAMPLE_CHARS), native=each.native) for each in newest]
 
     async def past(self) -> Past:
         """It is read only for a call that really goes out, so a replay needs no storage."""
@@ -91,10 +118,12 @@ class Transcript:
     def has_past(self) -> bool:
         return self.bookmark.turns > 0 or self.turn.summary is not None
 
-    async def earlier(self) -> list[ChatMessage]:
+    async def earlier(self, turn: Turn | None = None) -> list[ChatMessage]:
+        """What comes before this turn, or before a lighter form of it."""
+        dropped = (turn or self.turn).dropped
         summary, turns = await self.past()
         recap = [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
-        return [*recap, *(message for turn in turns.values() for message in turn)]
+        return [*recap, *(message.without(dropped) for each in turns.values() for message in each)]
 
     async def __call__(self) -> None:
         run, turn = self._run, self._closed()
@@ -126,8 +155,8 @@ class Transcript:
 
 def _sent_again(context: list[ChatMessage], earlier: list[ChatMessage]) -> tuple[int, ...]:
     """Some callers send the whole chat each time. An answer of ours among their messages shows how far that goes."""
-    said = {(each.role, each.content) for each in earlier} if context else set()
-    known = [index for index, each in enumerate(context) if (each.role, each.content) in said]
+    said = {(each.role, each.own_text) for each in earlier} if context else set()
+    known = [index for index, each in enumerate(context) if (each.role, each.own_text) in said]
     last = max((index for index in known if context[index].role == "assistant"), default=-1)
     return tuple(index for index in known if index <= last)
 

@@ -4,16 +4,20 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
 
+from protolink_bus.data.ids import now
+from protolink_bus.data.surrogates import mend
 from protolink_bus.errors import UsageError, suggest
 from protolink_bus.llm.actions import action_schema, as_text, instruct, schema_instruction
 from protolink_bus.llm.chat import ChatMessage, Reply, Request
 from protolink_bus.llm.errors import ToolsUnsupportedError
 from protolink_bus.llm.lenient_json import dump
 from protolink_bus.llm.parser import check_native, parse_reply
+from protolink_bus.llm.pause import Pause
 from protolink_bus.llm.per_loop import PerLoop
 from protolink_bus.llm.retry import RetryPolicy
 from protolink_bus.llm.tokens import TokenFilter
@@ -34,6 +38,8 @@ class Options(TypedDict, total=False):
     metrics_enabled: bool
     input_cost_per_million: float
     output_cost_per_million: float
+    cached_cost_per_million: float
+    cache_write_cost_per_million: float
     currency: str
 
 
@@ -54,9 +60,13 @@ class LLM(ABC):
     metrics_enabled: bool = True
     input_cost_per_million: float = 0
     output_cost_per_million: float = 0
+    cached_cost_per_million: float | None = None
+    cache_write_cost_per_million: float | None = None
     currency: str = "USD"
     """With a price for tokens, each call's events record it, and the dashboard adds up the costs."""
 
+    _cache_rates = (1.0, 1.0)
+    """What reading and writing the cache cost by default, as multiples of the input's price."""
     _slots: PerLoop[asyncio.Semaphore] | None = None
     _users: PerLoop[set[object]] | None = None
 
@@ -86,14 +96,32 @@ class LLM(ABC):
     async def respond(self, request: Request, on_token: OnToken | None = None) -> Reply:
         """One attempt at a reply, with any calls in `tool_calls`, whether or not the model has native tools."""
         if (limit := self.max_concurrency) is None:
-            return await self._attempt(request, on_token)
+            return await self._send(request, on_token)
         if self._slots is None:
             self._slots = PerLoop(lambda: asyncio.Semaphore(limit))
+        refusals = self._pause.refusals
         async with self._slots.get():
-            return await self._attempt(request, on_token)
+            # A 429 may have come while this call stood in line.
+            while self._pause.refusals != refusals and (due := self._pause.held_until(self.retry.max_delay)):
+                await asyncio.sleep((due - now()).total_seconds())
+            return await self._send(request, on_token)
 
     async def aclose(self) -> None:  # noqa: B027
         """Close this event loop's connections. The model can still be used afterwards."""
+
+    @cached_property
+    def _pause(self) -> Pause:
+        return Pause()
+
+    def _price(self) -> dict[str, Any] | None:
+        """For a million tokens. The cache's prices are left out where they are the input's."""
+        usual = self.input_cost_per_million
+        price: dict[str, Any] = {"input": usual, "output": self.output_cost_per_million}
+        given = {"cached": self.cached_cost_per_million, "cache_write": self.cache_write_cost_per_million}
+        for (name, cost), rate in zip(given.items(), self._cache_rates, strict=True):
+            if (cost := usual * rate if cost is None else cost) != usual:
+                price[name] = cost
+        return price | {"currency": self.currency} if any(price.values()) else None
 
     @asynccontextmanager
     async def _in_use(self) -> AsyncIterator[None]:
@@ -108,6 +136,14 @@ class LLM(ABC):
             if not users:
                 await self.aclose()
 
+    async def _send(self, request: Request, on_token: OnToken | None) -> Reply:
+        if request.meter:
+            request.meter.is_sent = True
+        refusals = self._pause.refusals
+        reply = await self._attempt(request, on_token)
+        self._pause.lift(refusals)
+        return reply
+
     async def _attempt(self, request: Request, on_token: OnToken | None) -> Reply:
         if self.supports_tool_calling is not False:
             try:
@@ -121,7 +157,7 @@ class LLM(ABC):
     async def _ask(self, request: Request, on_token: OnToken | None, *, json_actions: bool) -> Reply:
         if json_actions:
             schema = action_schema(request) if request.tools else request.output_schema
-            sent = Request(as_text(request), (), schema, request.call_number)
+            sent = Request(as_text(request), (), schema, request.call_number, request.meter)
         else:
             sent = replace(request, messages=list(request.messages))
             # Also where the API takes the schema: most servers enforce it without showing it to the model.
@@ -130,6 +166,7 @@ class LLM(ABC):
 
         tokens = on_token and TokenFilter(on_token, json_actions=json_actions, has_tools=bool(request.tools))
         raw = await self.generate(sent, tokens.feed if tokens else None)
+        raw = replace(raw, message=replace(raw.message, content=mend(raw.message.content)))
         if raw.problem:
             reply = Reply(ChatMessage("assistant", raw.message.content), problem=raw.problem)
         else:
@@ -137,7 +174,7 @@ class LLM(ABC):
         # A server that reports no usage must not make a token budget endless.
         reply.input_tokens = raw.input_tokens or estimate_tokens(sent.messages)
         reply.output_tokens = raw.output_tokens or estimate_tokens([raw.message])
-        reply.cached_tokens = raw.cached_tokens
+        reply.cached_tokens, reply.cache_write_tokens = raw.cached_tokens, raw.cache_write_tokens
         if tokens:
             tokens.finish(reply)
         return reply

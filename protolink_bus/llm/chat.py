@@ -1,12 +1,18 @@
 """What goes to a model and what comes back, in no provider's dialect. Messages and replies are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 AGENT_CALL = "agent_call"
 """Delegation is offered to a model as a tool of this name: {agent, action, prompt} or {agent, action, tool, args}."""
+
+
+Extra = Literal["links", "reasoning", "files"]
+"""What a message can do without, should a server stop taking it. Links are files by URL."""
+_FILE_NOTE = "\n[The file "
 
 
 class ToolSpec(Struct, frozen=True, eq=False):
@@ -44,6 +50,36 @@ class ChatMessage(Struct, omit_defaults=True, repr_omit_defaults=True):
     # What a provider needs back unchanged (thinking blocks, signatures), keyed by the provider that made it.
     native: dict[str, Any] | None = None
 
+    def without(self, extras: Collection[Extra]) -> "ChatMessage":
+        """A note takes the place of each file."""
+        if not (extras and (self.attachments or self.native)):
+            return self
+        notes, kept = "", []
+        for file in self.attachments:
+            if "files" in extras or (file.url and "links" in extras):
+                notes += f"{_FILE_NOTE}{file.filename or file.media_type} is not shown.]"
+            else:
+                kept.append(file)
+        native = None if "reasoning" in extras else self.native
+        return replace(self, content=self.content + notes, attachments=kept or (), native=native)
+
+    @property
+    def own_text(self) -> str:
+        """Without those notes."""
+        return self.content.partition(_FILE_NOTE)[0]
+
+
+class Meter(Struct):
+    """What a call has used so far, so that one which never ends can be counted too."""
+
+    is_sent: bool = False
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    characters: int = 0
+    """Of the text, reasoning and arguments that have come."""
+
 
 class Request(Struct):
     messages: list[ChatMessage]
@@ -53,6 +89,7 @@ class Request(Struct):
     """The JSON Schema that the final answer must fit."""
     call_number: int = 0
     """Which of its task's model calls this is, from 0."""
+    meter: Meter | None = None
 
 
 class Reply(Struct, omit_defaults=True):
@@ -65,3 +102,5 @@ class Reply(Struct, omit_defaults=True):
     """What to tell the model about a reply that was cut off, empty or malformed. Such a reply has no calls."""
     cached_tokens: int = 0
     """How many of the input tokens came from the provider's prompt cache."""
+    cache_write_tokens: int = 0
+    """How many of them were put into it, where that costs extra."""

@@ -9,6 +9,10 @@ class ContextOverflowError(ModelError):
     code = "context_overflow"
 
 
+class RefusalError(ModelError):
+    """The model, or a filter before it, would not answer."""
+
+
 class ToolsUnsupportedError(ModelError):
     """The model or its server takes no native tools."""
 
@@ -19,3 +23,10 @@ class SchemaUnsupportedError(ModelError):
 
 class UnparsedCallError(ModelError):
     """The server could not read the tool call that its model wrote."""
+
+
+def may_be_about_content(error: ModelError) -> bool:
+    """Whether another request might be served. Some servers say 500 of a picture that they cannot fetch."""
+    if error.retryable:
+        return error.status == 500
+    return error.status not in (401, 402, 429) and not isinstance(error, RefusalError)

@@ -20,6 +20,9 @@ class RetryPolicy(Struct, frozen=True, kw_only=True):
         """
         if not error.retryable or attempt >= self.max_attempts:
             return None
-        backoff = min(self.initial_delay * 2.0 ** min(attempt - 1, 64), self.max_delay)
-        wait = max(backoff, error.retry_after or 0.0)
+        wait = self.wait(error, attempt)
         return wait if waited + wait <= self.deadline else None
+
+    def wait(self, error: ModelError, attempt: int) -> float:
+        backoff = min(self.initial_delay * 2.0 ** min(attempt - 1, 64), self.max_delay)
+        return max(backoff, error.retry_after or 0.0)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
+from protolink_bus.data.surrogates import mend
 from protolink_bus.llm.chat import Reply
 from protolink_bus.llm.parser import CALL_TAG, THINKING
 
@@ -29,11 +30,15 @@ class TokenFilter:
         self._has_tools = has_tools
         self._state: Callable[[], bool] = self._opening
         self._pending = ""
+        self._half = ""
         self._closing_tag = ""
         self._sent: list[str] = []
 
     def feed(self, text: str) -> None:
-        self._pending += text
+        text, self._half = self._half + text, ""
+        if "\ud800" <= text[-1:] <= "\udbff":  # the rest of the character comes with the next token
+            text, self._half = text[:-1], text[-1]
+        self._pending += mend(text)
         while self._pending and self._state():
             pass
 

@@ -10,6 +10,7 @@ from protolink_bus.data.ids import new_id, now
 from protolink_bus.data.values import encode
 from protolink_bus.errors import ConflictError, NotFoundError
 from protolink_bus.llm import ChatMessage
+from protolink_bus.llm.chat import Extra
 from protolink_bus.memory.home import AT_ONCE, Stamped, for_each, load
 from protolink_bus.mesh.subjects import topic
 from protolink_bus.storage import Storage
@@ -30,11 +31,16 @@ class Turn(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
     """If the conversation was compacted here, this stands for the turns before `start` and the `skipped` messages."""
     start: int = 0
     skipped: int = 0
+    dropped: dict[Extra, int] = {}
+    """What the model's server refused here. It is not sent again with earlier turns, or this many first messages."""
 
     def shown(self) -> list[ChatMessage]:
         """The messages that a model still sees. The prompt is always among them."""
-        rest = self.messages[self.skipped :]
-        return [self.messages[self.prompt_index], *rest] if self.skipped > self.prompt_index else rest
+        messages = self.messages
+        for extra, count in self.dropped.items():
+            messages = [each.without([extra]) for each in messages[:count]] + messages[count:]
+        rest = messages[self.skipped :]
+        return [messages[self.prompt_index], *rest] if self.skipped > self.prompt_index else rest
 
 
 class Conversation(Struct):
@@ -90,7 +96,11 @@ class Conversations:
             if not page:
                 break
             turns |= page
-        return Past(summary, {number: turns[number].shown() for number in sorted(turns)})
+        shown, dropped = {}, set[Extra]()
+        for number in sorted(turns, reverse=True):
+            shown[number] = [each.without(dropped) for each in turns[number].shown()]
+            dropped.update(turns[number].dropped)
+        return Past(summary, dict(reversed(shown.items())))
 
     async def add(self, session: str, turn: Turn, seen: Bookmark) -> None:
         """Put a turn at the end, once. `seen` is what its task read, so any other attempt put it after that."""

@@ -131,6 +131,7 @@ class History:
             self.steps.pop(key, None)
 
     def _action_canceled(self, event: RunEvent) -> None:
+        self._count_tokens(event)
         if "never_began" not in event.payload:
             self._give_up(event.step or "")
 
@@ -171,10 +172,17 @@ class History:
 
     def _model_finished(self, event: RunEvent) -> None:
         self.crashes = 0
-        if "reused" in event.payload:
-            return
-        self.usage.input_tokens += event.payload["result"].get("input_tokens", 0)
-        self.usage.output_tokens += event.payload["result"].get("output_tokens", 0)
+        self._count_tokens(event)
+
+    def _model_failed(self, event: RunEvent) -> None:
+        self._count_tokens(event)
+        self._finished(event)
+
+    def _count_tokens(self, event: RunEvent) -> None:
+        used = tokens_of(event)
+        self.usage.input_tokens += used.get("input_tokens", 0)
+        self.usage.output_tokens += used.get("output_tokens", 0)
+        self.usage.cached_tokens += used.get("cached_tokens", 0)
 
     def _opened(self, event: RunEvent) -> None:
         self.requests[event.step or ""] = msgspec.convert(event.payload["request"], InboxRequest)
@@ -205,6 +213,16 @@ def check(entry: JournalEntry, task_id: str) -> None:
         raise ValueError(f"an event's payload is malformed: {error!r}") from None
 
 
+def tokens_of(event: RunEvent) -> dict[str, Any]:
+    """What the model call that this event ends has used, with or without a reply."""
+    if "reused" in event.payload:
+        return {}
+    used: dict[str, Any] = (
+        event.payload["result"] if event.type == "llm.call.completed" else event.payload.get("usage", {})
+    )
+    return used
+
+
 def lineage(task: Task) -> tuple[str, ...]:
     """The ids from the root down to this task."""
     return (*task.context.ancestors, task.id) if task.context else (task.id,)
@@ -229,4 +247,5 @@ _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
     "action.started": History._action_started,
     "llm.call.started": History._model_started,
     "llm.call.completed": History._model_finished,
+    "llm.call.failed": History._model_failed,
 }

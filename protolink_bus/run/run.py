@@ -391,9 +391,14 @@ class Run(Injected):
         return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
 
     def _call_model(
-        self, llm: LLM, asked: model_calls.Asked, output: Output | None = None, streamed: list[str] | None = None
+        self,
+        llm: LLM,
+        asked: model_calls.Asked,
+        output: Output | None = None,
+        streamed: list[str] | None = None,
+        retries: bool = True,
     ) -> Awaitable[Reply]:
-        return model_calls.call_model(self.__task, self.sleep, llm, asked, output, streamed)
+        return model_calls.call_model(self.__task, self.sleep, llm, asked, output, streamed, retries)
 
     def _next_call_number(self) -> int:
         return next(self.__task.model_calls)

@@ -138,6 +138,8 @@ class _Trace:
 
     def _end(self, span: Span, event: RunEvent) -> None:
         span.end, payload = event.timestamp, event.payload
+        if (used := payload.get("usage")) and span.span_id not in self._unmetered:
+            span.attributes |= {f"gen_ai.usage.{name}": used[key] for key, name in _USAGE if key in used}
         if failure := payload.get("failure"):
             self._fail(span, failure["code"], failure["message"])
         elif event.type == "action.canceled":

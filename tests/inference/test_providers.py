@@ -10,6 +10,7 @@ import pytest
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
 from protolink_bus.flows import Router
+from protolink_bus.llm import RetryPolicy
 from protolink_bus.tools import MCPServer
 from tests.inference.scripts import call, events, seen, session
 from tests.llm.fakes import WIRE_APIS, Say, error
@@ -59,7 +60,8 @@ async def test_thinking_survives_a_resume_on_another_replica_and_a_later_turn(cl
 
 async def test_a_long_retry_after_holds_no_slot(client, serve, until, fake, model):
     fake.script = [error(429, "Slow down.", {"Retry-After": "1800"}), Say("Served.")]
-    worker = await serve(Agent("a", llm=model("openai")), max_concurrency=1, linger=0.05)
+    llm = model("openai", retry=RetryPolicy(max_delay=0.2))  # after which another call may try
+    worker = await serve(Agent("a", llm=llm), max_concurrency=1, linger=0.05)
     waiting = await client.submit("a", "first")
     [timer] = await until(lambda: events(client, waiting, "timer.started"))
     assert await client.ask("a", "second") == "Served."

@@ -131,6 +131,8 @@ def check_calls(names, steps):
 
 def check_schemas(body):
     for tool in body.get("tools", ()):
+        if tool.get("type", "").startswith("web_search"):
+            continue
         schema = tool.get("input_schema") or tool.get("function", tool)["parameters"]
         assert schema.get("type") == "object" and "properties" in schema, "object schema missing properties"
         assert not schema.keys() & {"oneOf", "allOf", "anyOf"}, "no oneOf, allOf, or anyOf at the top level"
@@ -139,8 +141,11 @@ def check_schemas(body):
 def check_chat(body, provider):
     names, steps = [tool["function"]["name"] for tool in body.get("tools", ())], []
     extra = {"deepseek": "reasoning_content", "openrouter": "reasoning_details"}.get(provider)
+    roles = " ".join(message["role"] for message in body["messages"])
+    assert provider != "mistral" or "tool user" not in roles, "Unexpected role 'user' after role 'tool'"
     for message in body["messages"]:
-        assert message.keys() <= {"role", "content", "tool_calls", "tool_call_id", extra}, "unknown message field"
+        unknown = message.keys() - {"role", "content", "tool_calls", "tool_call_id", extra}
+        assert provider == "openai-compatible" or not unknown, f"unknown message field {unknown}"
         calls = message.get("tool_calls", ())
         steps += [("result", message["tool_call_id"]) if message["role"] == "tool" else ("other", None)]
         steps += [("call", call["id"]) for call in calls]
@@ -149,7 +154,7 @@ def check_chat(body, provider):
             assert "reasoning_content" in message, "reasoning_content must be passed back"
         if provider == "gemini" and calls:
             assert calls[0].get("extra_content"), "missing thought_signature"
-        assert provider == "gemini" or not any("extra_content" in call for call in calls), "unknown call field"
+        assert provider in ("gemini", "openai-compatible") or "extra_content" not in str(calls), "unknown call field"
         assert provider != "mistral" or all(re.fullmatch("[A-Za-z0-9]{9}", call["id"]) for call in calls), "bad id"
     assert provider != "mistral" or not {"max_completion_tokens", "stream_options"} & body.keys(), "extra inputs"
     assert provider != "deepseek" or "response_format" not in body, "unavailable"
@@ -158,7 +163,7 @@ def check_chat(body, provider):
 
 def check_responses(body, provider):
     assert body["store"] is False and "max_tokens" not in body
-    assert all(tool["strict"] is False for tool in body.get("tools", ())), "not a strict schema"
+    assert all(tool["strict"] is False for tool in body.get("tools", ()) if "parameters" in tool), "not a strict schema"
     assert all(item.get("encrypted_content") for item in body["input"] if item.get("type") == "reasoning"), "not stored"
     kinds = {"function_call": "call", "function_call_output": "result"}
     names = [item["name"] for item in body.get("tools", []) + body["input"] if "name" in item]

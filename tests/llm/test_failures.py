@@ -10,7 +10,7 @@ from aiohttp import web
 
 from protolink_bus.errors import ModelError, UsageError
 from protolink_bus.llm import ContextOverflowError, RetryPolicy, create_llm
-from tests.llm.fakes import WIRE_APIS, asking, error
+from tests.llm.fakes import WIRE_APIS, Say, asking, error
 
 every_api = pytest.mark.parametrize("api", WIRE_APIS)
 
@@ -154,3 +154,34 @@ def test_retry_policy():
     assert policy.delay(ModelError(""), 1, 0) is None
     limited = ModelError("", retryable=True, retry_after=60)
     assert [policy.delay(limited, 1, waited) for waited in (0, 40, 41)] == [60, 60, None]
+
+
+@pytest.mark.parametrize(
+    ("provider", "event", "retryable"),
+    [
+        ("vllm", {"error": {"message": "the cause", "code": "400"}}, False),
+        ("vllm", {"object": "error", "message": "the cause", "code": 400}, False),
+        ("vllm", {"error": {"message": "the cause", "type": "BadRequestError"}}, False),
+        ("vllm", {"error": {"message": "the cause", "code": "content_filter", "type": None}}, False),
+        ("vllm", {"error": {"message": "the cause", "type": "server_error", "code": None}}, True),
+        ("vllm", {"error": {"message": "the cause"}}, True),
+        ("gemini", {"error": {"message": "the cause", "status": "INVALID_ARGUMENT"}}, False),
+        ("gemini", {"error": {"message": "the cause", "status": "RESOURCE_EXHAUSTED"}}, True),
+        ("openrouter", {"choices": [{"finish_reason": "error", "error": {"code": 403, "message": "the cause"}}]}, False),
+        ("openai", {"type": "response.failed", "response": {"error": {"code": "invalid_image", "message": "the cause"}}}, False),
+        ("openai", {"type": "error", "code": "rate_limit_exceeded", "message": "the cause"}, True),
+        ("anthropic", {"type": "error", "error": {"type": "validationException", "message": "the cause"}}, False),
+        ("anthropic", {"type": "error", "error": {"type": "api_error", "message": "the cause"}}, True),
+        ("ollama", {"error": "the cause", "status": 400}, False),
+    ],
+)  # fmt: skip
+async def test_an_error_in_a_stream_is_retried_only_if_it_may_pass(fake, model, provider, event, retryable):
+    fake.script = [Say("Never said.", before=[event])]
+    raised = await failure(model(provider))
+    assert raised.retryable == retryable and "the cause" in str(raised)
+
+
+async def test_a_missing_ollama_model_says_how_to_pull_it(fake, model):
+    fake.script = [web.json_response({"error": "model 'm' not found"}, status=404), web.Response(status=404, text="no")]
+    assert "`ollama pull m`" in str(await failure(model("ollama")))
+    assert "pull" not in str(await failure(model("ollama")))

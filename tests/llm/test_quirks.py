@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from protolink_bus.llm import ChatMessage, ToolSpec
+from protolink_bus.llm import Attachment, ChatMessage, ToolSpec
 from protolink_bus.llm.parser import CUT_OFF
-from tests.llm.fakes import ADD, Say, answered, asking, block_events, chunk, error
+from tests.llm.fakes import ADD, WIRE_APIS, Say, answered, asking, block_events, chunk, error
 
 SUM = ("add", '{"a": 1}')
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "sig"}
@@ -190,3 +190,54 @@ async def test_ollama_settings_go_where_the_server_reads_them(fake, model):
     await llm.respond(asking())
     assert fake.bodies[0]["options"] == {"num_ctx": 2048, "seed": 1} and fake.bodies[0]["think"] is False
     assert llm.context_window == 2048
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "reasoning_opaque"])
+async def test_any_server_gets_back_the_reasoning_that_it_sent(fake, model, field):
+    extra, call = {"google": {"thought_signature": "sig"}}, {"id": "c", "function": {"name": "add", "arguments": "{}"}}
+    first = [chunk(**{field: "Let me "}), chunk(**{field: "add."}, tool_calls=[call | {"extra_content": extra}])]
+    closing = {
+        "choices": [{"delta": {}, "message": {field: "Let me add.", "tool_calls": [call]}, "finish_reason": "stop"}]
+    }
+    said = (await round_trip(fake, model, "openai-compatible", [*first, closing]))["messages"][2]
+    assert (said[field], said["tool_calls"][0]["extra_content"]) == ("Let me add.", extra)
+
+
+async def test_a_server_that_refuses_its_own_reasoning_is_spared_it(fake, model):
+    fake.script = [Say(calls=[SUM], before=[chunk(reasoning="Hm.")]) for _ in range(3)]
+    llm, request = model("groq"), asking("Add.", ADD)
+    for _ in range(3):
+        request = answered(request, await llm.respond(request))
+    assert ["Hm." in str(body) for body in fake.bodies] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("api", WIRE_APIS)
+async def test_tools_in_model_params_stay(fake, model, api):
+    await model(api).respond(asking("Go.", ADD, ToolSpec("own", "", ADD.parameters)))
+    add, own = fake.bodies[0]["tools"]
+    llm = model(api, model_params={"tools": [own, add]})
+    for tools in (ADD,), (ADD,), ():
+        await llm.respond(asking("Go.", *tools))
+    assert [body["tools"] for body in fake.bodies[1:]] == [[add, own], [add, own], [own, add]]
+
+
+async def test_anthropic_gets_back_what_its_own_tools_did(fake, model):
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    before = [*block_events(0, search, {"type": "input_json_delta", "partial_json": '{"query": "q"}'})]
+    fake.script = [Say(calls=[SUM], before=[*before, *block_events(1, found)])]
+    llm = model("anthropic", model_params={"tools": [{"type": "web_search_20250305", "name": "web_search"}]})
+    reply = await llm.respond(request := asking("Add.", ADD))
+    await llm.respond(answered(request, reply))
+    assert [call.name for call in reply.message.tool_calls] == ["add"]
+    assert fake.bodies[1]["messages"][1]["content"][:2] == [search | {"input": {"query": "q"}}, found]
+
+
+@pytest.mark.parametrize("provider", ["mistral", "deepseek", "gemini", *WIRE_APIS])
+async def test_a_tools_file_reaches_the_model(fake, model, provider):
+    fake.script = [Say(calls=[SUM])]
+    llm, request = model(provider), asking("Add.", ADD)
+    request = answered(request, await llm.respond(request))
+    request.messages[-1].attachments = [Attachment("image/png", b"picture")]
+    await llm.respond(request)
+    assert "cGljdHVyZQ==" in str(fake.bodies[1])

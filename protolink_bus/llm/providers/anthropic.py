@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from protolink_bus.llm.chat import Attachment, ChatMessage, Request
-from protolink_bus.llm.lenient_json import dump
+from protolink_bus.llm.chat import Attachment, ChatMessage, Meter, Request
+from protolink_bus.llm.lenient_json import load_object
 from protolink_bus.llm.parser import CUT_OFF
-from protolink_bus.llm.providers.draft import BAD_CALL, Draft, DraftCall
+from protolink_bus.llm.providers.calls import Piece, assemble
+from protolink_bus.llm.providers.draft import BAD_CALL, Draft
 from protolink_bus.llm.providers.history import as_base64, cannot_take
-from protolink_bus.llm.providers.remote import Json, RemoteLLM, Service, post_for_events
+from protolink_bus.llm.providers.remote import Json, RemoteLLM, Service
 
 _PROBLEMS = {
     "max_tokens": CUT_OFF,
@@ -20,12 +21,14 @@ _PROBLEMS = {
     "pause_turn": "Your turn was paused before its end. Go on, and give the whole answer.",
 }
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
+_CACHE = {"type": "ephemeral"}
 
 
 class AnthropicLLM(RemoteLLM):
     """Claude, with prompt caching on."""
 
-    provider = "anthropic"
+    provider = sdk = "anthropic"
+    _cache_rates = (0.1, 1.25)
     service = Service(
         "https://api.anthropic.com", ("ANTHROPIC_API_KEY",), "claude-sonnet-5-6", 200_000, "ANTHROPIC_BASE_URL"
     )
@@ -41,17 +44,17 @@ class AnthropicLLM(RemoteLLM):
     def _events(self, client: Any, body: Json) -> AsyncGenerator[Json]:
         import anthropic
 
-        return post_for_events(client, anthropic.AsyncStream[object], "/v1/messages", body)
+        body = body if self._client is None else _cached_by_block(body)
+        return self._post(client, anthropic.AsyncStream[object], "/v1/messages", body, aiter, {})
 
     def _body(self, request: Request) -> Json:
         turns: list[Json] = []
-        body: Json = {"max_tokens": 16384, "cache_control": {"type": "ephemeral"}, **self.model_params}
+        body: Json = {"max_tokens": 16384, "cache_control": _CACHE, **self.model_params}
         body |= {"model": self.model, "messages": turns, "stream": True}
         if request.tools:
-            body["tools"] = [
-                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-                for tool in request.tools
-            ]
+            body["tools"] = self._with_own_tools(
+                [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
+            )
         if request.output_schema is not None and (schema := _strict_schema(request.output_schema)):
             wanted = {"type": "json_schema", "schema": schema}
             body["output_config"] = {**body.get("output_config", {}), "format": wanted}
@@ -72,39 +75,47 @@ class AnthropicLLM(RemoteLLM):
 
     async def _read(self, events: AsyncIterator[Json], body: Json, draft: Draft) -> None:
         blocks: dict[int, Json] = {}
-        pieces: dict[tuple[int, str], list[str]] = {}
-        calls: dict[int, DraftCall] = {}
+        parts: dict[tuple[int, str], list[str]] = {}
+        pieces: list[Piece] = []
         usage: dict[str, int] = {}
+
+        def begin(index: int, block: Json) -> None:
+            blocks[index] = block
+            if block["type"] == "tool_use":
+                pieces.append(Piece(index, block.get("id"), block.get("name"), block.get("input") or None))
+            draft.write(block.get("text"))
+
         async for event in events:
             match event.get("type"):
                 case "content_block_delta":
                     delta, index = event["delta"], event["index"]
                     if field := _DELTA_FIELDS.get(delta["type"]):
-                        pieces.setdefault((index, field), []).append(delta[field])
+                        parts.setdefault((index, field), []).append(delta[field])
                         draft.write(delta.get("text"))
-                    elif index in calls:
-                        calls[index].fragments.append(delta["partial_json"])
+                    elif delta["type"] == "input_json_delta" and blocks[index]["type"] == "tool_use":
+                        pieces.append(Piece(index, arguments=delta["partial_json"]))
+                    elif delta["type"] == "input_json_delta":  # of a tool that the server runs itself
+                        parts.setdefault((index, "input"), []).append(delta["partial_json"])
+                    draft.count(delta.get("thinking") or delta.get("partial_json"))
                 case "content_block_start":
-                    block = blocks[event["index"]] = event["content_block"]
-                    if block["type"] == "tool_use":
-                        calls[event["index"]] = DraftCall(block["id"], block["name"])
-                    draft.write(block.get("text"))
-                case "message_start" | "message_delta":
-                    counts = event.get("message", event).get("usage") or {}
-                    usage |= {name: count for name, count in counts.items() if count}
-                    _read_stop(event.get("delta", {}), draft)
+                    begin(event["index"], event["content_block"])
+                case "message_start" | "message_delta" | "message_stop" | "message":
+                    message = event.get("message", event)  # a server that does not stream sends it bare
+                    if not blocks and message.get("stop_reason"):
+                        for index, block in enumerate(message.get("content") or ()):
+                            begin(index, block)
+                    usage |= {name: count for name, count in (message.get("usage") or {}).items() if count}
+                    _read_usage(usage, draft.meter)
+                    _read_stop(event.get("delta") or message, draft)
 
-        for index, call in calls.items():
-            call.fragments = call.fragments or [dump(blocks[index].get("input") or {})]
-            blocks[index] = {"type": "tool_use"}  # Only its place is kept here. The message has the call itself.
-        for (index, field), parts in pieces.items():
-            blocks[index][field] = (blocks[index].get(field) or "") + "".join(parts)
-        if any(block["type"] in ("thinking", "redacted_thinking") for block in blocks.values()):
-            draft.native = {"prefix": _Prefix(body).digest(), "blocks": list(blocks.values())}
-        draft.calls = list(calls.values())
-        draft.cached_tokens = usage.get("cache_read_input_tokens", 0)
-        uncached = usage.get("input_tokens", 0) + usage.get("cache_creation_input_tokens", 0)
-        draft.input_tokens, draft.output_tokens = uncached + draft.cached_tokens, usage.get("output_tokens", 0)
+        draft.calls = assemble(pieces, draft.tools)
+        for (index, field), texts in parts.items():
+            block, text = blocks.setdefault(index, {"type": field}), "".join(texts)
+            block[field] = load_object(text) or {} if field == "input" else (block.get(field) or "") + text
+        if any(block["type"] not in ("text", "tool_use") for block in blocks.values()):
+            # Of a call only the place is kept here. The message has the call itself.
+            layout = [{"type": "tool_use"} if block["type"] == "tool_use" else block for block in blocks.values()]
+            draft.native = {"prefix": _Prefix(body).digest(), "blocks": layout}
 
 
 class _Prefix:
@@ -126,6 +137,23 @@ class _Prefix:
             self._hash.update(msgspec.json.encode(part, order="sorted"))
         self._seen = len(turns)
         return self._hash.hexdigest()[:32]
+
+
+def _cached_by_block(body: Json) -> Json:
+    """The same with `cache_control` on its last block, where every cloud's version of the API takes it."""
+    body = dict(body)
+    if (control := body.pop("cache_control")) and body["messages"]:
+        *turns, last = body["messages"]
+        *blocks, block = last["content"]
+        body["messages"] = [*turns, last | {"content": [*blocks, block | {"cache_control": control}]}]
+    return body
+
+
+def _read_usage(usage: dict[str, int], meter: Meter) -> None:
+    meter.cached_tokens = usage.get("cache_read_input_tokens", 0)
+    meter.cache_write_tokens = usage.get("cache_creation_input_tokens", 0)
+    meter.input_tokens = usage.get("input_tokens", 0) + meter.cached_tokens + meter.cache_write_tokens
+    meter.output_tokens = usage.get("output_tokens", 0)
 
 
 def _read_stop(delta: Json, draft: Draft) -> None:

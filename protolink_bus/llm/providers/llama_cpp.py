@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from protolink_bus.errors import MissingExtraError, ModelError, UsageError
 from protolink_bus.llm.base import LLM, OnToken, Options
-from protolink_bus.llm.chat import Reply, Request
+from protolink_bus.llm.chat import Meter, Reply, Request
 from protolink_bus.llm.errors import ContextOverflowError
 from protolink_bus.llm.providers.chat_completions import ChunkReader, write_message
 from protolink_bus.llm.providers.draft import Draft
@@ -53,7 +53,8 @@ class LlamaCppLLM(LLM):
         if request.output_schema is not None:
             arguments["response_format"] = {"type": "json_object", "schema": request.output_schema}
 
-        loop, stop, reader = asyncio.get_running_loop(), threading.Event(), ChunkReader(Draft(on_token))
+        loop, stop = asyncio.get_running_loop(), threading.Event()
+        reader = ChunkReader(Draft(on_token, meter=request.meter or Meter()))
 
         def read(chunk: dict[str, Any]) -> None:
             if not stop.is_set():
@@ -68,6 +69,7 @@ class LlamaCppLLM(LLM):
             raise kind(f"{self.provider} failed on {self.model}: {error}") from error
         finally:
             stop.set()
+        reader.finish()
         return reader.draft.reply(f"{self.provider}:{self.model}")
 
     async def aclose(self) -> None:

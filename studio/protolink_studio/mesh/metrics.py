@@ -14,6 +14,7 @@ WINDOWS = {"15m": (15, 60), "1h": (60, 60), "24h": (1800, 48), "7d": (10800, 56)
 GROUPS = ("agent", "model")
 CHARTED = 5
 """The busiest names get a series each, and the rest share one."""
+_CALL_ENDINGS = ("llm.call.completed", "llm.call.failed", "action.canceled")
 _GROWTH = 1.02  # of the classes in which durations are counted, so that a percentile is within 1%
 
 
@@ -63,6 +64,13 @@ class _OpenTask:
     """The start of each model call under way."""
 
 
+def _cost(used: dict[str, Any], price: dict[str, Any]) -> float:
+    """The cache's tokens are among the input tokens, and cost the same unless they have a price of their own."""
+    tokens = {kind: used.get(f"{kind}_tokens", 0) for kind in ("input", "output", "cached", "cache_write")}
+    tokens["input"] = max(tokens["input"] - tokens["cached"] - tokens["cache_write"], 0)
+    return float(sum(count * price.get(kind, price["input"]) for kind, count in tokens.items()) / 1e6)
+
+
 class Metrics:
     """An agent's unit is a task, and a model's a call. Each counts at the time when it ended."""
 
@@ -83,19 +91,19 @@ class Metrics:
             self._ended("agent", event.agent_name, task.started, at, event.payload["state"] in ("failed", "rejected"))
         elif event.type == "llm.call.started" and event.payload.get("metrics", True):
             task.calls[event.step] = event
-        elif event.type in ("llm.call.completed", "llm.call.failed") and (call := task.calls.pop(event.step, None)):
+        elif event.type in _CALL_ENDINGS and (call := task.calls.pop(event.step, None)):
             self._call_ended(call, event)
 
     def _call_ended(self, start: RunEvent, end: RunEvent) -> None:
         model, at = f"{start.payload['provider']}:{start.payload['model']}", end.timestamp.timestamp()
         self._ended("model", model, start.timestamp.timestamp(), at, end.type == "llm.call.failed")
-        reply, price = end.payload.get("result", {}), start.payload.get("price")
-        read, written = reply.get("input_tokens", 0), reply.get("output_tokens", 0)
+        used, price = end.payload.get("result") or end.payload.get("usage", {}), start.payload.get("price")
+        read, written = used.get("input_tokens", 0), used.get("output_tokens", 0)
         for tally in self._tallies("model", model, at) + self._tallies("agent", end.agent_name, at):
             tally.input_tokens += read
             tally.output_tokens += written
             if price:
-                tally.charge(price["currency"], (read * price["input"] + written * price["output"]) / 1e6)
+                tally.charge(price["currency"], _cost(used, price))
 
     def _ended(self, by: str, name: str, start: float, end: float, failed: bool) -> None:
         size = round(math.log(max(end - start, 1e-6), _GROWTH))

@@ -195,6 +195,7 @@ export class Tree {
     if (span.taskId && span.end !== undefined) return;
     [span.output, span.failure] = [payload.result, payload.failure];
     span.close(ENDINGS[type], at);
+    if (payload.usage) span.spend({ input_tokens: payload.usage.input_tokens, output_tokens: payload.usage.output_tokens });
     if (type !== "llm.call.completed") return;
     const { message, input_tokens, output_tokens } = payload.result;
     span.text = message.content ?? "";
