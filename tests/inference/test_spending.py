@@ -1,6 +1,5 @@
 """Rate limits, and what calls cost however they end."""
 
-import asyncio
 import time
 
 import pytest
@@ -28,14 +27,14 @@ async def test_a_429_holds_back_the_other_calls_to_that_model(client, serve, unt
     same, other = Agent("same", llm=model("openai")), Agent("other", llm=model("openai", model="n"))
     await serve(Agent("a", llm=model("openai")), same, other, linger=linger)
     first = await client.submit("a", "first")
-    [timer] = await until(lambda: events(client, first, "timer.started"))
+    await until(lambda: events(client, first, "timer.started"))
     held = [await client.submit("same", "second") for _ in range(3)]
     [refused] = await events(client, first, "llm.call.failed")
     for id in first, *held:
         assert (await client.wait(id)).result == "Hi there."
         started = (await events(client, id, "llm.call.started"))[-1]
         assert (started.timestamp - refused.timestamp).total_seconds() > 0.9
-    assert len(fake.bodies) == 5 and timer
+    assert len(fake.bodies) == 5
 
 
 async def test_a_long_hold_takes_no_slot_spares_other_models_and_can_be_cancelled(client, serve, until, fake, model):
@@ -118,7 +117,6 @@ async def test_calls_that_time_out_spend_the_budget(client, serve, until, fake, 
         for number in range(3):
             with pytest.raises(WaitTimeoutError):
                 await run.wait_for(run.infer(f"{number} " * 400), 0.3)
-            await asyncio.sleep(0)
 
     await serve(agent)
     task = await client.send_task("a", Task.create_infer("go", budget=Budget(max_input_tokens=100)))

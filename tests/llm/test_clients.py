@@ -89,7 +89,7 @@ async def test_claude_on_another_cloud(cloud):
 
 
 async def test_a_clients_retries_and_redirects_are_off_and_its_token_stays_secret():
-    token = "fresh" + "-token"
+    token = "eyJ" + "hbGc.e30.c2ln"
     script = [error(503, f"Bad {token}"), web.Response(status=307, headers={"Location": "/elsewhere"})]
 
     async def api(request):

@@ -167,14 +167,22 @@ def test_retry_policy():
         ("vllm", {"error": {"message": "the cause"}}, True),
         ("gemini", {"error": {"message": "the cause", "status": "INVALID_ARGUMENT"}}, False),
         ("gemini", {"error": {"message": "the cause", "status": "RESOURCE_EXHAUSTED"}}, True),
-        ("openrouter", {"choices": [{"finish_reason": "error", "error": {"code": 403, "message": "the cause"}}]}, False),
-        ("openai", {"type": "response.failed", "response": {"error": {"code": "invalid_image", "message": "the cause"}}}, False),
+        (
+            "openrouter",
+            {"choices": [{"finish_reason": "error", "error": {"code": 403, "message": "the cause"}}]},
+            False,
+        ),
+        (
+            "openai",
+            {"type": "response.failed", "response": {"error": {"code": "invalid_image", "message": "the cause"}}},
+            False,
+        ),
         ("openai", {"type": "error", "code": "rate_limit_exceeded", "message": "the cause"}, True),
         ("anthropic", {"type": "error", "error": {"type": "validationException", "message": "the cause"}}, False),
         ("anthropic", {"type": "error", "error": {"type": "api_error", "message": "the cause"}}, True),
         ("ollama", {"error": "the cause", "status": 400}, False),
     ],
-)  # fmt: skip
+)
 async def test_an_error_in_a_stream_is_retried_only_if_it_may_pass(fake, model, provider, event, retryable):
     fake.script = [Say("Never said.", before=[event])]
     raised = await failure(model(provider))

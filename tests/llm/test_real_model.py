@@ -124,6 +124,11 @@ async def test_a_model_that_takes_no_tools_is_found_out(model, local_model):
     assert "".join(tokens) == reply.message.content
 
 
+async def test_a_missing_model_says_how_to_pull_it(model):
+    with pytest.raises(ModelError, match="`ollama pull absent`"):
+        await model("ollama", "absent").respond(asking("Hello."))
+
+
 async def test_llama_cpp_in_process(local_model):
     pytest.importorskip("llama_cpp", reason="needs the llama-cpp extra, which is compiled when installed")
     import ollama

@@ -51,10 +51,11 @@ class DraftCall:
         if not self.fragments or not isinstance(text := arguments or "", str):
             return False
         last = self.fragments[-1]
-        if text and (not text.lstrip().startswith("{") or (text != last and text.startswith(last))):
+        if text and (not text.lstrip().startswith("{") or (text != last and _extends(text, last))):
             return True
-        if not (so_far := "".join(self.fragments).rstrip()).endswith("}"):
+        if last.rstrip()[-1:] not in "}":
             return True
+        so_far = "".join(self.fragments).rstrip()
         try:
             _values(so_far)
         except json.JSONDecodeError as error:
@@ -135,6 +136,10 @@ def _begins_another(piece: Piece, call: DraftCall, tools: Collection[str], id_co
         return has_new_id and bool(call.fragments) and not call.goes_on_with(piece.arguments)
     if has_new_id and call.name in tools and (id_comes_again or (piece.name in tools and piece.name != call.name)):
         return True
+    if piece.event is not None and piece.event == call.event and (has_new_id or piece.index is None):
+        return True
+    if piece.name == call.name and (piece.id in call.ids or not call.fragments):  # the name with each piece
+        return has_new_id and not piece.arguments and call.name in tools
     if call.name not in tools and _begins_a_name(piece.name, tools) and piece.name.startswith(call.name):
         return False
     is_rest_of_name = _begins_a_name(call.name + piece.name, tools) and not (call.name in tools and call.fragments)
@@ -153,9 +158,19 @@ def _arguments(fragments: list[str]) -> Json | None:
     """The one object that the text holds, be it more than once or beside empty ones."""
     if (found := _only_object("".join(fragments))) is not None:
         return found
-    *before, last = fragments
-    is_restated = last.startswith("".join(before)) or all(map(last.startswith, before))
-    return _only_object(last) if before and is_restated else None
+    # Each piece may hold all of the text so far, or the last may begin anew.
+    if not (whole := _only_object(fragments[-1])):
+        return None
+    read = [(each, _only_object(each)) for each in fragments]
+    texts = {each for each, value in read if _equal(value, whole)}
+    rest = [each for each, value in read if value != {} and each not in texts]
+    is_restated = any(_extends(text, "".join(rest)) or all(_extends(text, each) for each in rest) for text in texts)
+    return whole if is_restated else None
+
+
+def _extends(text: str, start: str) -> bool:
+    """`start` may end in half a character."""
+    return mend(text).startswith(mend(start).removesuffix("\ufffd"))
 
 
 def _only_object(text: str) -> Json | None:
@@ -194,13 +209,14 @@ def _without_repeats(calls: list[DraftCall]) -> list[DraftCall]:
 
 def _merge(earlier: DraftCall, call: DraftCall) -> bool:
     """Take `call` into the earlier one of its name, if it is that one again."""
-    may_be, same_place = earlier.may_be(call), earlier.index == call.index
+    may_be = earlier.may_be(call)
+    same_place = earlier.index == call.index and (call.event is None or call.event != earlier.event)
     if may_be and (_equal(earlier.args, call.args) or call.args == {}):
         pass
-    elif (may_be and earlier.args == {}) or (same_place and call.fragments and not earlier.fragments):
+    elif earlier.args == {} and (may_be or (same_place and call.fragments and not earlier.fragments)):
         earlier.args, earlier.fragments = call.args, call.fragments
     elif same_place and earlier.fragments and not call.fragments:
-        pass
+        pass  # a last piece, from a server that gives each the name and a new id
     elif may_be and same_place and earlier.ids and call.ids:
         earlier.args = None  # one call with two sets of arguments
     else:

@@ -15,7 +15,7 @@ from protolink_bus.llm.errors import (
     ToolsUnsupportedError,
     UnparsedCallError,
 )
-from protolink_bus.scrubbing import Scrubber, is_secret_name
+from protolink_bus.scrubbing import Scrubber
 
 # Providers agree on neither codes nor statuses for these, so the words decide. The first match wins.
 # An overflow in other words costs a few more calls: see `inference/asking.py`.
@@ -34,6 +34,8 @@ _PASSING = re.compile(
     re.IGNORECASE,
 )
 _RATE_LIMIT = re.compile(r"rate.?limit|too.?many.?requests|throttl|resource_exhausted", re.IGNORECASE)
+# What a user's client fetches for itself is not known here, but has these forms.
+_TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+|\bya29\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
 _NO_NAMES = ("", "error", "none", "null")
 _LARGER_THAN_THE_RATE = "Request too large"  # OpenAI's 429 for more tokens than a minute allows
 
@@ -71,8 +73,9 @@ def to_model_error(error: Exception, source: str, address: str, secrets: list[st
     if status < 300:
         status = _status_in(detail) or _status_in(body)
     said = str(detail.get("message") or detail if isinstance(detail, dict) else detail)
-    for secret in *secrets, *_credentials_sent(response):
+    for secret in secrets:
         said = said.replace(secret, "[hidden]")
+    said = _TOKEN.sub("[hidden]", said)
     message = f"{source} at {address} answered {status or 'with an error'}: {said[:1000]}"
 
     kind = _kind(status, whole)
@@ -87,8 +90,7 @@ def to_model_error(error: Exception, source: str, address: str, secrets: list[st
 
 def _unanswered(error: Exception, source: str, address: str) -> ModelError:
     cause = error.__cause__ or error
-    packages = {each.__module__.partition(".")[0] for each in type(error).__mro__}
-    if hasattr(type(error), "request") or hasattr(error, "request") or "json" in packages or "ssl" in packages:
+    if isinstance(error, OSError | json.JSONDecodeError | UnicodeError) or "request" in dir(error):
         # An HTTP client's own message may quote a header, so only its kind is passed on.
         return ModelError(
             f"The connection to {source} at {address} failed ({type(cause).__name__}). Is it up?", retryable=True
@@ -123,13 +125,6 @@ def _sounds_passing(detail: Any) -> bool:
     """The most exact name decides. With none, nothing says that the request was at fault."""
     names = _names(detail)
     return not names or bool(_PASSING.search(names[0]))
-
-
-def _credentials_sent(response: Any) -> list[str]:
-    """A client that logs in by itself may have new ones for each request."""
-    headers = getattr(getattr(response, "request", None), "headers", {})
-    words = [word for name, value in headers.items() if is_secret_name(name) for word in value.split()[-1:]]
-    return [word for word in words if len(word) > 5]
 
 
 def _json_or_text(text: str) -> Any:

@@ -71,7 +71,7 @@ class RemoteLLM(LLM):
         if self._client is not None:
             self._check_client(options)
             options["base_url"] = str(self._client.base_url)
-            hide(self, *(each for name in _CLIENT_SECRETS if type(each := getattr(self._client, name, None)) is str))
+            hide(self, *self._client_secrets())
         url = options.pop("base_url", None) or own_url
         if not url:
             raise UsageError(f"{self.provider} needs a base_url.")
@@ -154,7 +154,12 @@ class RemoteLLM(LLM):
             raise self._translate(error) from None
 
     def _translate(self, error: Exception) -> ModelError:
-        return to_model_error(error, self.source, self._address, self._secrets)
+        return to_model_error(error, self.source, self._address, self._secrets + self._client_secrets())
+
+    def _client_secrets(self) -> list[str]:
+        """As they are now: a client may renew them."""
+        held = [getattr(self._client, name, None) for name in _CLIENT_SECRETS]
+        return [each for each in held if isinstance(each, str) and len(each) > 3]
 
     def _check_client(self, options: RemoteOptions) -> None:
         if not self.sdk:
