@@ -1,6 +1,7 @@
 """No refusal costs a conversation its future, and none that is not about it costs its past."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +30,7 @@ async def api():
         prompt = [each["content"] for each in messages if each["role"] == "user"][-1]
         if text.startswith('[{"role": "system", "content": "Summarize'):
             say = Say("She is Ann." if "Ann" in text else "Chat.")
-        elif "call " in prompt and len(api.ran) < int(prompt.rpartition(" ")[2]):
+        elif (rounds := re.search(r"call (\d+)", str(prompt))) and len(api.ran) < int(rounds[1]):
             say = Say(calls=[("work", "{}")])
         else:
             say = Say("ok", before=api.before)
@@ -90,10 +91,13 @@ async def test_an_expired_link_is_dropped_once_and_nothing_else_is(client, serve
 
 async def test_a_link_that_expires_in_the_middle_of_its_turn(client, serve, api):
     api.refuses = lambda text: api.ran and LINK in text and 400
-    agent = api.agent()
-    await serve(agent)
-    await client.ask("a", "call 0", **session())
-    api.ran.append(1)
+    await serve(api.agent())
+    assert await client.ask("a", Task.create(Message.user("call 2", Part.uri(LINK)))) == "ok" and len(api.ran) == 2
+
+
+async def test_an_expired_link_in_a_chat_that_is_sent_whole_each_time(client, serve, api):
+    api.refuses = lambda text: LINK in text and 400
+    await serve(api.agent())
     chat = [Message.user("See.", Part.uri(LINK)), Message.agent("Nice."), Message.user("call 2")]
     assert await client.ask("a", Task(messages=chat), **session()) == "ok" and len(api.ran) == 2
     api.requests.clear()

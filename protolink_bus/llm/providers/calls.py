@@ -55,6 +55,8 @@ class DraftCall:
             return True
         if last.rstrip()[-1:] not in "}":
             return True
+        if _extends(last, self.fragments[0]) and _only_object(last):  # it holds all of the text
+            return False
         so_far = "".join(self.fragments).rstrip()
         try:
             _values(so_far)
@@ -159,7 +161,7 @@ def _arguments(fragments: list[str]) -> Json | None:
     if (found := _only_object("".join(fragments))) is not None:
         return found
     # Each piece may hold all of the text so far, or the last may begin anew.
-    if not (whole := _only_object(fragments[-1])):
+    if (whole := _only_object(fragments[-1])) is None:
         return None
     read = [(each, _only_object(each)) for each in fragments]
     texts = {each for each, value in read if _equal(value, whole)}
