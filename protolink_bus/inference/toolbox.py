@@ -1,7 +1,10 @@
 """What a model can call: its agent's tools, other agents, and whoever gave it the task."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from protolink_bus.agent import RESERVED, Agent
 from protolink_bus.data.task import Task
@@ -26,14 +29,20 @@ def asking_tool() -> Tool:
 
 class Toolbox:
     def __init__(self, agent: Agent, tools: Mapping[str, Tool]) -> None:
-        self._agent = agent
-        self._own = tuple(ToolSpec(name, tool.description, tool.input_schema) for name, tool in tools.items())
-        self._with_delegation = (*self._own, DELEGATION)
-        self._with_search = (*self._with_delegation, SEARCH)
+        self._agent, self._tools = agent, tools
+        self._describe()
         self._roster: tuple[object, Roster] = (None, Roster([], 0))
 
+    def _describe(self) -> None:
+        self._described = dict(self._tools)
+        self._own = tuple(ToolSpec(name, tool.description, tool.input_schema) for name, tool in self._tools.items())
+        self._with_delegation = (*self._own, DELEGATION)
+        self._with_search = (*self._with_delegation, SEARCH)
+
     def specs(self, delegates: bool, search: bool) -> tuple[ToolSpec, ...]:
-        """The same tuple each time, so that what models derive from it is cached."""
+        """The same tuple until the tools change, so that what models derive from it is cached."""
+        if self._described != self._tools:
+            self._describe()
         return self._with_search if search else self._with_delegation if delegates else self._own
 
     async def roster(self, run: Run) -> Roster:
@@ -77,6 +86,9 @@ def _answer(child: Task) -> Any:
 def _delegation(own: Agent, args: dict[str, Any]) -> tuple[str, Task]:
     agent, prompt, tool = args.get("agent"), args.get("prompt"), args.get("tool")
     action = args.get("action") or ("tool_call" if tool else "infer")
+    if isinstance(text := args.get("args"), str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            args = args | {"args": msgspec.json.decode(text)}
     if agent == own.name:
         raise InvalidArgumentsError("You cannot call yourself. Use your own tools, or answer.")
     if isinstance(agent, str) and action == "infer" and isinstance(prompt, str) and prompt:
