@@ -18,6 +18,9 @@ from protolink_bus.knowledge.store import Store
 from protolink_bus.tools.readable import read
 from protolink_bus.tools.textfile import UnreadableError
 
+_RULES = "rules 2"
+"""Stands for how a document becomes passages and terms. What was indexed by other rules is indexed again, and
+replicas with other rules do not share an index."""
 _DOCUMENTS_A_BATCH = 200
 _PASSAGES_A_BATCH = 32
 _PROBE = "A change of embedding model shows in the vector of this sentence."
@@ -47,7 +50,7 @@ class Indexer:
 
     async def run(self, store: Store) -> IndexReport:
         found = await asyncio.to_thread(self._documents)
-        listing = await asyncio.to_thread(fingerprint, self._sources)
+        listing = f"{await asyncio.to_thread(fingerprint, self._sources)} {_RULES}"
         probe = (await embed(self._embedder, [_PROBE]))[0] if self._embedder else b""
         known, gone = await asyncio.to_thread(store.claim, listing, probe, {each.name for each in found})
         report = IndexReport(removed=gone)
@@ -61,6 +64,8 @@ class Indexer:
                 except UnreadableError as error:
                     if batch[0].name not in known:
                         raise KnowledgeError(f"Cannot index {batch[0].name}: {error}.") from None
+                    if not known[batch[0].name].endswith(_RULES):
+                        await asyncio.to_thread(store.renew_terms, batch[0].name)
                     report.skipped[batch[0].name] = f"{error}; the copy indexed before stays"
                     await self._progress("reading", done := done + 1, total)
                     continue
@@ -96,7 +101,7 @@ class Indexer:
             count += 1
             try:
                 content = each.load()
-                digest = f"{hashlib.sha256(content.data).hexdigest()} {content.media_type} {content.charset}"
+                digest = f"{hashlib.sha256(content.data).hexdigest()} {content.media_type} {content.charset} {_RULES}"
                 if known.get(each.name) == digest:
                     report.unchanged += 1
                     continue

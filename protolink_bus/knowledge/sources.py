@@ -12,7 +12,14 @@ from protolink_bus.tools.download import download
 from protolink_bus.tools.textfile import UnreadableError, printable, read_bytes, visible_files
 
 MAX_BYTES = 100_000_000
-_TYPES = {".html": "text/html", ".htm": "text/html", ".xhtml": "text/html", ".pdf": "application/pdf"}
+_TYPES = {
+    ".html": "text/html",
+    ".htm": "text/html",
+    ".xhtml": "text/html",
+    ".pdf": "application/pdf",
+    ".csv": "text/csv",
+    ".tsv": "text/tab-separated-values",
+}
 
 
 class KnowledgeError(ProtolinkError):
@@ -68,7 +75,10 @@ async def fetch(url: str) -> Content:
 def documents(source: Source) -> Iterator[Document]:
     if isinstance(source, Text):
         data = source.text.encode(errors="replace")
-        yield Document(source.name or f"text {_mark(data)}", Content(data))
+        is_table = (suffix := os.path.splitext(source.name)[1].lower()) in (".csv", ".tsv")
+        yield Document(
+            source.name or f"text {_mark(data)}", Content(data, _TYPES[suffix] if is_table else "text/plain")
+        )
     elif isinstance(source, str) and source.lower().startswith(("http://", "https://")) and len(source.split()) == 1:
         yield Document(_url_name(source), source.strip())
     elif source and os.path.isdir(path := Path(os.path.expanduser(source))):

@@ -16,7 +16,7 @@ from protolink_bus.storage.base import FormatError
 from protolink_bus.storage.sqlite_file import open_tables
 
 FORMAT = 1
-"""Covers the tables, and how text becomes passages and terms."""
+"""Covers the tables."""
 _TABLES = (
     # Whose index this is: a digest of the listed sources, and the embedding model's vector of a fixed text.
     "CREATE TABLE {table}_owner AS SELECT '' AS listing, x'' AS probe",
@@ -64,6 +64,7 @@ class Store:
         """Put in each changed source's digest and passages, and take out the removed ones: all or nothing."""
         t = self._t
         with self._open(write=True) as db:
+            vectors = {key: vector for source in changed for key, vector in self._vectors(db, source)}
             # All deletions come first: the full-text table flushes whenever a row id goes down.
             self._remove(db, [*removed, *changed])
             for source, (digest, passages) in changed.items():
@@ -71,10 +72,27 @@ class Store:
                 for each in passages:
                     fields = [each.text, source, each.citation, each.section]
                     added = db.execute(f"INSERT INTO {t}_passages VALUES (NULL, ?, ?, ?, ?)", fields).lastrowid
-                    db.execute(
-                        f"INSERT INTO {t}_terms (rowid, heading, text) VALUES (?, ?, ?)",
-                        [added, terms.indexed(each.section), terms.indexed(each.text)],
-                    )
+                    self._put_terms(db, added, each.section, each.text)
+                    if vector := vectors.get((each.section, each.text)):
+                        db.execute(f"INSERT OR REPLACE INTO {t}_vectors VALUES (?, ?)", [added, vector])
+
+    def renew_terms(self, source: str) -> None:
+        """Index a source's stored passages again, by today's rules."""
+        select = f"SELECT id, section, text FROM {self._t}_passages WHERE source = ?"
+        with self._open(write=True) as db:
+            for row in db.execute(select, [source]).fetchall():
+                self._put_terms(db, *row)
+
+    def _put_terms(self, db: sqlite3.Connection, key: int | None, section: str, text: str) -> None:
+        insert = f"INSERT OR REPLACE INTO {self._t}_terms (rowid, heading, text) VALUES (?, ?, ?)"
+        db.execute(insert, [key, terms.indexed(section), terms.indexed(text)])
+
+    def _vectors(self, db: sqlite3.Connection, source: str) -> Iterator[tuple[tuple[str, str], bytes]]:
+        """By section and text. Embedding costs money, so a passage that stays keeps its vector."""
+        select = (
+            f"SELECT section, text, vector FROM {self._t}_passages JOIN {self._t}_vectors USING (id) WHERE source = ?"
+        )
+        return (((section, text), vector) for section, text, vector in db.execute(select, [source]))
 
     def _remove(self, db: sqlite3.Connection, sources: Iterable[str]) -> None:
         for source in sources:

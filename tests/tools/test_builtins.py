@@ -82,7 +82,7 @@ async def test_fetch_url_gives_readable_text():
             "status": 200,
             "content_type": "text/html",
             "title": "Café menu",
-            "text": "# Today\n\nSoup & bread\n\nTea | 2 €\nPie | 3\n\na\n  b\n\nAT&T",
+            "text": "# Today\n\nSoup & bread\n\n| Tea | 2 € |\n| --- | --- |\n| Pie | 3 |\n\na\n  b\n\nAT&T",
             "truncated": False,
         }
         short = await use(tool, url=f"{server.url}/page", max_chars=7)
