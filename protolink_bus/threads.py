@@ -2,11 +2,15 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
+
+worker_loops: Counter[Any] = Counter()
+"""The event loops that workers run on, with how many. Nothing may block their threads."""
 
 
 class _Pool(Executor):

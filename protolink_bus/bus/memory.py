@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import json
+import os
 import threading
 import time
 from bisect import bisect_right
@@ -19,6 +20,8 @@ from protolink_bus.errors import BusError, ConflictError
 
 T = TypeVar("T")
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child could get it locked by a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def matches(pattern: str, subject: str) -> bool:

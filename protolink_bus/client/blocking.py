@@ -2,28 +2,106 @@
 
 import asyncio
 import inspect
+import os
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 from protolink_bus.client.client import AgentClient
 from protolink_bus.errors import UsageError
+from protolink_bus.threads import worker_loops
 
 
 class BlockingClient:
     """Use it with `with`. It takes `AgentClient`'s arguments, and runs one on a thread of its own."""
 
     def __init__(self, url: str | None = None, **options: Any) -> None:
-        self._client = AgentClient(url, **options)
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._unopened = AgentClient(url, **options)
+        self._is_open = False
+        # By process: a fork takes no thread along. What the child inherits stays untouched, as it is the parent's too.
+        self._threads: dict[int, _ClientThread] = {}
+        self._locks: dict[int, threading.Lock] = {}
 
     def __enter__(self) -> Self:
+        self._is_open = True
+        try:
+            self._thread()
+        except BaseException:
+            self._is_open = False
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_open = False
+        if thread := self._threads.pop(os.getpid(), None):
+            thread.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not hasattr(AgentClient, name):
+            return getattr(self._unopened, name)
+        if inspect.isfunction(getattr(AgentClient, name)):
+            return partial(self._call, lambda client: getattr(client, name))
+        return getattr(self._thread().client, name)
+
+    @contextmanager
+    def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[Any]]:
+        thread = self._thread()
+        watching = thread.client.watch(task_id, after=after)
+        events: Any = thread.wait(watching.__aenter__)
+        try:
+            yield thread.iterate(events)
+        finally:
+            if thread.is_running:
+                thread.wait(partial(watching.__aexit__, None, None, None))
+
+    def storage(self, namespace: str, *, ttl: float | None = None) -> Any:
+        def method(name: str, client: AgentClient) -> Any:
+            if client not in storages:
+                storages[client] = client.storage(namespace, ttl=ttl)
+            return getattr(storages[client], name)
+
+        client = self._thread().client
+        storages = {client: client.storage(namespace, ttl=ttl)}
+        names = ("get", "put", "delete", "keys")
+        return SimpleNamespace(**{name: partial(self._call, partial(method, name)) for name in names})
+
+    def _call(self, method_of: Callable[[AgentClient], Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._thread()
+        result = method_of(thread.client)(*args, **kwargs)
+        return thread.iterate(result) if inspect.isasyncgen(result) else thread.wait(lambda: result)
+
+    def _thread(self) -> "_ClientThread":
+        if not self._is_open:
+            raise UsageError("The client is not open: use `with BlockingClient(url) as client`.")
+        pid, loop = os.getpid(), asyncio._get_running_loop()
+        if loop in worker_loops:
+            raise UsageError(
+                "A BlockingClient cannot work here: a worker runs on this thread's event loop, and would stand still"
+                " while it waits. Use `async with AgentClient(url) as client` and `await`, or asyncio.to_thread."
+            )
+        with self._locks.setdefault(pid, threading.Lock()):
+            if pid not in self._threads:
+                self._threads[pid] = _ClientThread(copy(self._unopened))
+        if loop is self._threads[pid].loop:
+            raise UsageError("A BlockingClient cannot be used by an async function that it has called. Make that sync.")
+        return self._threads[pid]
+
+
+class _ClientThread:
+    """An open client, and the thread whose event loop it lives on."""
+
+    def __init__(self, client: AgentClient) -> None:
+        self.client, self._pid = client, os.getpid()
         started = threading.Event()
 
         async def main() -> None:
-            self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+            self.loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
             started.set()
             await self._stop.wait()
 
@@ -31,68 +109,41 @@ class BlockingClient:
         self._thread.start()
         started.wait()
         try:
-            self._wait(self._client.__aenter__())
+            self.wait(client.__aenter__)
         except BaseException:
-            self._end_thread()
+            self._end()
             raise
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    @property
+    def is_running(self) -> bool:
+        return self._pid == os.getpid() and self._thread.is_alive()
+
+    def close(self) -> None:
         try:
-            self._wait(self._client.__aexit__())
+            self.wait(self.client.__aexit__)
         finally:
-            self._end_thread()
+            self._end()
 
-    def _end_thread(self) -> None:
-        assert self._loop is not None
-        self._loop.call_soon_threadsafe(self._stop.set)
+    def _end(self) -> None:
+        self.loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
-        self._loop = None
 
-    def __getattr__(self, name: str) -> Any:
-        if self._loop is None and not name.startswith("_") and hasattr(AgentClient, name):
-            raise UsageError("The client is not open: use `with BlockingClient(url) as client`.")
-        return self._blocking(getattr(self._client, name))
-
-    @contextmanager
-    def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[Any]]:
-        watching = self._client.watch(task_id, after=after)
-        events: Any = self._wait(watching.__aenter__())
-        try:
-            yield self._iterate(events)
-        finally:
-            self._wait(watching.__aexit__(None, None, None))
-
-    def storage(self, namespace: str, *, ttl: float | None = None) -> Any:
-        storage = self._client.storage(namespace, ttl=ttl)
-        methods = ("get", "put", "delete", "keys")
-        return SimpleNamespace(**{name: self._blocking(getattr(storage, name)) for name in methods})
-
-    def _blocking(self, method: Any) -> Any:
-        if not inspect.ismethod(method):
-            return method
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            return self._iterate(result) if inspect.isasyncgen(result) else self._wait(result)
-
-        return call
-
-    def _wait(self, work: Awaitable[Any]) -> Any:
+    def wait(self, work: Callable[[], Awaitable[Any]]) -> Any:
         async def awaited() -> Any:
-            return await work
+            return await work()
 
-        assert self._loop is not None
-        future = asyncio.run_coroutine_threadsafe(awaited(), self._loop)
+        if not self.is_running:
+            raise UsageError("This stream was opened before a fork, or its client has closed. Ask for it again.")
+        future = asyncio.run_coroutine_threadsafe(awaited(), self.loop)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
 
-    def _iterate(self, stream: AsyncGenerator[Any, Any]) -> Iterator[Any]:
+    def iterate(self, stream: AsyncGenerator[Any, Any]) -> Iterator[Any]:
         try:
-            while (item := self._wait(anext(stream, None))) is not None:
+            while (item := self.wait(partial(anext, stream, None))) is not None:
                 yield item
         finally:
-            if self._loop is not None and not getattr(stream, "ag_running", False):
-                self._wait(stream.aclose())
+            if self.is_running and not getattr(stream, "ag_running", False):
+                self.wait(stream.aclose)

@@ -5,7 +5,6 @@ A private loop would need none, but handlers do I/O, and share locks and connect
 
 import asyncio
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -20,7 +19,7 @@ from protolink_bus.engine.branches import Branch, here
 from protolink_bus.engine.scheduler import Callback
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.timers import Kind, ThreadResult
-from protolink_bus.threads import on_thread, watched
+from protolink_bus.threads import on_thread, watched, worker_loops
 
 _ON_TIMEOUT = vars(asyncio.Timeout)["_on_timeout"]
 _TIMERS: dict[str, Kind] = {
@@ -31,7 +30,6 @@ _TIMERS: dict[str, Kind] = {
 }
 """asyncio's own, by their callbacks. Others stay real: recording them hangs anyio's deadlines."""
 
-_users: Counter[asyncio.AbstractEventLoop] = Counter()
 _undo: dict[asyncio.AbstractEventLoop, ExitStack] = {}
 _lock = Lock()
 
@@ -39,22 +37,22 @@ _lock = Lock()
 @contextmanager
 def installed(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     with _lock:
-        if not _users[loop]:
+        if not worker_loops[loop]:
             _undo[loop] = undo = ExitStack()
             for name, hook in _hooks(loop).items():
                 undo.callback(_restore, loop, name, hook, vars(loop).get(name))
                 setattr(loop, name, hook)
             vars(asyncio.tasks)["set"] = _set
-        _users[loop] += 1
+        worker_loops[loop] += 1
     try:
         yield
     finally:
         with _lock:
-            _users[loop] -= 1
-            if not _users[loop]:
-                del _users[loop]
+            worker_loops[loop] -= 1
+            if not worker_loops[loop]:
+                del worker_loops[loop]
                 _undo.pop(loop).close()
-            if not _users:
+            if not worker_loops:
                 vars(asyncio.tasks).pop("set", None)
 
 
