@@ -79,7 +79,6 @@ class _Loop:
         self._run, self._llm, self._toolbox, self._setup = run, llm, toolbox, setup
         self._transcript, self._output = transcript, output
         self._system = ChatMessage("system", setup.system)
-        self._tools = toolbox.specs(setup.delegates, setup.search)
         self._compactor = Compactor(run, llm, setup, transcript)
 
     async def answer(self, limit: int) -> str:
@@ -129,7 +128,8 @@ class _Loop:
 
     def _request(self, number: int, earlier: Sequence[ChatMessage]) -> Request:
         messages = [self._system, *earlier, *self._transcript.turn.shown()]
-        return Request(messages, self._tools, self._output.schema if self._output else None, number)
+        tools = self._toolbox.specs(self._setup.delegates, self._setup.search)
+        return Request(messages, tools, self._output.schema if self._output else None, number)
 
     async def _act(self, call: ToolCall) -> ChatMessage:
         """A delegate remembers if the model that calls it does."""

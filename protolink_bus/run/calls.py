@@ -29,6 +29,8 @@ def call_tool(
     """Run one of the agent's tools on JSON arguments, and give its result as JSON. `bind` makes the call's `Run`."""
     steps, tools = task.steps, task.served.tools
     step, tool = steps.ask(name, "tool", name, args), tools.get(name)
+    if is_unfinished := _is_unfinished(task, step):
+        tool = task.requested_tool(name) or tool
     step.finish = "briefly" if tool and tool.idempotent else "always"
     step.returns = returns
 
@@ -47,7 +49,7 @@ def call_tool(
         return tool, arguments.as_recorded(tool, kwargs, recorded, was_asked), recorded
 
     validated = None
-    if _is_unfinished(task, step):
+    if is_unfinished:
         try:
             validated = validate()
         except (NotFoundError, InvalidArgumentsError) as error:

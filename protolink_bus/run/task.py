@@ -22,6 +22,7 @@ from protolink_bus.run.policy import Policy
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.storage import Storage
 from protolink_bus.tools.tool import Tool
+from protolink_bus.tools.toolset import Toolset
 
 
 class Rules(Protocol):
@@ -44,7 +45,7 @@ class ServedAgent:
 
     agent: Rules
     card: AgentCard
-    tools: dict[str, Tool]
+    tools: Toolset
     resources: Any
     """What its lifespan yielded."""
     infer: Callable[..., Awaitable[Any]]
@@ -103,6 +104,21 @@ class RunningTask:
         """The arguments that earlier executions have recorded, by step."""
         events = (each for each in self.history.events if each.type == "action.requested")
         return {each.step: each.payload["payload"] for each in events}
+
+    def requested_tool(self, name: str | None) -> Tool | None:
+        """The tool for the calls that earlier executions have requested. An MCP server may have changed it since."""
+        if name is None or name not in self._requested_capabilities:
+            return None
+        return self.served.tools.for_request(name, self._requested_capabilities[name])
+
+    @cached_property
+    def _requested_capabilities(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for each in self.history.events:
+            if each.type == "action.requested" and each.payload["kind"] == "tool.call":
+                name = each.payload["name"]
+                found[name] = each.payload.get("capabilities") or found.get(name, [])  # an unknown tool had none
+        return found
 
     def idempotency_key(self, step_key: str) -> str:
         history = self.earlier.unsettled.get(step_key, self.history) if self.earlier else self.history

@@ -63,7 +63,8 @@ class AgentProgram:
     def _tool_calls(self, task: Task) -> list[Part]:
         """Those that go straight to tools."""
         calls = [part for part in task.messages[-1].parts if part.type == "tool_call"] if task.messages else []
-        if self._agent._handler and not all(_tool_name(each) in self._served.tools for each in calls):
+        names, tools = map(_tool_name, calls), self._served.tools
+        if self._agent._handler and not all(name in tools or self._task.requested_tool(name) for name in names):
             return []
         return calls
 

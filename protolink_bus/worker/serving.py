@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from protolink_bus.agent import Agent
+from protolink_bus.agent import RESERVED, Agent
 from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.values import to_json
 from protolink_bus.engine.environment import Environment
@@ -16,6 +16,7 @@ from protolink_bus.inference.toolbox import asking_tool
 from protolink_bus.memory.access import OWN_STORAGE
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.tools.tool import Tool
+from protolink_bus.tools.toolset import ChangingTools, Toolset
 
 
 class Servable(Protocol):
@@ -37,14 +38,22 @@ async def opened(agent: Agent, environment: Callable[[AgentCard], Environment]) 
         if agent.storage:
             stack.push_async_callback(agent.storage.aclose)
             await agent.storage.get("")  # a wrong address stops the worker at its start, and fails no task
-        tools = dict(agent.tools)
+        tools = Toolset(agent.tools, RESERVED)
         for source in agent._sources:
-            for tool in await stack.enter_async_context(source.open()):
+            for tool in (listed := await stack.enter_async_context(source.open())):
                 agent._add(tools, tool)
-        card = _full_card(agent, tools)
-        if agent.can_ask:
-            agent._add(tools, asking_tool())
-        yield ServedAgent(agent, card, tools, resources, Inference(agent, tools).infer, environment(card))
+            if isinstance(listed, ChangingTools):
+                tools.follow(listed)
+        card, asking = _full_card(agent, tools), asking_tool() if agent.can_ask else None
+        if asking:
+            agent._add(tools, asking)
+        served = ServedAgent(agent, card, tools, resources, Inference(agent, tools).infer, environment(card))
+
+        def renew_card() -> None:
+            served.card = _full_card(agent, {name: each for name, each in tools.items() if each is not asking})
+
+        tools.on_change = renew_card
+        yield served
 
 
 def _full_card(agent: Agent, tools: Mapping[str, Tool]) -> AgentCard:

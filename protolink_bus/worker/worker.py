@@ -155,18 +155,19 @@ class Worker:
         self._upkeep = upkeep = Background()
         stack.push_async_callback(upkeep.close)
         upkeep.keep(self._tidy())  # before our first write, for which a full store has no room
+        cards = {each.agent.name: each.served.card for each in self._dispatchers}
         for dispatcher in self._dispatchers:
             await dispatcher.open()
             stack.push_async_callback(dispatcher.stop_pulling)
-            await mesh.registry.register(dispatcher.served.card)
+            await mesh.registry.register(cards[dispatcher.agent.name])
         await mesh.registry.follow(chores)
         own = [each for each in self.sinks if isinstance(each, Plugin)]
         for plugin in *own, *(each for agent in self.agents for each in agent._plugins):
             await plugins.enter_async_context(plugin.attach(mesh))
-        digests = {each.agent.name: card_digest(each.served.card) for each in self._dispatchers}
+        digests = {name: card_digest(card) for name, card in cards.items()}
         await mesh.registry.beat(self.id, heartbeat := Heartbeat(self.settings.lease, digests))
         chores.keep(self._extend_leases())
-        upkeep.keep(self._beat(heartbeat))
+        upkeep.keep(self._beat(heartbeat, cards))
         mesh.bus.on_reconnect.add(self._extend_now)
         for dispatcher in self._dispatchers:
             dispatcher.pull()
@@ -257,11 +258,22 @@ class Worker:
             if self.mesh.bus.connected:
                 self._extend_now()
 
-    async def _beat(self, heartbeat: Heartbeat) -> None:
+    async def _beat(self, heartbeat: Heartbeat, registered: dict[str, AgentCard]) -> None:
         while True:
             await asyncio.sleep(self.settings.lease / 4)
             with suppress(ProtolinkError):
+                await self._register_changes(registered, heartbeat)
+            with suppress(ProtolinkError):
                 await self.mesh.registry.beat(self.id, heartbeat)
+
+    async def _register_changes(self, registered: dict[str, AgentCard], heartbeat: Heartbeat) -> None:
+        """A card changes with the tools of an MCP server. That of a newer deploy stays."""
+        for card in (each.served.card for each in self._dispatchers):
+            if card is not registered[card.name]:
+                stored = (await self.mesh.registry.cards()).get(card.name)
+                if stored and self.id not in stored.outdated_replicas:
+                    await self.mesh.registry.register(card)
+                registered[card.name], heartbeat.agents[card.name] = card, card_digest(card)
 
     async def _tidy(self) -> None:
         retention, seconds = Retention(self.mesh), self.settings.retention

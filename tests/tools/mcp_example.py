@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvicorn
 from mcp.server import MCPServer
-from mcp.server.mcpserver import Image
+from mcp.server.mcpserver import Context, Image
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from starlette.responses import Response
@@ -53,6 +53,15 @@ async def hang_once(log: str) -> str:
     if len(Path(log).read_text().split()) == 1:
         await asyncio.Event().wait()
     return "done"
+
+
+if os.environ.get("GROWS"):
+
+    @server.tool(structured_output=False)
+    async def grow(context: Context) -> str:
+        server.add_tool(lambda: "new", name="grown", structured_output=False)
+        await context.notify_tools_changed()
+        return "grew"
 
 
 if len(sys.argv) == 1:
