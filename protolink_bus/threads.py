@@ -3,11 +3,15 @@
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
+
+worker_loops: Counter[Any] = Counter()
+"""The event loops that workers run on, with how many. Nothing may block their threads."""
 
 
 class Pool(ThreadPoolExecutor):

@@ -3,7 +3,7 @@
 Servers word their refusals as they like, so the cause is found by experiment: what is served once it is left out?
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
@@ -35,7 +35,7 @@ class Asker:
         llm: LLM,
         setup: Setup,
         transcript: Transcript,
-        tools: tuple[ToolSpec, ...],
+        tools: Callable[[], tuple[ToolSpec, ...]],
         output: Output | None,
     ) -> None:
         self._run, self._llm, self._setup, self._transcript = run, llm, setup, transcript
@@ -144,4 +144,4 @@ class Asker:
         return await self._run._call_model(self._llm, asked, self._output, self._transcript.streamed)
 
     def _request(self, messages: Sequence[ChatMessage]) -> Request:
-        return Request(list(messages), self._tools, self._output.schema if self._output else None, self._number)
+        return Request(list(messages), self._tools(), self._output.schema if self._output else None, self._number)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -78,7 +79,7 @@ class _Loop:
     ) -> None:
         self._run, self._llm, self._toolbox, self._setup = run, llm, toolbox, setup
         self._transcript = transcript
-        self._asker = Asker(run, llm, setup, transcript, toolbox.specs(setup.delegates, setup.search), output)
+        self._asker = Asker(run, llm, setup, transcript, partial(toolbox.specs, setup.delegates, setup.search), output)
 
     async def answer(self, limit: int) -> str:
         transcript, failures = self._transcript, 0

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from protolink_bus.background import Background, log, on_death
-from protolink_bus.bus.watch import Notifier
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.ids import new_id
-from protolink_bus.data.wire import Cancel, Heartbeat, Notice
+from protolink_bus.data.wire import Cancel, Notice
 from protolink_bus.engine import hooks
 from protolink_bus.engine.branches import here, inside
 from protolink_bus.engine.environment import Environment, Slots
@@ -28,12 +27,12 @@ from protolink_bus.engine.quarantine import Quarantine
 from protolink_bus.engine.sinks import EventSink, Sinks
 from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageError, WorkerError
 from protolink_bus.mesh import Mesh
-from protolink_bus.mesh.registry import card_digest
 from protolink_bus.mesh.retention import Retention
 from protolink_bus.plugins import Plugin
 from protolink_bus.settings import Settings
 from protolink_bus.worker.dispatcher import Dispatcher
 from protolink_bus.worker.endings import TAKEN
+from protolink_bus.worker.presence import Presence
 from protolink_bus.worker.serving import Servable, opened
 
 REPEATABLE_GRACE = 1.0
@@ -157,19 +156,19 @@ class Worker:
         self._upkeep = upkeep = Background()
         stack.push_async_callback(upkeep.close)
         upkeep.keep(self._tidy())  # before our first write, for which a full store has no room
+        presence = Presence(mesh, self.id, self._dispatchers)
         for dispatcher in self._dispatchers:
             stack.push_async_callback(dispatcher.intake.close)
             await dispatcher.intake.open()
-            await mesh.registry.register(dispatcher.served.card)
+            await presence.register(dispatcher.agent.name)
         await mesh.registry.follow(chores)
         own = [each for each in self.sinks if isinstance(each, Plugin)]
         for plugin in *own, *(each for agent in self.agents for each in agent._plugins):
             await plugins.enter_async_context(plugin.attach(mesh))
-        digests = {each.agent.name: card_digest(each.served.card) for each in self._dispatchers}
-        await self._beat(digests)
+        await presence.beat()
         chores.keep(self._extend_leases())
         chores.keep(self._stop_if_refused())
-        upkeep.keep(self._stay_registered(digests))
+        upkeep.keep(presence.keep_up())
         mesh.bus.on_reconnect.add(self._extend_now)
         for dispatcher in self._dispatchers:
             dispatcher.intake.pull()
@@ -267,29 +266,6 @@ class Worker:
             await asyncio.sleep(self.settings.lease / 4)
             if self.mesh.bus.connected:
                 self._extend_now()
-
-    async def _beat(self, digests: dict[str, str]) -> None:
-        held = {each.agent.name: len(each.intake.held) for each in self._dispatchers if each.intake.held}
-        await self.mesh.registry.beat(self.id, Heartbeat(self.settings.lease, digests, held))
-
-    async def _stay_registered(self, digests: dict[str, str]) -> None:
-        """A worker that is refused its queues must not pass for one that is up."""
-        mesh = self.mesh
-        async with (reconnected := Notifier()).on(mesh.bus):
-            while True:
-                await reconnected.wait(self.settings.lease / 4)
-                with suppress(ProtolinkError):
-                    if mesh.bus.faults.current is None:
-                        await self._beat(digests)
-                        await self._restore_cards()
-
-    async def _restore_cards(self) -> None:
-        """The server may have lost them, or somebody has removed them while we were cut off."""
-        registry = self.mesh.registry
-        cards = await registry.cards()
-        for card in (each.served.card for each in self._dispatchers):
-            if card.name not in cards and not await registry.has_card(card.name):
-                await registry.register(card)
 
     async def _tidy(self) -> None:
         retention, seconds = Retention(self.mesh), self.settings.retention
