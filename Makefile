@@ -9,7 +9,8 @@ export NATS_SERVER_BIN
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
 
-test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres .tools/chromium/chromium
+test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres .tools/pgbouncer/pgbouncer \
+      .tools/chromium/chromium
 	$(BIN)/pytest $(ARGS)
 
 test-model: .venv/.dev $(NATS_SERVER_BIN)
@@ -83,7 +84,7 @@ $(CURDIR)/.tools/nats/nats-server:
 $(CURDIR)/.tools/nats-newest/nats-server:
 	scripts/nats-server $(@D) sid
 
-.tools/redis/redis-server .tools/postgres/postgres:
+.tools/redis/redis-server .tools/postgres/postgres .tools/pgbouncer/pgbouncer:
 	scripts/$(@F) $(@D)
 
 .tools/chromium/chromium: | .venv/.dev

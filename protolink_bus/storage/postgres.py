@@ -1,22 +1,15 @@
 """Storage in a Postgres table."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from protolink_bus.storage.base import FORMAT, Entry, check_format
-from protolink_bus.storage.connected import (
-    COMMAND_SECONDS,
-    CONNECT_SECONDS,
-    SWEEP_BATCH,
-    check_table_name,
-    prefix_range,
-)
+from protolink_bus.storage.connected import SWEEP_BATCH, check_table_name, prefix_range
 from protolink_bus.storage.server import ServerStorage
 
 if TYPE_CHECKING:
-    from asyncpg import Pool
+    from protolink_bus.storage.postgres_pool import Pool
 
 # Keys are bytea, because text cannot hold NUL and is ordered by locale.
 _CREATE = """
@@ -49,7 +42,7 @@ DELETE FROM "{table}" WHERE (namespace, key) IN (
 
 
 class PostgresStorage(ServerStorage["Pool"]):
-    """Keeps data in a table that it creates on first use. Needs the `postgres` extra."""
+    """Keeps data in a table that it creates on first use. libpq reads the URL. Needs the `postgres` extra."""
 
     def __init__(
         self, url: str, *, table_name: str = "protolink_storage", namespace: str = "default", ttl: float | None = None
@@ -59,26 +52,23 @@ class PostgresStorage(ServerStorage["Pool"]):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator["Pool"]:
-        await self._load_driver("asyncpg", "postgres")
-        import asyncpg
+        await self._load_driver("psycopg", "postgres")
+        from protolink_bus.storage.postgres_pool import Pool
 
-        pool = await asyncpg.create_pool(
-            self._url, min_size=0, max_size=8, timeout=CONNECT_SECONDS, command_timeout=COMMAND_SECONDS, reset=_no_reset
-        )
-        try:
+        async with aclosing(Pool(self._url)) as pool:
             await self._set_up(pool)
             yield pool
-        finally:
-            with suppress(TimeoutError):  # then the pool drops its connections
-                await asyncio.wait_for(pool.close(), CONNECT_SECONDS)
 
     async def _set_up(self, pool: "Pool") -> None:
         format_table = f'"{self.table_name}_format"'
-        async with pool.acquire() as connection, connection.transaction(isolation="read_committed"):
-            await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", format_table)
-            if await connection.fetchval("SELECT to_regclass($1) IS NULL", format_table):
+        async with pool.connection() as connection, connection.transaction():
+            await connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", [format_table])
+            found = await connection.execute("SELECT 1 WHERE to_regclass($1) IS NOT NULL", [format_table])
+            if not found.rowcount:
                 await connection.execute(_CREATE.format(table=self.table_name, format=FORMAT))
-            check_format(await connection.fetchval(f"SELECT version FROM {format_table}"), self._place)
+            async for (version,) in await connection.execute(f"SELECT version FROM {format_table}"):
+                check_format(version, self._place)
 
     async def _get(self, key: str) -> Entry | None:
         rows = await self._fetch(_GET, key.encode())
@@ -89,21 +79,22 @@ class PostgresStorage(ServerStorage["Pool"]):
             rows = await self._fetch(_UPDATE, key.encode(), value, ttl, expected)
         else:
             rows = await self._fetch(_UPSERT, key.encode(), value, ttl, expected is None)
-        return rows[0]["revision"] if rows else None
+        return rows[0][0] if rows else None
 
     async def _delete(self, key: str) -> None:
         await self._fetch(_DELETE, key.encode())
 
     async def _keys(self, prefix: str) -> list[str]:
-        return [row["key"].decode() for row in await self._fetch(_KEYS, *prefix_range(prefix))]
+        return [key.decode() for (key,) in await self._fetch(_KEYS, *prefix_range(prefix))]
 
     async def _sweep(self, handle: "Pool") -> int:
-        return len(await handle.fetch(_SWEEP.format(table=self.table_name), SWEEP_BATCH))
+        return len(await self._rows(handle, _SWEEP, SWEEP_BATCH))
 
     async def _fetch(self, query: str, *arguments: object) -> list[Any]:
         async with self._use() as pool:
-            return await pool.fetch(query.format(table=self.table_name), self.namespace.encode(), *arguments)
+            return await self._rows(pool, query, self.namespace.encode(), *arguments)
 
-
-async def _no_reset(connection: object) -> None:
-    """Nothing here changes a session's state, so the pool's reset would be a wasted round trip."""
+    async def _rows(self, pool: "Pool", query: str, *arguments: object) -> list[Any]:
+        async with pool.connection() as connection:
+            cursor = await connection.execute(query.format(table=self.table_name), arguments, binary=True)
+            return await cursor.fetchall() if cursor.description else []

@@ -8,7 +8,7 @@ import pytest
 
 from protolink_bus import AgentClient
 from protolink_bus.storage import JSONStorage, MemoryStorage, PostgresStorage, RedisStorage, SQLiteStorage
-from tests.storage.servers import Postgres, Redis
+from tests.storage.servers import PgBouncer, Postgres, Redis
 
 # Each takes `request.getfixturevalue`, and gives a picklable constructor of stores in one place.
 BACKENDS = {
@@ -17,6 +17,7 @@ BACKENDS = {
     "sqlite": lambda fixture: partial(SQLiteStorage, fixture("tmp_path") / "new" / "state.db"),
     "redis": lambda fixture: partial(RedisStorage, fixture("redis_server").url),
     "postgres": lambda fixture: partial(PostgresStorage, fixture("postgres_server").url, table_name=unique_name()),
+    "pgbouncer": lambda fixture: partial(PostgresStorage, fixture("pgbouncer").url, table_name=unique_name()),
 }
 BUSES = {
     "jetstream": lambda fixture: fixture("nats"),
@@ -32,9 +33,9 @@ def unique_name():
     return f"t{uuid.uuid4().hex}"
 
 
-def running(server_class):
+def running(server_class, *more):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to other users
-        server = server_class(Path(folder))
+        server = server_class(Path(folder), *more)
         server.start()
         yield server
         server.stop()
@@ -48,6 +49,11 @@ def redis_server():
 @pytest.fixture(scope="session")
 def postgres_server():
     yield from running(Postgres)
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    yield from running(PgBouncer, postgres_server)
 
 
 @pytest.fixture(params=[*BACKENDS, *BUSES])

@@ -1,4 +1,4 @@
-"""A real Redis and a real Postgres on loopback, each with a password."""
+"""A real Redis, Postgres and PgBouncer on loopback, each with a password."""
 
 import os
 import pwd
@@ -51,22 +51,60 @@ class Redis(Server):
         super().__init__(folder, [program, *settings], "ready to accept connections", signal.SIGKILL)
 
 
+def unprivileged(folder, programs):
+    """Postgres and PgBouncer refuse root, and another user may not be able to enter the checkout."""
+    options = {"env": {**os.environ, "LC_ALL": "C"}}
+    if os.geteuid() == 0:
+        nobody = pwd.getpwnam("nobody")
+        options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        programs = shutil.copytree(programs, folder / "programs", symlinks=True)
+        for path in [folder, *folder.rglob("*")]:
+            os.lchown(path, nobody.pw_uid, nobody.pw_gid)
+    return programs, options
+
+
+def postgres_url(port):
+    return f"postgresql://tester:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/postgres"
+
+
 class Postgres(Server):
+    """It offers TLS, under `certificate`."""
+
     def __init__(self, folder):
-        port = free_port()
-        self.url = f"postgresql://tester:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/postgres"
-        programs = fetch("postgres", "postgres")
-        options = {"env": {**os.environ, "LC_ALL": "C"}}
-        if os.geteuid() == 0:  # Postgres refuses root, and another user may not be able to enter the checkout
-            nobody = pwd.getpwnam("nobody")
-            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            programs = shutil.copytree(programs, folder / "programs", symlinks=True)
+        self.port, self.certificate = free_port(), folder / "cert"
+        self.url = postgres_url(self.port)
         (folder / "password").write_text(PASSWORD)
-        if "user" in options:
-            for path in [folder, *folder.rglob("*")]:
-                os.lchown(path, options["user"], options["group"])
+        request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=127.0.0.1"
+        subprocess.run(["openssl", *request.split()], cwd=folder, check=True, capture_output=True)
+        programs, options = unprivileged(folder, fetch("postgres", "postgres"))
         initdb = "-D data -U tester --pwfile password -A scram-sha-256 -E UTF8 --no-sync"
         subprocess.run([programs / "initdb", *initdb.split()], check=True, cwd=folder, **options)
-        settings = f"-D data -h 127.0.0.1 -p {port} -c unix_socket_directories= -c fsync=off -c jit=off"
-        command = [programs / "postgres", *settings.split()]
+        settings = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off -c jit=off"
+        tls = "-c ssl=on -c ssl_cert_file=../cert -c ssl_key_file=../key"
+        command = [programs / "postgres", *settings.split(), *tls.split()]
         super().__init__(folder, command, "ready to accept connections", signal.SIGINT, **options)
+
+
+class PgBouncer(Server):
+    """At its least forgiving: each transaction gets another of three sessions, from which all state is wiped."""
+
+    def __init__(self, folder, postgres):
+        self.url = postgres_url(port := free_port())
+        (folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+        (folder / "settings").write_text(f"""
+[databases]
+postgres = host=127.0.0.1 port={postgres.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+server_reset_query_always = 1
+server_login_retry = 1
+""")
+        programs, options = unprivileged(folder, fetch("pgbouncer", "pgbouncer"))
+        super().__init__(folder, [programs / "pgbouncer", "settings"], "process up", signal.SIGKILL, **options)

@@ -10,7 +10,7 @@ import threading
 import traceback
 from contextlib import aclosing, closing
 
-import asyncpg
+import psycopg
 import pytest
 import redis
 from filelock import FileLock
@@ -39,11 +39,9 @@ async def sql(storage, statement):
     if isinstance(storage, SQLiteStorage):
         with closing(sqlite3.connect(storage.path, isolation_level=None)) as connection:
             return connection.execute(statement).fetchall()
-    connection = await asyncpg.connect(storage._url)
-    try:
-        return await connection.fetch(statement)
-    finally:
-        await connection.close()
+    with psycopg.connect(storage._url) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else []
 
 
 async def raw_contents(storage):
@@ -246,7 +244,7 @@ def test_a_place_that_would_be_misread_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("kind", "extra", "module"), [(RedisStorage, "redis", "redis.asyncio"), (PostgresStorage, "postgres", "asyncpg")]
+    ("kind", "extra", "module"), [(RedisStorage, "redis", "redis.asyncio"), (PostgresStorage, "postgres", "psycopg")]
 )
 async def test_a_missing_extra_says_what_to_install(kind, extra, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
@@ -255,5 +253,5 @@ async def test_a_missing_extra_says_what_to_install(kind, extra, module, monkeyp
 
 
 def test_importing_storage_loads_no_driver():
-    code = "import sys, protolink_bus.storage; print({'redis', 'asyncpg', 'filelock'} & set(sys.modules))"
+    code = "import sys, protolink_bus.storage; print({'redis', 'psycopg', 'filelock'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
