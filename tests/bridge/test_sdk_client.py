@@ -1,5 +1,7 @@
 """The official SDK's client against the bridge."""
 
+import sys
+
 import grpc
 import pytest
 from a2a import types as sdk
@@ -11,8 +13,11 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict, ParseDict
 
 from protolink_bridges import JWT
-from protolink_bridges.inbound.bindings import grpc_schema
+from protolink_bridges.a2a.types import State
+from protolink_bridges.inbound.bindings.grpc import DEFINITION
+from protolink_bridges.inbound.operations import METHODS, STREAMING
 from protolink_bus import Agent
+from protolink_bus.errors import MissingExtraError
 from tests.bridge import crew
 from tests.bridge.calling import Screen, message, state, text
 
@@ -115,12 +120,22 @@ async def test_a_card_is_valid_in_both_versions_or_strictly_in_one(expose, bridg
         assert card.security_schemes["bearer"].http_auth_security_scheme.bearer_format == "JWT"
 
 
-@pytest.mark.parametrize("name", grpc_schema.MESSAGES)
-def test_our_protobuf_fields_are_the_official_ones(name):
-    def shape(field):
-        kind = field.message_type or field.enum_type
-        return field.number, field.type, field.is_repeated, field.has_presence, kind and kind.full_name
+async def test_a_streaming_call_that_is_refused_raises_its_own_error(connect):
+    client = await connect(crew.helper(), streaming=True)
+    with pytest.raises(TaskNotFoundError):
+        await anext(client.subscribe(sdk.SubscribeToTaskRequest(id="nope")))
+    with pytest.raises(TaskNotFoundError):
+        await anext(stream(client, "Hello", taskId="nope"))
 
-    official = sdk.a2a_pb2.DESCRIPTOR.message_types_by_name[name].fields_by_name
-    for field in grpc_schema.message_class(name).DESCRIPTOR.fields:
-        assert shape(field) == shape(official[field.name])
+
+def test_grpc_serves_the_official_definition_whole():
+    assert {each.name for each in DEFINITION.methods} == set(METHODS)
+    assert {each.name for each in DEFINITION.methods if each.server_streaming} == set(STREAMING)
+    assert set(State) == set(sdk.TaskState.keys())
+
+
+async def test_grpc_without_the_sdk_says_what_to_install(bridge, monkeypatch):
+    monkeypatch.delitem(sys.modules, "protolink_bridges.inbound.bindings.grpc")
+    monkeypatch.setitem(sys.modules, "a2a.types", None)
+    with pytest.raises(MissingExtraError, match=r"protolink-bus\[grpc\]"):
+        await bridge(grpc_port=0)

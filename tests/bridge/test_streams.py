@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import json
 
 import aiohttp
 import pytest
@@ -259,3 +260,23 @@ async def test_a_stopping_bridge_cuts_its_streams_and_finishes_its_sends(serve, 
     llm.gate.set()
     assert state(await sending) == "completed"
     await stopping
+
+
+@pytest.mark.parametrize(
+    ("method", "params", "options", "code"),
+    [
+        ("tasks/resubscribe", {"id": "nope"}, {}, -32001),
+        ("message/stream", {"message": {"role": "user", "parts": "none"}}, {}, -32602),
+        ("message/stream", [], {}, -32602),
+        ("message/stream", {}, {"legacy": False}, -32009),
+    ],
+)
+async def test_a_client_of_0_3_gets_a_streaming_calls_error_as_an_event(expose, http, method, params, options, code):
+    call = await expose(crew.helper(), **options)
+    async with http.post(call.url, json={"jsonrpc": "2.0", "id": 7, "method": method, "params": params}) as response:
+        assert (response.status, response.content_type) == (200, "text/event-stream")
+        event = await response.text()
+    assert event.startswith("data: ") and event.endswith("\n\n")
+    assert (json.loads(event[6:])["id"], json.loads(event[6:])["error"]["code"]) == (7, code)
+    async with http.post(call.url, json={"jsonrpc": "2.0", "id": 7, "method": "tasks/get", "params": {}}) as response:
+        assert response.content_type == "application/json"

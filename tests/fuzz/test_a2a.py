@@ -17,7 +17,7 @@ from google.protobuf import json_format
 from yarl import URL
 
 from protolink_bridges import Bridge
-from protolink_bridges.inbound.bindings.grpc_schema import PACKAGE, SIGNATURES
+from protolink_bridges.inbound.bindings.grpc import DEFINITION
 from protolink_bridges.inbound.bindings.http import ROUTES
 from protolink_bus import Agent, MockLLM
 from tests.bridge.calling import Caller, state
@@ -95,14 +95,14 @@ class Fuzzer:
                 self.judge(answer := await socket.receive_json(), frame)
 
     async def grpc(self, method, params):
-        request = getattr(a2a_pb2, SIGNATURES[method][0])()
+        request = getattr(a2a_pb2, DEFINITION.methods_by_name[method].input_type.name)()
         try:
             data = json_format.ParseDict(damage.in_shape(self.random, params), request).SerializeToString()
         except (json_format.ParseError, TypeError, SystemError):  # protobuf cannot say that, so spoil its bytes
             data = damage.in_bytes(self.random, json_format.ParseDict(params, request).SerializeToString())
         async with grpc.aio.insecure_channel(f"127.0.0.1:{self.bridge.grpc_port}") as channel:
             try:
-                assert [each async for each in channel.unary_stream(f"/{PACKAGE}.A2AService/{method}")(data)]
+                assert [each async for each in channel.unary_stream(f"/{DEFINITION.full_name}/{method}")(data)]
                 self.outcomes["answered"] += 1
             except grpc.aio.AioRpcError as error:
                 assert error.code().name not in ("INTERNAL", "UNKNOWN", "UNAVAILABLE") and error.details(), data

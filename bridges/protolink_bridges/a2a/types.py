@@ -14,8 +14,6 @@ HeaderText = Annotated[str, Meta(max_length=8000, pattern=r"\A[ -~]*\Z")]
 
 
 class State(StrEnum):
-    """In the order of their numbers."""
-
     UNSPECIFIED = "TASK_STATE_UNSPECIFIED"
     SUBMITTED = "TASK_STATE_SUBMITTED"
     WORKING = "TASK_STATE_WORKING"

@@ -146,6 +146,6 @@ def _import_grpc() -> Any:
     try:
         return importlib.import_module("protolink_bridges.inbound.bindings.grpc")
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("grpc", "google"):
+        if (error.name or "").partition(".")[0] not in ("a2a", "grpc", "google"):
             raise
         raise MissingExtraError("A2A over gRPC", "grpc") from None

@@ -7,17 +7,19 @@ from typing import Any
 
 import grpc
 import msgspec
-from google.protobuf import json_format
+from a2a.types import a2a_pb2
+from google.protobuf import json_format, message_factory
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from protolink_bridges.a2a.errors import DOMAIN, A2AError, Reason
 from protolink_bridges.inbound.auth import KEY_HEADER
-from protolink_bridges.inbound.bindings.grpc_schema import PACKAGE, SIGNATURES, message_class
-from protolink_bridges.inbound.operations import STREAMING
 from protolink_bridges.inbound.service import Service
 from protolink_bus.addresses import with_port
 from protolink_bus.errors import UsageError
+
+DEFINITION = a2a_pb2.DESCRIPTOR.services_by_name["A2AService"]
 
 
 @asynccontextmanager
@@ -26,8 +28,8 @@ async def serve(
 ) -> AsyncIterator[int]:
     """Gives the port that it listens on."""
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", service.max_body), ("grpc.so_reuseport", 0)])
-    methods = {name: _handler(service, name) for name in SIGNATURES}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(f"{PACKAGE}.A2AService", methods)])
+    methods = {each.name: _handler(service, each) for each in DEFINITION.methods}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(DEFINITION.full_name, methods)])
     try:
         if tls:
             certificate, key = (Path(each).read_bytes() for each in tls)
@@ -43,8 +45,9 @@ async def serve(
         await server.stop(grace)
 
 
-def _handler(service: Service, method: str) -> Any:
-    request_class, response_class = map(message_class, SIGNATURES[method])
+def _handler(service: Service, method: MethodDescriptor) -> Any:
+    request_class: Any = message_factory.GetMessageClass(method.input_type)
+    response_class = message_factory.GetMessageClass(method.output_type)
 
     def write(value: Any) -> Any:
         return json_format.ParseDict(msgspec.to_builtins(value), response_class(), ignore_unknown_fields=True)
@@ -56,7 +59,7 @@ def _handler(service: Service, method: str) -> Any:
         service.is_legacy(sent.get("a2a-version") or "1.0")  # the service's name says as much
         try:
             request = request_class.FromString(data)
-            return method, json_format.MessageToDict(request), request.tenant, caller
+            return method.name, json_format.MessageToDict(request), request.tenant, caller
         except DecodeError:
             raise A2AError(Reason.PARSE_ERROR, f"The request is not a {request_class.__name__}.") from None
         except (json_format.Error, ValueError) as error:
@@ -78,7 +81,7 @@ def _handler(service: Service, method: str) -> Any:
                 await _abort(context, service.refusal(error))
 
     codecs = None, response_class.SerializeToString  # gRPC would report a request that it cannot read as our failure
-    if method in STREAMING:
+    if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(streaming, *codecs)
     return grpc.unary_unary_rpc_method_handler(unary, *codecs)
 

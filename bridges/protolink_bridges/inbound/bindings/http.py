@@ -18,6 +18,8 @@ from protolink_bridges.inbound.service import Service
 JSON, A2A_JSON = "application/json", "application/a2a+json"
 KEEP_ALIVE = 15.0
 
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_EVENT, _ERROR_EVENT = b"data: %b\n\n", b"event: error\ndata: %b\n\n"
 _WEBHOOKS = "/tasks/{taskId}/pushNotificationConfigs"
 ROUTES = (
     ("POST", "/message:send", "SendMessage"),
@@ -61,6 +63,11 @@ def refuse(error: A2AError, body: bytes | None = None, media_type: str = JSON) -
 
 async def _rpc(service: Service, request: web.Request) -> web.StreamResponse:
     exchange = Exchange()
+
+    def failure(error: A2AError) -> bytes:
+        # 0.3 has only plain events, and each is a JSON-RPC response.
+        return (_EVENT if exchange.is_legacy_stream else _ERROR_EVENT) % exchange.error(error)
+
     try:
         caller = await identify(service, request)
         exchange.read(await _body(service, request))
@@ -69,12 +76,14 @@ async def _rpc(service: Service, request: web.Request) -> web.StreamResponse:
         call = (exchange.method, exchange.params, request.match_info.get("agent"), caller, exchange.legacy)
         if exchange.method in STREAMING:
             async with service.stream(*call) as updates:
-                return await _events(service, request, updates, exchange.result, exchange.error)
+                return await _events(service, request, updates, exchange.result, failure)
         return web.Response(body=exchange.result(await service.perform(*call)), content_type=JSON)
     except Exception as error:
         refusal = service.refusal(error)
         if refusal.reason.rpc == Reason.UNAUTHENTICATED.rpc:  # those that A2A leaves to HTTP
             return refuse(refusal, exchange.error(refusal))
+        if exchange.is_legacy_stream:  # its clients read no other kind of answer
+            return web.Response(body=failure(refusal), headers=_STREAM_HEADERS)
         return web.Response(body=exchange.error(refusal), content_type=JSON)
 
 
@@ -98,7 +107,7 @@ async def _rest(service: Service, method: str, request: web.Request) -> web.Stre
 
 
 def _rest_error(error: A2AError) -> bytes:
-    return protojson.encode({"error": error.for_rest()})
+    return _ERROR_EVENT % protojson.encode({"error": error.for_rest()})
 
 
 async def _body(service: Service, request: web.Request) -> bytes:
@@ -122,8 +131,7 @@ async def _events(
 ) -> web.StreamResponse:
     """Each write waits for the reader, so a slow one holds the stream back and nothing piles up."""
     first = await anext(updates)  # before the headers, so that an early error is an ordinary response
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    response = web.StreamResponse(headers=headers)
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
 
     async def keep_alive() -> None:
         with suppress(ConnectionError):
@@ -134,14 +142,14 @@ async def _events(
     keeper = asyncio.create_task(keep_alive())
     try:
         await response.prepare(request)
-        await response.write(b"data: %b\n\n" % item(first))
+        await response.write(_EVENT % item(first))
         async for update in updates:
-            await response.write(b"data: %b\n\n" % item(update))
+            await response.write(_EVENT % item(update))
     except ConnectionError:
         pass
     except Exception as error:
         with suppress(ConnectionError):
-            await response.write(b"event: error\ndata: %b\n\n" % failure(service.refusal(error)))
+            await response.write(failure(service.refusal(error)))
     finally:
         keeper.cancel()
     return response

@@ -6,7 +6,7 @@ import msgspec
 
 from protolink_bridges.a2a import legacy, protojson
 from protolink_bridges.a2a.errors import A2AError, Reason
-from protolink_bridges.inbound.operations import METHODS
+from protolink_bridges.inbound.operations import METHODS, STREAMING
 
 
 class Exchange:
@@ -14,6 +14,8 @@ class Exchange:
     method: str
     params: Any
     legacy = False
+    is_legacy_stream = False
+    """Whether it names a streaming method of 0.3, be that served or not."""
 
     def read(self, data: bytes) -> None:
         frame = protojson.decode(data)
@@ -24,6 +26,7 @@ class Exchange:
         if self.id is None or frame.get("jsonrpc") != "2.0" or not isinstance(frame.get("method"), str):
             raise A2AError(Reason.INVALID_REQUEST, 'A request needs "jsonrpc": "2.0", an id and a method.')
         self.method, self.params = frame["method"], {} if frame.get("params") is None else frame["params"]
+        self.is_legacy_stream = legacy.METHODS.get(self.method) in STREAMING
 
     def upgrade(self) -> None:
         """Take the request for one of 0.3."""
