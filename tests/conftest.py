@@ -68,3 +68,10 @@ def until():
                 await asyncio.sleep(0.01)
 
     return until
+
+
+@pytest.fixture
+def no_proxy_variables(monkeypatch):
+    for name in "http_proxy", "https_proxy", "all_proxy", "no_proxy":
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)

@@ -24,13 +24,18 @@ BATCH = 50
 MAX_BACKLOG = 100_000
 GATHER_SECONDS = 0.2
 LONGEST_PAUSE = 30.0
+LONGEST_RETRY_AFTER = 3600.0
 CLOSE_SECONDS = 3.0
 
 
 class ExportError(ProtolinkError):
-    """The destination did not take a batch. It is tried again."""
+    """The destination did not take a batch. It is tried again, but not before `retry_after` seconds."""
 
     code = "export_failed"
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 def agent_names(agents: Collection[str] | None) -> frozenset[str] | None:
@@ -45,10 +50,23 @@ class Exporter(ABC):
     def __init__(self, agents: Collection[str] | None = None) -> None:
         self.agents = agent_names(agents)
         self._lane: _Lane | None = None
+        self._heard_of: set[str] = set()
+        self._hears_all = False
 
     @abstractmethod
     async def _write(self, tasks: Sequence[History]) -> None:
         """Raises `ExportError`."""
+
+    async def _completed(self, tasks: list[History], mesh: Mesh) -> list[History]:
+        """The tasks, with any others that must be written beside them."""
+        return tasks
+
+    def _covers(self, agent: str) -> bool:
+        return self.agents is None or agent in self.agents
+
+    def _is_own(self, agent: str) -> bool:
+        """Whether the agent's events come here, and not just to the sinks of some other worker."""
+        return self._hears_all or agent in self._heard_of
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[None]:
@@ -57,14 +75,16 @@ class Exporter(ABC):
     async def emit(self, event: RunEvent) -> None:
         if self._lane is None:
             raise UsageError(f"{type(self).__name__} is not open: give it to Worker(sinks=...) or to feed().")
-        if event.final and (self.agents is None or event.agent_name in self.agents):
+        self._heard_of.add(event.agent_name)
+        if event.final and self._covers(event.agent_name):
             self._lane.add(event)
 
     @asynccontextmanager
-    async def attach(self, mesh: Mesh) -> AsyncIterator["_Lane"]:
+    async def attach(self, mesh: Mesh, whole_mesh: bool = False) -> AsyncIterator["_Lane"]:
         if self._lane is not None:
             raise UsageError(f"This {type(self).__name__} is in use. Give each worker one of its own.")
         self._lane = lane = _Lane(self, mesh)
+        self._hears_all = whole_mesh
         try:
             async with self._connected(), lane.running():
                 yield lane
@@ -128,9 +148,11 @@ class _Lane:
         while True:
             try:
                 loaded = await asyncio.gather(*(self._mesh.journals.load(*each) for each in batch))
-                return await self._exporter._write([each for each in loaded if each and each.state.ended])
+                ended = [each for each in loaded if each and each.state.ended]
+                return await self._exporter._write(await self._exporter._completed(ended, self._mesh))
             except (ExportError, BusError) as error:
-                log().warning("an export failed", sink=self._name, cause=str(error), retry_in=pause)
+                asked = min(getattr(error, "retry_after", None) or 0, LONGEST_RETRY_AFTER)
+                log().warning("an export failed", sink=self._name, cause=str(error), retry_in=max(pause, asked))
             except Exception as error:  # a journal that no worker wrote must not take others with it
                 if len(batch) == 1:
                     log().error("a task cannot be exported", sink=self._name, task=batch[0][0], cause=repr(error))
@@ -138,7 +160,8 @@ class _Lane:
                     for each in batch:
                         await self._send([each])
                 return None
-            await self._pause(pause)
+            await asyncio.sleep(asked)  # which no flush cuts short
+            await self._pause(max(pause - asked, 0))
             pause = min(pause * 2, LONGEST_PAUSE)
 
     async def _pause(self, seconds: float) -> None:
@@ -157,7 +180,7 @@ async def feed(client: AgentClient, name: str, *exporters: Exporter, follow: boo
     if (saved := (await mesh.cursors.all()).get(name)) is None:
         await mesh.cursors.save(name, saved := "{}.{}".format(*START))
     async with AsyncExitStack() as stack:
-        lanes = [await stack.enter_async_context(each.attach(mesh)) for each in exporters]
+        lanes = [await stack.enter_async_context(each.attach(mesh, whole_mesh=True)) for each in exporters]
         reached, unsaved = saved, 0
         async for event in await stack.enter_async_context(aclosing(of_mesh(mesh, saved, follow))):
             if event is not None:

@@ -6,16 +6,22 @@ import importlib
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
+from hashlib import blake2b
 from typing import TypedDict, Unpack
 from urllib.parse import unquote, urlsplit
 
 from protolink_bus.background import log
+from protolink_bus.data.ids import now
 from protolink_bus.errors import UsageError
+from protolink_bus.http_rules import proxy_for, retry_after
+from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History
 from protolink_bus.scrubbing import hide
 from protolink_bus.telemetry.exporter import Exporter, ExportError
+from protolink_bus.telemetry.long_waits import ended_long_before
 from protolink_bus.telemetry.spans import Span, spans_of
 
 TIMEOUT = 10.0
@@ -65,6 +71,8 @@ class OTLP(Exporter):
             raise UsageError(f"{self._host} is given both a user in its URL and an Authorization header. Keep one.")
         hide(self, urls=[self.url], named=self._headers)
         self.capture_payloads = capture_payloads
+        self._delivered: set[bytes] = set()
+        """Digests of the requests that were taken, of a batch that has failed since."""
         self._resource = {"service.name": "protolink-bus", **_pairs(os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""))}
         if service_name := service_name or os.environ.get("OTEL_SERVICE_NAME"):
             self._resource["service.name"] = service_name
@@ -89,6 +97,7 @@ class OTLP(Exporter):
             headers={**self._headers, "Content-Type": "application/x-protobuf"},
             timeout=aiohttp.ClientTimeout(TIMEOUT),
             connector=aiohttp.TCPConnector(ssl=tls),
+            proxy=proxy_for(self.url),
         ) as self._session:
             yield
 
@@ -106,10 +115,18 @@ class OTLP(Exporter):
             raise UsageError(f"A certificate that OTEL_EXPORTER_OTLP_* names cannot be loaded: {error}.") from None
         return tls
 
+    async def _completed(self, tasks: list[History], mesh: Mesh) -> list[History]:
+        """What was sent long before its parent may have been dropped, so it goes again."""
+        again = [each for task in tasks for each in await ended_long_before(task, mesh.journals)]
+        return list({each.task_id: each for each in tasks + again if self._covers(each.agent)}.values())
+
     async def _write(self, tasks: Sequence[History]) -> None:
         import aiohttp
 
         for body in await asyncio.to_thread(self._bodies, tasks):
+            # Under a rate limit, a large batch that began anew each time would never get through.
+            if (digest := blake2b(body).digest()) in self._delivered:
+                continue
             try:
                 async with self._session.post(self.url, data=body, allow_redirects=False) as response:
                     status = response.status
@@ -118,16 +135,18 @@ class OTLP(Exporter):
             if status in _BAD_DATA:
                 log().error("a collector refused spans for good", host=self._host, status=status)
             elif status >= 300:
-                raise ExportError(f"{self._host} answered {status}.")
+                raise ExportError(f"{self._host} answered {status}.", retry_after(response.headers))
+            self._delivered.add(digest)
+        self._delivered.clear()
 
     def _bodies(self, tasks: Sequence[History]) -> list[bytes]:
         from protolink_bus.telemetry.protobuf import requests
 
-        spans = (self._adapted(span) for task in tasks for span in spans_of(task, self.capture_payloads))
-        return list(requests(spans, self._resource))
+        spans = (span for task in tasks for span in spans_of(task, self.capture_payloads and self._is_own(task.agent)))
+        return list(requests(self._adapted(spans), self._resource))
 
-    def _adapted(self, span: Span) -> Span:
-        return span
+    def _adapted(self, spans: Iterator[Span]) -> Iterator[Span]:
+        return spans
 
 
 class Langfuse(OTLP):
@@ -169,12 +188,26 @@ class LangSmith(OTLP):
         host = host or os.environ.get("LANGSMITH_ENDPOINT") or "https://api.smith.langchain.com"
         super().__init__(f"{host.rstrip('/')}/otel", headers=headers, **options)
 
-    def _adapted(self, span: Span) -> Span:
-        operation = str(span.attributes.get("gen_ai.operation.name"))
-        span.attributes["langsmith.span.kind"] = {"chat": "llm", "execute_tool": "tool"}.get(operation, "chain")
-        if session := span.attributes.get("session.id"):
-            span.attributes["langsmith.metadata.session_id"] = session
-        return span
+    def _adapted(self, spans: Iterator[Span]) -> Iterator[Span]:
+        # LangSmith refuses runs that began over a day ago. The horizon is on the hour, so that a retry is alike.
+        horizon = now().replace(minute=0, second=0, microsecond=0) - timedelta(hours=20)
+        for span in spans:
+            operation = str(span.attributes.get("gen_ai.operation.name"))
+            span.attributes["langsmith.span.kind"] = {"chat": "llm", "execute_tool": "tool"}.get(operation, "chain")
+            if session := span.attributes.get("session.id"):
+                span.attributes["langsmith.metadata.session_id"] = session
+            if span.start < horizon:
+                span.attributes["langsmith.metadata.started_at"] = span.start.isoformat()
+                span.attributes["langsmith.metadata.ended_at"] = span.end.isoformat()
+                span.start, span.end = _drawn_in(span.start, horizon), _drawn_in(span.end, horizon)
+                for note in span.events:
+                    note.time = _drawn_in(note.time, horizon)
+            yield span
+
+
+def _drawn_in(time: datetime, horizon: datetime) -> datetime:
+    """A time before the horizon, moved close to it. Order is kept, and three years fit in three hours."""
+    return horizon - (horizon - time) / 10_000 if time < horizon else time
 
 
 def _key(given: str | None, variable: str) -> str:

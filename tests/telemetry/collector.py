@@ -1,6 +1,7 @@
 """An OTLP receiver on loopback."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
 from aiohttp import web
@@ -12,14 +13,18 @@ def _values(attributes):
 
 
 class Collector:
-    """`status` is what it answers; with None it never does."""
+    """`status` is what it answers; with None it never does. `busy` has each next answer's Retry-After, if any."""
 
     def __init__(self):
         self.status, self.spans, self.requests, self.raw = 200, [], [], b""
+        self.busy, self.times = [], []
 
     async def receive(self, request):
         body = await request.read()
         self.requests.append(request)
+        self.times.append(time.monotonic())
+        if self.busy and (wait := self.busy.pop(0)):
+            return web.Response(status=429, headers={"Retry-After": wait})
         if self.status is None:
             await asyncio.Future()
         if self.status == 200:

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from protolink_bus import Agent, AgentClient, RunContext, Task
 from protolink_bus.errors import UsageError
-from protolink_bus.telemetry import OTLP, Langfuse, LangSmith, TraceFile, exporter, feed
+from protolink_bus.telemetry import OTLP, Langfuse, LangSmith, TraceFile, exporter, feed, long_waits, otlp, protobuf
+from tests.proxy import proxy_to
 from tests.telemetry import crew as script
 from tests.telemetry.crew import OUTLINE, crew
 
@@ -222,3 +224,105 @@ async def test_a_wrong_set_up_is_named_at_the_start(serve, tmp_path, monkeypatch
     with pytest.raises(UsageError, match="name=value") as caught:
         OTLP()
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("no_proxy_variables")
+@pytest.mark.parametrize(("no_proxy", "proxied"), [("elsewhere.test", True), ("127.0.0.1", False)])
+async def test_the_proxy_variables_are_obeyed(serve, client, collector, monkeypatch, tmp_path, no_proxy, proxied):
+    (tmp_path / "netrc").write_text("default login me password for-something-else")
+    async with proxy_to(collector.url) as proxy:
+        for name, value in {"ALL_PROXY": proxy.url, "NO_PROXY": no_proxy, "NETRC": str(tmp_path / "netrc")}.items():
+            monkeypatch.setenv(name, value)
+        worker = await serve(*crew(), sinks=[OTLP(collector.url)])
+        await client.ask("lead", "Go")
+        await worker.stop()
+    assert collector.outline() == OUTLINE
+    assert set(proxy.requests) == ({f"POST {collector.url}/v1/traces"} if proxied else set())
+    assert "Authorization" not in collector.requests[0].headers
+
+
+async def test_retry_after_is_obeyed_even_in_a_hurry_and_nothing_goes_twice(serve, client, collector, monkeypatch):
+    monkeypatch.setattr(protobuf, "REQUEST_BYTES", 1)
+    await serve(*crew())
+    await client.ask("lead", "Go")
+    collector.busy = [None, None, "1"]
+    await feed(client, "traces", OTLP(collector.url), follow=False)
+    assert collector.times[3] - collector.times[2] >= 0.99
+    assert collector.outline() == OUTLINE
+
+
+def boss():
+    """Has the crew do its work, and then waits for a person."""
+    agent = Agent("boss")
+
+    @agent.handler
+    async def delegate(task, run):
+        await run.call("lead", "PRIVATE prompt")
+        return await run.ask("Is that all?")
+
+    return agent
+
+
+WITH_BOSS = [("invoke_agent boss", [("invoke_agent lead", OUTLINE), "question"])]
+
+
+@pytest.fixture
+def long_wait(client, collector, until, monkeypatch):
+    """Runs the boss, with a back end that has dropped the spans without a parent by the time of the reply."""
+    monkeypatch.setattr(long_waits, "LONG_WAIT", timedelta(0))
+
+    async def run(meanwhile=None):
+        task = await client.send_task("boss", "Go")
+        if meanwhile:
+            await meanwhile()
+        await until(lambda: collector.named("invoke_agent lead"))
+        collector.spans.clear()
+        collector.raw = b""
+        await client.reply(task.id, "Yes.")
+        await client.wait(task.id)
+
+    return run
+
+
+async def test_a_long_wait_loses_no_span(serve, client, collector, long_wait, tmp_path):
+    crews = await serve(*crew(), sinks=[OTLP(collector.url)])
+    file = TraceFile(tmp_path / "traces.jsonl")
+    worker = await serve(boss(), sinks=[OTLP(collector.url, capture_payloads=True), file], linger=0)
+    await long_wait(crews.stop)
+    await worker.stop()
+    assert collector.outline() == WITH_BOSS
+    assert b"Yes." in collector.raw and b"PRIVATE" not in collector.raw  # the crew's worker has not allowed that
+    assert len(file.path.read_text().splitlines()) == 3  # a file drops nothing, so it gets nothing twice
+
+
+async def test_a_named_consumer_sends_it_again_with_payloads_for_its_agents_only(serve, client, collector, long_wait):
+    def export():
+        sink = OTLP(collector.url, capture_payloads=True, agents=["boss", "lead", "clerk"])
+        return feed(client, "traces", sink, follow=False)
+
+    await serve(boss(), *crew())
+    await long_wait(export)
+    await export()
+    assert len(collector.named("chat mock")) == 2 and b"PRIVATE answer" in collector.raw
+    assert not collector.named("execute_tool unlock")
+
+
+async def test_after_a_short_wait_nothing_is_sent_twice(serve, client, collector):
+    worker = await serve(boss(), *crew(), sinks=[OTLP(collector.url)], linger=0)
+    task = await client.send_task("boss", "Go")
+    await client.reply(task.id, "Yes.")
+    await client.wait(task.id)
+    await worker.stop()
+    assert collector.outline() == WITH_BOSS
+
+
+async def test_langsmith_gets_old_spans_within_its_day_and_with_their_true_times(serve, client, collector, monkeypatch):
+    later = datetime.now(UTC) + timedelta(days=90)
+    monkeypatch.setattr(otlp, "now", lambda: later)
+    worker = await serve(*crew(), sinks=[LangSmith(api_key="key", host=collector.url)])
+    task = await client.send_task("lead", "Go")
+    await worker.stop()
+    assert all((later - timedelta(days=1)).timestamp() < each.start / 1e9 <= each.end / 1e9 for each in collector.spans)
+    [root] = collector.named("invoke_agent lead")
+    assert datetime.fromisoformat(root.attributes["langsmith.metadata.ended_at"]) == task.updated_at
+    assert all(root.start <= each.start and each.end <= root.end for each in collector.spans)
