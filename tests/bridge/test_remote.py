@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 from aiohttp import web
@@ -12,6 +13,7 @@ from protolink_bus.errors import UsageError
 from protolink_bus.flows import Pipeline
 from tests.bridge import crew, sdk_agent
 from tests.bridge.calling import Caller, Refused
+from tests.proxy import proxy_to
 
 KEY = "a-key-that-must-not-leak"
 
@@ -214,17 +216,22 @@ def old_status(state, **fields):
 def scripted(site, serve):
     """Serves `shop`, which answers with each of `script` in turn: a result, a stream's list, or an HTTP status.
 
+    A pair is a status and its Retry-After. What it gives grows by the method and the time of each request.
+
     In a stream, a number is a silence of that many seconds and a cut, and bytes go as they are.
     """
 
-    async def scripted(*script, streaming=False):
-        rest = list(script)
+    async def scripted(*script, streaming=False, **settings):
+        rest, heard = list(script), []
 
         async def answer(request):
             if request.method == "GET":
                 return web.json_response({"url": "/", "capabilities": {"streaming": streaming}})
+            heard.append(((await request.json())["method"], time.monotonic()))
             if isinstance(turn := rest.pop(0) if rest else 404, int):
                 return web.Response(status=turn)
+            if isinstance(turn, tuple):
+                return web.Response(status=turn[0], headers={"Retry-After": turn[1]})
             if isinstance(turn, dict):
                 return web.json_response({"result": turn})
             await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
@@ -237,7 +244,8 @@ def scripted(site, serve):
                     await response.write(b"data: " + data + b"\n\n")
             return response
 
-        await serve(RemoteAgent("shop", await site(answer)))
+        await serve(RemoteAgent("shop", await site(answer)), **settings)
+        return heard
 
     return scripted
 
@@ -296,3 +304,160 @@ async def test_the_same_question_may_come_again(scripted, client):
 async def test_a_card_with_a_broken_endpoint_is_a_clear_error(stranger, serve):
     with pytest.raises(RemoteError, match="no URL"):
         await serve(RemoteAgent("shop", await stranger(None, endpoint="http://127.0.0.1:PORT/")))
+
+
+def made(id, *parts, **fields):
+    parts = [
+        {"kind": "text", "text": each} if isinstance(each, str) else {"kind": "data", "data": each} for each in parts
+    ]
+    return {"artifactId": id, "parts": parts, **fields}
+
+
+def says(*texts):
+    return [old_status("working", message=old_message("agent", each)) for each in texts]
+
+
+def done(closing=None, **fields):
+    status = {"state": "completed", **({"message": old_message("agent", closing)} if closing else {})}
+    return old_task("completed", **fields) | {"status": status}
+
+
+def chunk(artifact, append=False):
+    return {"kind": "artifact-update", "taskId": "t", "contextId": "c", "artifact": artifact, "append": append}
+
+
+WORKING = old_task("working")
+ASKED, ONE, TWO = old_message("user", "Buy."), old_message("agent", "One."), old_message("agent", "Two.")
+ANSWERS = {
+    "two artifacts": ([[done(artifacts=[made("a", "One."), made("b", {"n": 2})])]], ["One.", {"n": 2}]),
+    "named artifacts": (
+        [[done(artifacts=[made("a", {"n": 1}, name="in"), made("b", {"n": 2}, name="out")])]],
+        ["[in]", {"n": 1}, "[out]", {"n": 2}],
+    ),
+    "a closing message": ([[done("Mind the fee.", artifacts=[made("a", {"n": 1})])]], ["Mind the fee.", {"n": 1}]),
+    "a closing repeat": ([[done("One.\n", artifacts=[made("a", "One.")])]], ["One."]),
+    "an empty artifact": ([[done("One.", artifacts=[made("a")])]], ["One."]),
+    "progress": ([[WORKING, *says("Looking."), done(artifacts=[made("a", "One.")])]], ["One."]),
+    "words and data": ([[WORKING, *says("One."), done(artifacts=[made("a", {"n": 1})])]], ["One.", {"n": 1}]),
+    "sentences": ([[WORKING, *says("One.", "Two."), done("Three.")]], ["One.", "Two.", "Three."]),
+    "tokens": ([[WORKING, *says("It", " is", " 1", "0", "0", "."), old_status("completed")]], ["It is 100."]),
+    "tokens and their sum": ([[WORKING, *says("晴", "れ"), done("晴れ")]], ["晴れ"]),
+    "a growing text": ([[WORKING, *says("It", "It is", "It is so."), done()]], ["It is so."]),
+    "bare messages": ([[WORKING, ONE, TWO, done()]], ["One.", "Two."]),
+    "a bare last snapshot": ([[WORKING, chunk(made("a", "On")), chunk(made("a", "e."), True), done()]], ["One."]),
+    "no first snapshot": ([[*says("One.", "Two."), old_status("completed")], done()], ["One.", "Two."]),
+    "a cut, and history": ([[WORKING, *says("Two."), 0.0], done(history=[ASKED, ONE, TWO])], ["One.", "Two."]),
+    "a cut, and no history": ([[WORKING, *says("One."), 0.05], done("Two.")], ["One.", "Two."]),
+    "earlier turns": (
+        [[done("Two.", history=[ASKED, old_message("agent", "Old."), ASKED, ONE, TWO])]],
+        ["One.", "Two."],
+    ),
+}
+
+
+@pytest.mark.parametrize(("script", "whole"), ANSWERS.values(), ids=ANSWERS)
+async def test_a_model_gets_the_whole_answer_once(scripted, serve, client, script, whole):
+    await scripted(*script, streaming=True)
+    call = {"type": "agent_call", "agent": "shop", "action": "infer", "prompt": "Buy."}
+    seen = []
+    await serve(Agent("buyer", llm=MockLLM([call, lambda messages: seen.append(messages[-1].content) or "Done."])))
+    await client.ask("buyer", "Go.")
+    shown = seen[0].removeprefix("Result of agent_call:\n")
+    assert (json.loads(shown) if len(whole) > 1 else [shown]) == whole
+    (child,) = await client.list_tasks(agent="shop", children=True)
+    assert (await client.get_task(child.id)).result == whole[-1]
+
+
+async def test_a_flows_next_step_gets_the_whole_answer_and_the_artifacts_stay(scripted, serve, client):
+    await scripted(*[done("Mind the fee.", artifacts=[made("a", "One.", name="a"), made("b", "Two.", name="b")])] * 2)
+    reader = Agent("reader", llm=MockLLM(lambda messages: {"type": "final", "content": messages[-1].content}))
+    await serve(Pipeline(["shop", reader], name="flow"))
+    assert "Mind the fee.\n\n[a]\n\nOne.\n\n[b]\n\nTwo." in await client.ask("flow", "Buy.")
+    assert [each.name for each in (await client.send_task("shop", "Buy.")).artifacts] == ["a", "b", "answer"]
+
+
+async def test_what_was_said_before_a_question_is_no_part_of_the_answer(scripted, client):
+    asks = old_task("input-required", history=[ASKED, ONE])
+    await scripted([WORKING, *says("One."), asks], [asks, *says("Two."), done()], streaming=True)
+    task = await client.send_task("shop", "Buy.")
+    await client.reply(task.id, "Red.")
+    assert [part.content for part in (await client.wait(task.id)).artifacts[-1].parts] == ["Two."]
+
+
+@pytest.mark.parametrize(
+    ("before", "status", "method"),
+    [([], 429, "message/stream"), ([[WORKING]], 503, "tasks/get"), ([[WORKING], WORKING], 429, "tasks/resubscribe")],
+)
+async def test_retry_after_is_obeyed(scripted, client, before, status, method):
+    heard = await scripted(*before, (status, "1"), BOUGHT, streaming=True, linger=0)
+    assert await client.ask("shop", "Buy.") == "Bought."
+    (refused, at), (_, again) = heard[-2:]
+    assert (refused, len(heard)) == (method, len(before) + 2)
+    assert again - at >= 0.99
+
+
+async def test_a_send_that_was_turned_away_is_in_no_doubt_after_a_kill(site, bridge_process, serve, client):
+    sends = []
+
+    async def answer(request):
+        if request.method == "GET":
+            return web.json_response({"url": "/"})
+        sends.append((await request.json())["params"])
+        return web.json_response({"result": BOUGHT}, status=200 if sends[1:] else 429, headers={"Retry-After": "2"})
+
+    doomed = await asyncio.to_thread(bridge_process, "--remote", f"shop={(url := await site(answer))}", "--lease", "1")
+    async for event in client.events(id := await client.submit("shop", "Buy.")):
+        if event.type == "timer.started":
+            break
+    doomed.kill()
+    await serve(RemoteAgent("shop", url), lease=1)
+    assert (await client.wait(id)).result == "Bought."
+    assert sends == [sends[0]] * 2
+
+
+async def test_a_wait_of_days_fails_the_task_and_a_503_sends_nothing_twice(scripted, client):
+    heard = await scripted((429, "200000"), (503, "0"), BOUGHT)
+    assert "HTTP 429" in (await client.send_task("shop", "Buy.")).error
+    assert [each.kind for each in (await client.send_task("shop", "Buy.")).requests] == ["outcome"]
+    assert len(heard) == 2
+
+
+async def test_a_card_is_waited_for_as_long_as_is_reasonable(site, serve, client):
+    waits = ["0", None, "600"]
+
+    async def answer(request):
+        if wait := waits.pop(0):
+            return web.Response(status=503, headers={"Retry-After": wait})
+        return web.json_response({"url": "/", "description": "Sells."})
+
+    await serve(RemoteAgent("shop", url := await site(answer)))
+    assert (await client.discover())[0].description == "Sells."
+    with pytest.raises(RemoteError, match=r"busy .* 600 s"):
+        await serve(RemoteAgent("other", url))
+
+
+@pytest.mark.usefixtures("no_proxy_variables")
+async def test_the_proxy_variables_are_obeyed(stranger, serve, client, monkeypatch):
+    async def answer(request):
+        return web.json_response({"result": BOUGHT})
+
+    async with proxy_to(url := await stranger(answer)) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        await serve(RemoteAgent("far", url))
+        assert await client.ask("far", "Buy.") == "Bought."
+        assert proxy.requests[0] == f"GET {url}/.well-known/agent-card.json"
+        proxy.requests.clear()
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        await serve(RemoteAgent("near", url))
+        assert (await client.ask("near", "Buy."), proxy.requests) == ("Bought.", [])
+
+
+@pytest.mark.usefixtures("no_proxy_variables")
+async def test_a_proxy_that_refuses_the_tunnel_leaves_no_doubt(stranger, serve, client, monkeypatch):
+    secure = (await stranger(None)).replace("http:", "https:")
+    async with proxy_to(secure) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        await serve(RemoteAgent("shop", await stranger(None, endpoint=secure)))
+        assert "ClientHttpProxyError" in (await client.send_task("shop", "Buy.")).error
+    assert proxy.requests == [f"CONNECT {secure.removeprefix('https://')}"]
+    assert "s3cret" not in str([each async for each in client.stored_events(follow=False)])

@@ -87,8 +87,8 @@ class RemoteAgent(Agent):
                     try:
                         await self._peer.call("CancelTask", id=remote_id)
                         return
-                    except NoAnswerError:
-                        await asyncio.sleep(3)
+                    except NoAnswerError as error:
+                        await asyncio.sleep(error.retry_after or 3)
                     except RemoteError:  # it has ended
                         return
         except TimeoutError:

@@ -1,5 +1,6 @@
 """A client of one remote A2A agent: JSON-RPC or HTTP+JSON in 1.0, or JSON-RPC in 0.3."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.errors import A2AError
 from protolink_bus.addresses import is_loopback
 from protolink_bus.errors import ProtolinkError
+from protolink_bus.http_rules import proxy_for, retry_after
 from protolink_bus.outbound import check_host
 from protolink_bus.scrubbing import hide
 
@@ -21,8 +23,11 @@ CARD_PATH = ".well-known/agent-card.json"
 MAX_BYTES = 256 * 2**20
 SILENCE = 120
 """Seconds without a byte after which a stream counts as cut."""
+CARD_PATIENCE = 60
+"""Seconds for which a starting worker waits for the card of an agent that asks it to."""
 
 _DIALECTS = (("JSONRPC", "1.0"), ("HTTP+JSON", "1.0"), ("JSONRPC", "0.3"))
+_BEFORE_SENDING = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 _LEGACY_METHODS = {new: old for old, new in legacy.METHODS.items()}
 _REST = {
     "SendMessage": ("POST", "/message:send"),
@@ -42,9 +47,13 @@ class RemoteError(ProtolinkError):
 class NoAnswerError(RemoteError):
     """There was no answer to go by. Unless `sent` is false, the request may have had its effect."""
 
-    def __init__(self, message: str, sent: bool = True) -> None:
+    def __init__(self, message: str, sent: bool = True, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.sent = sent
+        self.sent, self.retry_after = sent, retry_after
+
+
+class RateLimitError(NoAnswerError):
+    """The request was turned away for now, so it may be sent again."""
 
 
 class _Skill(msgspec.Struct):
@@ -91,12 +100,7 @@ class Peer:
 
     async def connect(self) -> None:
         """Read the card, and choose from it how to talk."""
-        url = self._url if self._url.path.endswith(".json") else self._url / CARD_PATH
-        with self._failures():
-            async with self._session.get(url, headers=self._headers) as response:
-                if response.status != 200:
-                    raise RemoteError(f"{self._who} has no card at {url.path} (HTTP {response.status}).")
-                self.card = card = protojson.read(protojson.decode(await self._whole(response)), Card)
+        self.card = card = await self._read_card()
         old = [_Interface(card.url, card.preferred_transport), *card.additional_interfaces] if card.url else []
         offered = card.supported_interfaces + old
         usable = [each for dialect in _DIALECTS for each in offered if each.dialect == dialect]
@@ -106,7 +110,7 @@ class Peer:
             self._interface, endpoint = usable[0], self._url.join(URL(usable[0].url))
         except ValueError:
             raise RemoteError(f"{self._who} names the endpoint {usable[0].url[:200]!r}, which is no URL.") from None
-        self._endpoint = str(endpoint)
+        self._endpoint, self._proxy = str(endpoint), proxy_for(str(endpoint))
         # The card is a stranger's text, so it may not send us, or our credentials, wherever it likes.
         if (self._token or self._api_key) and _origin(endpoint) != _origin(self._url):
             raise RemoteError(f"{self._who} names the endpoint {endpoint}, and credentials go only to the URL given.")
@@ -118,6 +122,20 @@ class Peer:
             schemes = (each.get("apiKeySecurityScheme", each) for each in card.security_schemes.values())
             names = [each["name"] for each in schemes if each.get("location", each.get("in")) == "header"]
             self._headers[names[0] if names else "X-API-Key"] = self._api_key
+
+    async def _read_card(self) -> Card:
+        url, waited = self._url if self._url.path.endswith(".json") else self._url / CARD_PATH, 0.0
+        while True:
+            with self._failures():
+                async with self._session.get(url, headers=self._headers, proxy=proxy_for(str(url))) as response:
+                    if response.status == 200:
+                        return protojson.read(protojson.decode(await self._whole(response)), Card)
+            asked = retry_after(response.headers) if response.status in (429, 503) else None
+            if asked is None:
+                raise RemoteError(f"{self._who} has no card at {url.path} (HTTP {response.status}).")
+            if (waited := waited + max(asked, 1)) > CARD_PATIENCE:
+                raise RemoteError(f"{self._who} is busy (HTTP {response.status}), and asks to wait {asked:.0f} s more.")
+            await asyncio.sleep(max(asked, 1))
 
     @property
     def streams(self) -> bool:
@@ -135,9 +153,14 @@ class Peer:
         if body is not None:
             headers["Content-Type"] = "application/json"
         with self._failures():
-            async with self._session.request(verb, url, data=body, headers=headers, allow_redirects=False) as response:
+            async with self._session.request(
+                verb, url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+            ) as response:
                 if response.status >= 500 or response.status in (408, 429):
-                    raise NoAnswerError(f"{self._who} answered HTTP {response.status}.", sent=response.status != 429)
+                    text, asked = f"{self._who} answered HTTP {response.status}.", retry_after(response.headers)
+                    if response.status == 429:
+                        raise RateLimitError(text, sent=False, retry_after=asked)
+                    raise NoAnswerError(text, retry_after=asked)
                 if response.status >= 300:
                     raise RemoteError(f"{self._who} refused {method}: {await self._refusal(response)}")
                 if response.content_type == "text/event-stream":
@@ -221,7 +244,7 @@ class Peer:
         try:
             yield
         except (aiohttp.ClientError, OSError) as error:
-            sent = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            sent = not isinstance(error, _BEFORE_SENDING)
             raise NoAnswerError(f"{self._who} cannot be reached ({type(error).__name__}).", sent) from None
         except A2AError as error:
             raise NoAnswerError(f"{self._who} answered with something that is not A2A. {error}") from None

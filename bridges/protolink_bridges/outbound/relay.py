@@ -7,8 +7,7 @@ task is idempotent, so after a crash it attaches again.
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
-from itertools import groupby
+from contextlib import aclosing
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,10 +15,13 @@ import msgspec
 
 from protolink_bridges.a2a import protojson
 from protolink_bridges.a2a import types as a2a
-from protolink_bridges.a2a.parts import from_a2a, text_of, to_a2a
-from protolink_bridges.outbound.peer import NoAnswerError, Peer, RemoteError
+from protolink_bridges.a2a.parts import to_a2a
+from protolink_bridges.outbound.answer import artifacts_of, incoming, joined
+from protolink_bridges.outbound.mirror import Mirror
+from protolink_bridges.outbound.peer import NoAnswerError, Peer, RateLimitError, RemoteError
 from protolink_bus import Artifact, Part, Run, Task
-from protolink_bus.errors import OutcomeUnknownError, RejectedError
+from protolink_bus.errors import ModelError, OutcomeUnknownError, RejectedError
+from protolink_bus.llm.retry import RetryPolicy
 
 SEND = "a2a.send"
 PATIENCE = 3600
@@ -55,7 +57,7 @@ class Relay:
                     if in_conversation:
                         await run.state.conversation.set(_CONTEXT, context_id)
                 if not remote:
-                    return Task(artifacts=[Artifact(_incoming(sent.message.parts if sent.message else []))])
+                    return Task(artifacts=[Artifact(incoming(sent.message.parts if sent.message else []))])
                 if not remote.status.state.interrupted:
                     return _outcome(remote)
                 answer = await run.ask(refusal + (_wording(remote.status) or "The remote agent needs input."))
@@ -67,13 +69,26 @@ class Relay:
     async def _deliver(self, message: a2a.Message) -> tuple[a2a.Update, str]:
         """An answer that the remote agent refuses does not fail the task: we look at it again, and say why."""
         try:
-            result = await self._run.step(SEND, self._send, message)
+            result = await self._send_when_welcome(message)
         except RemoteError as error:
             if not message.task_id:
                 raise
             self._answered = self._open = None
             return _settled(message.task_id), f"{error}\n\n"
         return _settled(result), ""
+
+    async def _send_when_welcome(self, message: a2a.Message) -> Any:
+        """A rate limit is waited out as a model's is. The wait lies between steps, so a crash in it leaves no doubt."""
+        attempt, waited = 1, 0.0
+        while True:
+            try:
+                return await self._run.step(SEND, self._send, message)
+            except RateLimitError as error:
+                limit = ModelError("", retryable=True, retry_after=error.retry_after)
+                if (delay := RetryPolicy().delay(limit, attempt, waited)) is None:
+                    raise
+            await self._run.sleep(delay)
+            attempt, waited = attempt + 1, waited + delay
 
     async def _send(self, message: a2a.Message) -> Any:
         # A cancel may come before the remote id does. Whoever passes it on finds the send here, and waits for the id.
@@ -101,9 +116,10 @@ class Relay:
 
     async def _follow(self, id: str) -> a2a.Task:
         """The remote task, once it has ended or asks something."""
-        mirror, pause = _Mirror(id, self._run), 0.05
+        mirror, pause = Mirror(id, self._run, self._answered), 0.05
         give_up: float | None = None
         while True:
+            asked = 0.0
             try:
                 async with aclosing(self._updates(id)) as updates:
                     async for update in updates:
@@ -115,11 +131,11 @@ class Relay:
                             return await self._complete(mirror)
                         if status.state is a2a.State.WORKING:  # so the same question is a new one
                             self._answered = None
-            except NoAnswerError:
-                give_up = give_up or time.monotonic() + PATIENCE
-                if time.monotonic() > give_up:
+            except NoAnswerError as error:
+                give_up, asked = give_up or time.monotonic() + PATIENCE, error.retry_after or 0
+                if time.monotonic() + asked > give_up:
                     raise
-            await asyncio.sleep(pause)  # a stream that ends any earlier was cut
+            await asyncio.sleep(max(pause, asked))  # a stream that ends any earlier was cut
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
     async def _updates(self, id: str) -> Updates:
@@ -134,61 +150,21 @@ class Relay:
             yield first
         yield await self._peer.call("GetTask", id=id)
         if self._peer.streams:
-            with suppress(RemoteError):  # such as that it has just ended; the next round tells
+            try:
                 async with aclosing(self._peer.stream("SubscribeToTask", id=id)) as stream:
                     async for update in stream:
                         yield update
+            except RemoteError as error:  # such as that it has just ended; the next round tells
+                if isinstance(error, NoAnswerError) and error.retry_after:
+                    await asyncio.sleep(min(error.retry_after, PATIENCE))
 
-    async def _complete(self, mirror: "_Mirror") -> a2a.Task:
+    async def _complete(self, mirror: Mirror) -> a2a.Task:
         """A stream that began without a snapshot may lack the artifacts of earlier turns."""
-        task = mirror.task if mirror.whole else (await self._peer.call("GetTask", id=mirror.task.id)).task
-        assert task
-        # What it said last may stand for its result, but not a question that we have answered since.
-        task.history = [each for each in task.history[-1:] if each.role == "ROLE_AGENT"]
-        for artifact in task.artifacts:
-            artifact.parts = _joined(artifact.parts)
-        return task
-
-
-class _Mirror:
-    """The remote task as its updates build it. Its text goes on live, as far as it only grows."""
-
-    def __init__(self, id: str, run: Run) -> None:
-        self.task, self.whole, self._run = a2a.Task(id, a2a.Status(a2a.State.UNSPECIFIED)), False, run
-        self._streaming: str | None = None
-        self._streamed: list[str] = []
-        self._in_step = True
-
-    def apply(self, update: a2a.Update) -> None:
-        if update.task:
-            self.task, self.whole = update.task, True
-            for artifact in update.task.artifacts:
-                self._pass_on(artifact, append=False)
-        elif change := update.status_update:
-            if (before := self.task.status).message and not before.state.interrupted:
-                self.task.history = [before.message]
-            self.task.status, self.task.context_id = change.status, change.context_id
-        elif chunk := update.artifact_update:
-            artifacts, id = self.task.artifacts, chunk.artifact.artifact_id
-            known = next((each for each in reversed(artifacts) if each.artifact_id == id), None)
-            if known is None:
-                artifacts.append(chunk.artifact)
-            elif chunk.append:
-                known.parts += chunk.artifact.parts
-            else:
-                artifacts[artifacts.index(known)] = chunk.artifact
-            self._pass_on(chunk.artifact, chunk.append)
-
-    def _pass_on(self, artifact: a2a.Artifact, append: bool) -> None:
-        if not (text := text_of(artifact.parts)) or self._streaming not in (None, artifact.artifact_id):
-            return
-        self._streaming = artifact.artifact_id
-        if not append:
-            self._in_step = text.startswith(before := "".join(self._streamed))
-            text = text[len(before) :]
-        if self._in_step:
-            self._streamed.append(text)
-            self._run.stream(text)
+        if not mirror.whole:
+            mirror.apply(await self._peer.call("GetTask", id=mirror.task.id))
+        for artifact in mirror.task.artifacts:
+            artifact.parts = joined(artifact.parts)
+        return mirror.task
 
 
 def task_id_of(update: a2a.Update) -> str | None:
@@ -206,30 +182,15 @@ def _settled(result: Any) -> a2a.Update:
 
 
 def _outcome(remote: a2a.Task) -> Task:
-    state, said = remote.status.state, remote.status.message or next(iter(remote.history), None)
-    if state is not a2a.State.COMPLETED:
+    if (state := remote.status.state) is not a2a.State.COMPLETED:
         kind = RejectedError if state is a2a.State.REJECTED else RemoteError
         raise kind(f"The remote task is {state.name.lower()}. {_wording(remote.status)[:2000]}".strip())
-    made = [Artifact(_incoming(each.parts), name=each.name, metadata=each.metadata) for each in remote.artifacts]
-    return Task(artifacts=made or ([Artifact(_incoming(said.parts))] if said else []))
+    return Task(artifacts=artifacts_of(remote))
 
 
 def _outgoing(part: Part) -> a2a.Part:
     """A part's metadata is the mesh's own, such as who the user is, and stays here."""
     return msgspec.structs.replace(to_a2a(part), metadata={})
-
-
-def _incoming(parts: list[a2a.Part]) -> list[Part]:
-    return list(map(from_a2a, _joined(parts)))
-
-
-def _joined(parts: list[a2a.Part]) -> list[a2a.Part]:
-    """Chunks of text, each a part of its own on the wire, as one text again."""
-    joined: list[a2a.Part] = []
-    for is_text, group in groupby(parts, lambda part: part.text is not None):
-        run = list(group)
-        joined += [msgspec.structs.replace(run[0], text=text_of(run))] if is_text else run
-    return joined
 
 
 def _wording(status: a2a.Status) -> str:
