@@ -11,11 +11,11 @@ import msgspec
 from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
-from protolink_bus.errors import UsageError, suggest
+from protolink_bus.errors import UsageError
 from protolink_bus.llm import AGENT_CALL, LLM, create_llm
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.access import Answering
-from protolink_bus.options import check_count, check_seconds
+from protolink_bus.options import check_count, check_known, check_seconds
 from protolink_bus.plugins import Plugin
 from protolink_bus.run.policy import Policy
 from protolink_bus.storage import Storage
@@ -63,7 +63,7 @@ class Agent:
 
     def __init__(
         self,
-        name: str,
+        name: str = "",
         description: str = "",
         *,
         llm: LLM | str | None = None,
@@ -91,10 +91,8 @@ class Agent:
         skills: Literal["auto", "fixed"] | Sequence[AgentSkill] = "auto",
         **card: Any,
     ) -> None:
+        check_known("An agent", ["card", *card] if isinstance(name, dict | AgentCard) else card, OPTIONS)
         check_name("An agent's name", name)
-        for option in card.keys() - _CARD_FIELDS:
-            known = {*inspect.signature(Agent).parameters, *_CARD_FIELDS}
-            raise UsageError(f"An agent has no option {option!r}.{suggest(option, known)}")
         if isinstance(delegates, str) or (isinstance(skills, str) and skills not in ("auto", "fixed")):
             raise UsageError(f"For {name!r}, delegates is a list of names, and skills is 'auto', 'fixed' or a list.")
         try:
@@ -210,6 +208,9 @@ class Agent:
 
     def served_agents(self) -> Iterable["Agent"]:
         return [self]
+
+
+OPTIONS = _CARD_FIELDS | inspect.signature(Agent).parameters.keys() - {"card"}
 
 
 def _names(agents: Iterable[str | Agent] | Agent) -> tuple[str, ...]:

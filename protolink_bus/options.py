@@ -1,9 +1,41 @@
-"""Checks of the numbers that users give as options, so that a mistake shows where it is made."""
+"""Checks of the options that users give, so that a mistake shows where it is made."""
 
 import math
+from collections.abc import Collection
 from datetime import timedelta
 
-from protolink_bus.errors import UsageError
+from protolink_bus.errors import UsageError, suggest
+
+_BY_NAME = (
+    "Leave it out: agents find each other on the bus, by name. Worker(url=), AgentClient(url) or $NATS_URL says which"
+    " bus, and memory://NAME is one inside this process."
+)
+_INSTEAD = {
+    "card": "Give the card's fields themselves, without its url: Agent('name', 'description', role=..., tags=[...]).",
+    **dict.fromkeys(["registry", "registry_url", "registry_heartbeat_interval", "discovery_ttl", "client"], _BY_NAME),
+    **dict.fromkeys(["transport", "url"], f"{_BY_NAME} For HTTP, WebSocket or gRPC, run `protolink-bus bridge`."),
+    **dict.fromkeys(["a2a", "authenticator"], "`protolink-bus bridge` speaks A2A, and checks its callers."),
+    "credentials": "The bus's go to Worker(credentials=), and an outside agent's to RemoteAgent(token_env=).",
+    **dict.fromkeys(["instructions", "instruction"], "Write system_prompt=."),
+    "model": "Write llm='provider:model'.",
+    "state": "Leave it out: a task with a session_id continues its conversation, and run.state keeps other values.",
+    "telemetry": "Write Worker(agent, sinks=[OTLP()]), or another sink of protolink_bus.telemetry.",
+    **dict.fromkeys(["logger", "verbosity"], "Write Worker(agent, sinks=[Log(level='info')])."),
+    "run_store": "Write Worker(agent, sinks=[RunStore('runs.db')]).",
+    "durability": "Leave it out: every task is journaled on the bus.",
+    "subagents": "Write delegates=[...], and give those agents to a Worker too.",
+}
+"""What to write for the options of Protolink, and the commonest of other frameworks."""
+
+
+def check_known(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Names every unknown option at once, since a program that is moved here has several."""
+    advice: dict[str, list[str]] = {}
+    for option in given:
+        if option not in known:
+            advice.setdefault(_INSTEAD.get(option) or suggest(option, known).strip(), []).append(repr(option))
+    if advice:
+        raise UsageError("\n".join(f"{owner} has no option {' or '.join(names)}. {to}" for to, names in advice.items()))
 
 
 def check_count(option: str, value: object, least: int = 1) -> int:

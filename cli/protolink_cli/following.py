@@ -110,8 +110,8 @@ async def follow(
         return await client.get_task(task_id)
 
 
-def report(task: Task, args: Namespace | None = None) -> Exit:
-    """Print the answer on stdout, or on stderr why there is none."""
+def report(task: Task, args: Namespace | None = None, *, bus_lasts: bool = True) -> Exit:
+    """Print the answer on stdout, or on stderr why there is none. Unless the `bus_lasts`, no command can tell more."""
     if args and args.json:
         print_json(describe(task))
     elif task.state == "completed" and task.result is not None:
@@ -128,8 +128,10 @@ def report(task: Task, args: Namespace | None = None) -> Exit:
         why = task.error or task.status_message or "Its worker has yet to stop it."
         ending = "failed" if task.state == "failed" else f"is {task.state}"
         note((f"The task {ending}: ", "red"), why)
-        if task.state == "failed":
+        if task.state == "failed" and bus_lasts:
             note((f"Details: {hint(args, 'task', 'get', task.id)}", "dim"))
+        elif task.failure and task.failure.traceback and not task.failure.code.islower():  # not one of our errors
+            note((task.failure.traceback, "dim"))
     if task.may_have_happened:
         note((task.status_message or "", "yellow"))
     return Exit.of(task)

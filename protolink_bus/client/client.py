@@ -25,6 +25,7 @@ from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
+from protolink_bus.options import check_known
 from protolink_bus.settings import Settings
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
@@ -47,6 +48,7 @@ class AgentClient:
         name: str | None = None,
         **settings: Any,
     ) -> None:
+        check_known("A client", settings.keys() & {"transport", "a2a"}, ())
         self.settings = Settings.load(url=url, **settings)
         self._approval_handler = approval_handler
         self._name = name

@@ -1,5 +1,6 @@
 """What all flows share: each is a member for other flows, and a handler for an agent of its own."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
@@ -7,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from protolink_bus.agent import Agent
+from protolink_bus.agent import OPTIONS, Agent
 from protolink_bus.data.content import Artifact
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
@@ -18,6 +19,7 @@ from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
 from protolink_bus.flows.step import Step
 from protolink_bus.flows.visit import DECISIONS, OUTPUT_OF, Output, Visit
 from protolink_bus.llm import LLM
+from protolink_bus.options import check_known
 from protolink_bus.run.run import Run
 
 MAX_NESTING = 100
@@ -53,6 +55,9 @@ class Flow(Node):
         if misplaced := sorted(options.keys() & {"output", "retries", "timeout"}):
             owner = "the agent of its last step" if misplaced[0] == "output" else "a Step"
             raise UsageError(f"A flow has no option {misplaced[0]!r}: give it to {owner}.")
+        if not options.keys() <= OPTIONS:
+            own = {*inspect.signature(type(self)).parameters, "inject_context"} - {"options"}
+            check_known("A flow", options, OPTIONS | own)
         self.name, self.description, self.inject_context = name, description, inject_context
         self._label = name or type(self).__name__.strip("_").lower()
         self._options = {"role": "flow", **options}

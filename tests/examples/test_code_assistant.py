@@ -1,13 +1,18 @@
 import ast
+import asyncio
 import json
+import re
 import runpy
 import shutil
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
-from code_assistant import docstrings
+from protolink_assistant import docstrings
 from protolink_bus import MockLLM, RunContext, Task
 from tests.cli.shell import Shell, finish
 
@@ -32,7 +37,7 @@ def files_in(folder):
 
 @pytest.fixture
 def assistant(tmp_path):
-    with Shell(tmp_path, ["-m", "code_assistant"]) as shell:
+    with Shell(tmp_path, ["-m", "protolink_assistant"], TMPDIR=str(tmp_path)) as shell:
         yield shell
 
 
@@ -41,7 +46,7 @@ def agents(tmp_path, monkeypatch):
     for name in "LLM_PROVIDER", "ORCHESTRATOR_LLM", "PLANNER_LLM":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CODE_WORKSPACE", str(tmp_path))
-    return [runpy.run_module(f"code_assistant.{name}")[name] for name in ("orchestrator", "planner", "coder")]
+    return [runpy.run_module(f"protolink_assistant.{name}")[name] for name in ("orchestrator", "planner", "coder")]
 
 
 @pytest.fixture
@@ -88,6 +93,51 @@ def test_the_prompt_takes_one_request_after_another(assistant, tmp_path):
     terminal.sendeof()
     assert finish(terminal)[0] == 0
     assert [(tmp_path / name).read_text() for name in ("a.py", "b.py")] == [DOCUMENTED] * 2
+
+
+def test_with_no_folder_it_makes_a_sample_lists_the_agents_and_takes_prompts(assistant, tmp_path):
+    terminal = assistant.terminal()
+    terminal.expect(r"Try: ([\w .]+)")
+    request = terminal.match[1]
+    for shown in "Found 3 agents", "coder", "write_file", "orchestrator", "planner", "What shall I do?":
+        terminal.expect_exact(shown)
+    terminal.sendline(request)
+    terminal.expect_exact("Approve?")
+    terminal.sendline("y")
+    terminal.expect_exact("What shall I do?")
+    terminal.sendeof()
+    assert finish(terminal)[0] == 0
+    [edited] = tmp_path.glob("protolink-sample-*/inventory.py")
+    assert code_of(edited.read_text())[1] == 0
+
+
+def test_requests_can_be_piped_in(assistant, tmp_path):
+    lines = "Add docstrings to inventory.py\r\n\r\nAdd docstrings to report.py"
+    done = assistant("--yes", stdin=lines.encode("utf-8-sig"))
+    files = list(Path(re.search(r"Working in (\S+)\. ", done.stderr)[1]).iterdir())
+    assert [code_of(each.read_text())[1] for each in files] == [0, 0]
+    assert "no terminal" in assistant(".", status=2).stderr
+    assert "Name one before the request" in assistant("Fix it. " * 100, status=2).stderr
+
+
+async def test_a_named_model_is_asked_and_its_failure_is_shown_whole(assistant):
+    async def refuse(request):
+        asked.append(await request.json())
+        return web.json_response({"error": "The model is out of tea."}, status=400)
+
+    asked = []
+    async with RawTestServer(refuse, host="127.0.0.1") as server:
+        options = {"stdin": b"Hello\nAgain\n", "status": 1, "OLLAMA_HOST": str(server.make_url(""))}
+        done = await asyncio.to_thread(assistant, "--llm", "ollama:tiny", **options)
+    assert [each["model"] for each in asked if "messages" in each] == ["tiny"]
+    assert "out of tea" in done.stderr.partition("The task failed")[2]
+    assert "task get" not in done.stderr
+
+
+def test_the_wheel_has_only_names_of_ours():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    names = [Path(each).name for each in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
+    assert "protolink_assistant" in names and all(name.startswith("protolink_") for name in names)
 
 
 def test_each_agent_can_have_its_own_model(assistant):

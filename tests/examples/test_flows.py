@@ -92,7 +92,7 @@ def test_a_real_model_can_take_every_scripted_ones_place(example, monkeypatch):
 
 async def test_agents_join_the_running_code_assistant(serve, client, tmp_path, monkeypatch, until):
     monkeypatch.setenv("CODE_WORKSPACE", str(tmp_path))
-    assistant = [runpy.run_module(f"code_assistant.{name}")[name] for name in ("orchestrator", "planner", "coder")]
+    assistant = [runpy.run_module(f"protolink_assistant.{name}")[name] for name in ("orchestrator", "planner", "coder")]
     await serve(*assistant)
 
     async def cards_in_prompt():

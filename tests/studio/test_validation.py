@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import protolink_studio as studio
 from protolink_studio.blueprint import (
     BlueprintError,
     Wiring,
@@ -261,3 +262,15 @@ def test_schemas_past_their_limit_are_refused_before_they_are_checked():
 )
 def test_what_the_runtime_would_refuse_is_an_error_here(kind, config, field):
     assert list(problems(document(node("x", kind, **config)))) == [f"nodes[0].config.{field}"]
+
+
+def test_what_the_python_api_gives_is_valid_to_it():
+    loaded = [*map(studio.load_studio_blueprint, SAMPLES.iterdir()), studio.validate_studio_blueprint(largest())]
+    for blueprint in studio.default_studio_blueprint(), *loaded:
+        assert studio.validate_studio_blueprint(blueprint) == blueprint
+
+
+def test_a_blueprint_that_was_changed_is_checked_again():
+    (blueprint := studio.default_studio_blueprint()).nodes.clear()
+    with pytest.raises(BlueprintError, match="edges"):
+        studio.validate_studio_blueprint(blueprint)

@@ -7,8 +7,9 @@ from collections import Counter
 from contextlib import aclosing
 from pathlib import Path
 
-from code_assistant.models import SCRIPTED
-from code_assistant.team import Team, assemble
+from protolink_assistant.models import SCRIPTED
+from protolink_assistant.sample import FILE, REQUEST, SOURCE
+from protolink_assistant.team import Team, assemble
 from protolink_bus import AgentClient, RunEvent, Task
 from protolink_cli.following import follow, report
 from protolink_cli.local_server import why_no_server
@@ -17,23 +18,6 @@ from protolink_cli.terminal.output import preview_lines, stdout, styled
 from protolink_cli.terminal.prompts import Request, ask_person, at_terminal
 from protolink_cli.terminal.text import plural
 
-FILE = "inventory.py"
-REQUEST = f"Add the missing docstrings to {FILE}"
-SOURCE = '''\
-"""What the shop has in stock."""
-
-
-def is_sold_out(item):
-    return item.quantity == 0
-
-
-def total_value(items):
-    return sum(item.price * item.quantity for item in items)
-
-
-def add_delivery(item, quantity):
-    item.quantity += quantity
-'''
 SETTINGS = {
     "ORCHESTRATOR_LLM": SCRIPTED,
     "PLANNER_LLM": SCRIPTED,
@@ -57,7 +41,7 @@ async def run(args: Namespace) -> Exit:
             if task.requests:  # the bus ends with the demo, so there is no later
                 task = await team.client.cancel_task(task.id, "The edit was left unapproved.")
             _say()
-            status = report(task)
+            status = report(task, bus_lasts=False)
             await _account(team.client, task.id)
         _say()
         diff = difflib.unified_diff(

@@ -73,7 +73,9 @@ def screen_document(document: Any) -> JsonObject:
 
 
 def validate_blueprint(document: Any) -> Blueprint:
-    """Check a JSON value and fill in its defaults. Raises `BlueprintError`, with all the problems at once."""
+    """Check a `Blueprint` or its JSON, and fill in defaults. Raises `BlueprintError`, with all the problems at once."""
+    if isinstance(document, Blueprint):  # it may have been changed since it was checked
+        document = document.to_json()
     found = _screen(document)
     head = _parse(Blueprint, {**document, "nodes": [], "edges": []}, (), found)
     raw_nodes, raw_edges = _objects(document, "nodes", found), _objects(document, "edges", found)

@@ -1,7 +1,7 @@
 """The orchestrator has a model and no tools: it gets everything done by the agents that are up."""
 
-from code_assistant import scripted
-from code_assistant.models import model_for
+from protolink_assistant import scripted
+from protolink_assistant.models import model_for
 from protolink_bus import Agent
 
 PROMPT = """\

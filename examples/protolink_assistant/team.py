@@ -31,7 +31,7 @@ class Team:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
 
     async def start(self, agent: str) -> None:
-        """What `protolink-bus serve code_assistant.AGENT` does."""
+        """What `protolink-bus serve protolink_assistant.AGENT` does."""
         log = self._logs[agent] = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = sys.executable, "-m", "protolink_cli", "serve", f"{__package__}.{agent}"
         # Not in the workspace, whose modules would be imported in place of ours.

@@ -1,7 +1,7 @@
 """The planner has a model, but no tools and no delegates, so it cannot reach a file."""
 
-from code_assistant import scripted
-from code_assistant.models import model_for
+from protolink_assistant import scripted
+from protolink_assistant.models import model_for
 from protolink_bus import Agent
 
 planner = Agent(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from code_assistant import docstrings
+from protolink_assistant import docstrings
 from protolink_bus.llm import ChatMessage
 
 T = TypeVar("T")
