@@ -340,6 +340,7 @@ ANSWERS = {
     "progress": ([[WORKING, *says("Looking."), done(artifacts=[made("a", "One.")])]], ["One."]),
     "words and data": ([[WORKING, *says("One."), done(artifacts=[made("a", {"n": 1})])]], ["One.", {"n": 1}]),
     "sentences": ([[WORKING, *says("One.", "Two."), done("Three.")]], ["One.", "Two.", "Three."]),
+    "the last one again": ([[WORKING, *says("One.", "Two."), done("Two.")]], ["One.", "Two."]),
     "tokens": ([[WORKING, *says("It", " is", " 1", "0", "0", "."), old_status("completed")]], ["It is 100."]),
     "tokens and their sum": ([[WORKING, *says("晴", "れ"), done("晴れ")]], ["晴れ"]),
     "a growing text": ([[WORKING, *says("It", "It is", "It is so."), done()]], ["It is so."]),

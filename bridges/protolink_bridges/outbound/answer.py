@@ -17,9 +17,8 @@ def artifacts_of(remote: a2a.Task) -> list[Artifact]:
     made = [Artifact(incoming(each.parts), name=each.name, metadata=each.metadata) for each in remote.artifacts]
     closing = incoming(remote.status.message.parts) if remote.status.message else []
     parts = [part for each in made for part in each.parts]
-    # Beside a written answer, what was said on the way is only progress.
-    earlier = [] if any(_text(part) for part in parts) else list(map(from_a2a, _pieces(remote.history)))
-    said = _not_in(earlier, [*closing, *parts]) + _not_in(closing, parts)
+    said = _not_in(list(map(from_a2a, _pieces(remote.history))), [*closing, *parts])
+    said += _not_in(_not_in(closing, parts), said[-1:])
     filled = [each for each in made if each.parts]
     if not said and len(filled) <= 1:
         return made

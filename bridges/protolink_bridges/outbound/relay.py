@@ -15,7 +15,7 @@ import msgspec
 
 from protolink_bridges.a2a import protojson
 from protolink_bridges.a2a import types as a2a
-from protolink_bridges.a2a.parts import to_a2a
+from protolink_bridges.a2a.parts import text_of, to_a2a
 from protolink_bridges.outbound.answer import artifacts_of, incoming, joined
 from protolink_bridges.outbound.mirror import Mirror
 from protolink_bridges.outbound.peer import NoAnswerError, Peer, RateLimitError, RemoteError
@@ -162,9 +162,12 @@ class Relay:
         """A stream that began without a snapshot may lack the artifacts of earlier turns."""
         if not mirror.whole:
             mirror.apply(await self._peer.call("GetTask", id=mirror.task.id))
-        for artifact in mirror.task.artifacts:
+        task = mirror.task
+        for artifact in task.artifacts:
             artifact.parts = joined(artifact.parts)
-        return mirror.task
+        if task.status.state is not a2a.State.COMPLETED or any(text_of(each.parts) for each in task.artifacts):
+            task.history = []  # what was said on the way was only progress
+        return task
 
 
 def task_id_of(update: a2a.Update) -> str | None:
