@@ -9,7 +9,8 @@ export NATS_SERVER_BIN
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
 
-test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres .tools/chromium/chromium
+test: .venv/.dev $(NATS_SERVER_BIN) .tools/redis/redis-server .tools/postgres/postgres .tools/pgbouncer/pgbouncer \
+      .tools/chromium/chromium
 	$(BIN)/pytest $(ARGS)
 
 test-model: .venv/.dev $(NATS_SERVER_BIN)
@@ -80,7 +81,7 @@ $(BIN)/python:
 $(CURDIR)/.tools/nats-newest/nats-server:
 	scripts/nats-server $(@D) $(if $(shell command -v apt-get),sid)
 
-.tools/redis/redis-server .tools/postgres/postgres:
+.tools/redis/redis-server .tools/postgres/postgres .tools/pgbouncer/pgbouncer:
 	scripts/$(@F) $(@D)
 
 .tools/chromium/chromium: | .venv/.dev

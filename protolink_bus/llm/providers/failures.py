@@ -1,14 +1,12 @@
 """What a provider's error means: wait, change the request, or give up."""
 
 import json
-import math
 import re
-import time
 from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, cast
 
 from protolink_bus.errors import ModelError
+from protolink_bus.http_rules import retry_after
 from protolink_bus.llm.errors import (
     ContextOverflowError,
     SchemaUnsupportedError,
@@ -141,11 +139,7 @@ def _innermost(body: Any) -> Any:
 
 
 def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
+    if (seconds := retry_after(headers)) is not None:
+        return seconds
     in_body = re.search(r"retryDelay\W+([\d.]+)s", body)  # Gemini
-    value = headers.get("retry-after") or (in_body[1] if in_body else "")
-    try:
-        seconds = float(headers["retry-after-ms"]) / 1000 if "retry-after-ms" in headers else float(value)
-    except ValueError:
-        date = parsedate_tz(value)
-        seconds = mktime_tz(date) - time.time() if date else math.nan
-    return max(seconds, 0.0) if math.isfinite(seconds) else None
+    return retry_after({"retry-after": in_body[1]}) if in_body else None
