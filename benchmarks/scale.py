@@ -171,6 +171,18 @@ async def steps():
                     assert (await client.get_task(id)).usage.steps == count
 
 
+async def keep_queued(client, count, filled, depths):
+    """Notes each depth from the moment when it has first `filled` the queue."""
+    while True:
+        depth = await client.queue_depth("waiter")
+        if depth > count + 500:
+            filled.set()
+        if filled.is_set():
+            depths.append(depth)
+        await repeat(max(count + 1000 - depth, 0), lambda: client.submit("waiter", "bulk"))
+        await asyncio.sleep(0.1)
+
+
 async def queued():
     """The agent's slots are all taken, by tasks of 200 ms each."""
     for count in 10_000, 100_000:
@@ -179,7 +191,9 @@ async def queued():
             sleeping = await client.submit("waiter", f"timer {10 + count / 2000}")
             while len(asked := await client.inbox()) < 2:
                 await asyncio.sleep(0.1)
-            await repeat(count, lambda: client.submit("waiter", "bulk"))
+            filled, depths = asyncio.Event(), []
+            filling = asyncio.create_task(keep_queued(client, count, filled, depths))
+            await filled.wait()
             delays = []
             for id in asking, calling:
                 began = time.perf_counter()
@@ -189,7 +203,8 @@ async def queued():
             (timer,) = [each async for each in client.events(sleeping) if each.type == "timer.started"]
             delays.append((datetime.now(UTC) - datetime.fromisoformat(timer.payload["due"])).total_seconds())
             shown = ", ".join(f"{each * 1000:.0f}" for each in delays)
-            print(f"{await client.queue_depth('waiter'):,} tasks queued: an answer, a child, a timer take {shown} ms")
+            filling.cancel()
+            print(f"at least {min(depths):,} tasks queued: an answer, a child, a timer take {shown} ms")
 
 
 if __name__ == "__main__":

@@ -156,7 +156,7 @@ class Notice(Struct, omit_defaults=True):
     """A queue message for the task that reached another replica."""
 
 
-class Heartbeat(Struct):
+class Heartbeat(Struct, omit_defaults=True):
     """A worker's sign of life, which holds for `lease` seconds."""
 
     lease: float

@@ -19,6 +19,7 @@ from protolink_bus import Agent, AgentClient, Task, Worker
 from protolink_bus.data.requests import Answer
 from protolink_bus.data.values import encode
 from protolink_bus.errors import NotFoundError, PermissionDeniedError
+from protolink_bus.mesh.subjects import SIGNALS
 from subjects.permissions import ROLES, permissions
 from tests.bridge.calling import Caller
 from tests.contract import contract, mixed
@@ -134,7 +135,7 @@ async def waiting_for_approval(guarded):
     """A parked task's request, and the subject and body that would approve it."""
     await guarded.worker("clerks", mixed.clerk())
     [request] = (await guarded.admin.send_task("clerk", mixed.save())).requests
-    subject = guarded.admin.mesh.subjects.queue("clerk", "decisions", request.id, request.task_id)
+    subject = guarded.admin.mesh.subjects.queue("clerk", "decisions", request.id, request.task_id, SIGNALS)
     return request, subject, encode(Answer(request.id, request.digest, "approve"))
 
 

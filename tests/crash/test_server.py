@@ -197,7 +197,7 @@ async def test_a_reader_who_is_late_or_cut_off_gets_every_event_once(server, cli
 
 
 async def test_a_full_store_refuses_new_work_and_drops_nothing(tmp_path, workers):
-    with NatsServer(tmp_path / "small", "jetstream { max_file_store: 2MB }") as small:
+    with NatsServer(tmp_path / "small", "jetstream { max_file_store: 4MB }") as small:
         (await workers.start(shop, url=small.url)).kill()
         async with AgentClient(small.url) as client:
             accepted = []

@@ -30,9 +30,10 @@ async def test_a_sound_mesh_has_no_problem_and_the_doctor_stores_nothing(empty, 
         found = await asyncio.to_thread(empty.json, "doctor")
         assert [(await client.mesh.bus.bounds(each))[1] for each in streams] == before
     fine = {each["check"] for each in found if each["status"] == "ok"}
-    assert fine - {"version"} == {"streams", "limits", "permissions", "queues", "tasks", "consumers"}
+    assert fine - {"version", "clock"} == {"streams", "limits", "permissions", "queues", "tasks", "consumers"}
     (version,) = (each["status"] for each in found if each["check"] == "version")
     assert version == ("warning" if cluster.VERSION < (2, 10) else "ok")
+    assert ("clock" in fine) == (cluster.VERSION >= (2, 10))
     assert "Cannot connect" in empty("doctor", "--url", f"nats://127.0.0.1:{free_port()}", status=4).stderr
 
 

@@ -37,7 +37,7 @@ async def test_streams_and_queues_are_replicated_by_default(cluster):
     for name in cluster.servers:
         streams = cluster.streams_on(name)
         assert [each["config"]["num_replicas"] for each in streams.values()] == [3] * 6
-        assert len(streams["PROTOLINK_TASKS"]["consumer_detail"]) == 1
+        assert len(streams["PROTOLINK_TASKS"]["consumer_detail"]) == 2
 
 
 def shop(effects):

@@ -87,6 +87,14 @@ async def test_a_task_at_work_runs_once_though_its_consumer_is_deleted(server, u
         assert ((await client.wait(task_id)).state, begun) == ("completed", [1])
 
 
+async def test_a_worker_starts_though_its_consumer_has_lost_its_folder(server, until):
+    async with Worker(clerk(), url=server.url):
+        (folder,) = server.folder.glob("jetstream/*/streams/PROTOLINK_TASKS/obs/*-signals")
+        shutil.rmtree(folder)
+    async with Worker(clerk(), url=server.url, lease=3, linger=0), AgentClient(server.url) as client:
+        await assert_it_works(client, until)
+
+
 async def test_all_go_on_when_the_server_comes_back_empty(server, until):
     async with Worker(clerk(), url=server.url, linger=0), AgentClient(server.url) as client:
         await assert_it_works(client, until)

@@ -18,7 +18,10 @@ FULL = {10002, 10023, 10028, 10047, 10077}
 NO_MESSAGE = {10037, 10043, 10057}
 NOT_ENABLED = {10039, 10076}
 NO_STREAM, EXISTS, NOT_CLUSTERED, NO_PEERS, NO_SPACE = 10059, 10058, 10074, 10005, 10047
-NO_CONSUMER, TOO_MANY_CONSUMERS = 10014, 10026
+NO_CONSUMER = 10014
+
+DELETION_TIME = 0.5
+"""The server tells of a deletion before it removes the folder, and would take that of a successor with it."""
 
 
 class Error(msgspec.Struct):

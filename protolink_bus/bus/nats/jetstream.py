@@ -14,7 +14,7 @@ import nats.errors
 
 from protolink_bus.background import log
 from protolink_bus.bus.base import Backlog, Bus, Consumer, Delivery, Listener, Size, Stored, Stream
-from protolink_bus.bus.nats.api import FULL, NO_CONSUMER, NO_MESSAGE, WRONG_FENCE, Api, Error, Response
+from protolink_bus.bus.nats.api import DELETION_TIME, FULL, NO_CONSUMER, NO_MESSAGE, WRONG_FENCE, Api, Error, Response
 from protolink_bus.bus.nats.client import RELAYED, Message
 from protolink_bus.bus.nats.connection import Connection, ServerReply
 from protolink_bus.bus.nats.pull import Puller
@@ -297,7 +297,14 @@ class NatsBus(Bus):
         }
         # With the filter in the API's subject, permissions can hold a worker to its own queue.
         operation, body = f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config}
-        made = await self._streams.call(operation, stream, body)
+        try:
+            made = await self._streams.call(operation, stream, body)
+        except BusError as error:
+            if "no such file or directory" not in str(error):
+                raise
+            await self.remove_consumer(stream, name)  # it has lost its folder, and would refuse every new worker
+            await asyncio.sleep(DELETION_TIME)
+            made = await self._streams.call(operation, stream, body)
         return int(made.config.get("max_batch") or 2**31)
 
     async def backlog(self, stream: str, name: str) -> Backlog | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from protolink_bus.bus.base import Consumer, Delivery, Stored
+from protolink_bus.bus.nats.api import DELETION_TIME
 from protolink_bus.bus.nats.client import RELAYED, Message
 from protolink_bus.bus.nats.connection import Connection
 from protolink_bus.errors import BusError
@@ -103,7 +104,7 @@ class Puller(Consumer):
         elif b"Exceeded" in message.headers and self._mended_at > time.monotonic() - 2:
             self._on_refusal(BusError(f"JetStream refuses to deliver: {message.reason}."))
         else:  # the consumer is deleted, has a new leader or new limits, or nobody listens
-            self._mend()
+            self._mend(DELETION_TIME)
 
     def _drop_oldest(self) -> None:
         if self._pulls:
@@ -115,7 +116,7 @@ class Puller(Consumer):
             self._forget_pulls()
         elif self._pulls and self._pulls[0].ends + 0.5 < time.monotonic():  # not even its end has come
             self._forget_pulls()
-            self._mend(may_have_restarted=True)
+            self._mend(0, may_have_restarted=True)
         self.want(self._room)
         self._timer = self._loop.call_later(0.5, self._tick)
 
@@ -125,15 +126,14 @@ class Puller(Consumer):
 
     def _restart(self) -> None:
         self._forget_pulls()
-        self._mended_at = 0
-        self._mend()
+        self._mend(0)
 
-    def _mend(self, may_have_restarted: bool = False) -> None:
+    def _mend(self, pause: float, may_have_restarted: bool = False) -> None:
         if not (self._mending or self._closed):
-            self._mending = self.connection.background.start(self._create_again(may_have_restarted))
+            self._mending = self.connection.background.start(self._create_again(pause, may_have_restarted))
 
-    async def _create_again(self, may_have_restarted: bool) -> None:
-        await asyncio.sleep(self._mended_at + 0.5 - time.monotonic())
+    async def _create_again(self, pause: float, may_have_restarted: bool) -> None:
+        await asyncio.sleep(pause)
         while True:
             try:
                 self._max_batch = await self._create()

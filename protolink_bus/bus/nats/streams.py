@@ -7,7 +7,16 @@ from typing import Any
 
 from protolink_bus.background import log
 from protolink_bus.bus.base import Stream
-from protolink_bus.bus.nats.api import EXISTS, NO_STREAM, NOT_CLUSTERED, NOT_ENABLED, Api, Response, decode
+from protolink_bus.bus.nats.api import (
+    DELETION_TIME,
+    EXISTS,
+    NO_STREAM,
+    NOT_CLUSTERED,
+    NOT_ENABLED,
+    Api,
+    Response,
+    decode,
+)
 from protolink_bus.errors import BusError, BusUnavailableError, PermissionDeniedError
 from protolink_bus.settings import Settings
 
@@ -76,6 +85,7 @@ class Streams:
         return response
 
     async def _restore(self, lost: str) -> None:
+        await asyncio.sleep(DELETION_TIME)
         try:
             await self._create_all()
         except BusError as error:
