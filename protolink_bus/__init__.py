@@ -20,7 +20,7 @@ from protolink_bus.settings import Settings
 
 if TYPE_CHECKING:
     from protolink_bus.agent import Agent
-    from protolink_bus.run.run import Run
+    from protolink_bus.run.run import Run, current_run
     from protolink_bus.tools.tool import RETRY, Tool
     from protolink_bus.worker.worker import Worker
 else:
@@ -28,6 +28,7 @@ else:
     _LATER = {
         "Agent": "agent",
         "Run": "run.run",
+        "current_run": "run.run",
         "Worker": "worker.worker",
         "Tool": "tools.tool",
         "RETRY": "tools.tool",
@@ -75,4 +76,5 @@ __all__ = [
     "Usage",
     "Worker",
     "create_llm",
+    "current_run",
 ]

@@ -148,6 +148,7 @@ event(
     usage=optional(dict[str, int]),
 )
 
+event("step.started", "The function of `run.record` began.", name=str)
 event("step.completed", "A step with no side effect ended: a question, a look-up, a turn's wait.", **ended, result=Any)
 event("step.recorded", "A value that a resume must see again, such as `run.now()`.", result=Any, instant=bool)
 event(

@@ -16,10 +16,17 @@ from protolink_bus import Worker
 
 # Forked from a process that has done the imports, a worker starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "structlog", "jsonschema", "protolink_bus.bus.nats", "tests.processes", "tests.crash.faults"]
-)
+_preloaded = []
 _folder = None
+
+
+def preload(*modules):
+    """It counts only before the first worker starts."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("pytest", "structlog", "jsonschema", "protolink_bus.bus.nats", "tests.processes", "tests.crash.faults")
 
 
 def record(name, **details):

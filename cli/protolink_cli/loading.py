@@ -24,9 +24,22 @@ def load_agents(targets: Iterable[str]) -> list[Any]:
     found: dict[int, Any] = {}
     for target in targets:
         if not (served := {id(each): each for each in _servables(load_module(target))}):
-            raise UsageError(f"{target} has no agent or named flow at module level.")
+            raise UsageError(f"{target} has no agent or named flow at module level.{_wrapping_hint(target)}")
         found |= served
     return list(found.values())
+
+
+def _wrapping_hint(target: str) -> str:
+    from protolink_bus.adapters.wrapping import adapter_module
+
+    theirs = [name for name, value in vars(load_module(target)).items() if adapter_module(value)]
+    if not theirs:
+        return ""
+    return (
+        " To serve an agent of another framework, add:\n\n"
+        "    from protolink_bus.adapters import wrap\n"
+        f'    served = wrap({theirs[0]}, "{theirs[0]}")'
+    )
 
 
 def load_sinks(targets: Iterable[str]) -> list[Any]:

@@ -19,10 +19,12 @@ class Blocker(StrEnum):
     TIMER = "a timer that has no record"
 
 
-def survey(scope: Scheduler, timed: set[asyncio.Future[Any]], package: str) -> tuple[set[Blocker], set[Branch]]:
+def survey(
+    scope: Scheduler, timed: set[asyncio.Future[Any]], package: str, vouched: frozenset[str]
+) -> tuple[set[Blocker], set[Branch]]:
     """What the scope's own branches wait for apart from steps and `timed` futures, and the branches that count.
 
-    `package` is the one that the code is in.
+    `package` is the one that the code is in. Those that are `vouched` for wait only for the scope's other tasks.
     """
     blockers: set[Blocker] = set()
     everyone = scope.branches | {scope.main.task: scope.main}
@@ -35,8 +37,12 @@ def survey(scope: Scheduler, timed: set[asyncio.Future[Any]], package: str) -> t
         seen.add(future)
         if future not in everyone:
             found = _parts(future)
+        elif everyone[future].step:
+            found = ()
+        elif vouched and _waits_inside(future, vouched, timed):
+            found = None
         else:
-            found = () if everyone[future].step else _awaited(future, timed, package)
+            found = _awaited(future, timed, package)
         if isinstance(found, Blocker):
             blockers.add(found)
         elif found is not None:
@@ -56,6 +62,18 @@ def is_in_io(branch: Branch) -> bool:
         return False
     found = _awaited(branch.task, set(), "")
     return found is Blocker.IO or (found == [waiter] and _parts(waiter) is Blocker.IO)
+
+
+def _waits_inside(task: Any, packages: frozenset[str], timed: set[asyncio.Future[Any]]) -> bool:
+    """On a lock, a queue or a future of theirs, and not for a thread or a timer."""
+    if task._fut_waiter in timed or isinstance(task._fut_waiter, ThreadResult):
+        return False
+    for frame in reversed(_frames(task.get_coro())):
+        if frame.f_code.co_name in ("sleep", "to_thread", "run_sync_in_worker_thread"):
+            return False
+        if _package(frame) not in ("asyncio", "anyio", "contextlib"):
+            return _package(frame) in packages
+    return False
 
 
 def _parts(future: Any) -> Blocker | Iterable[Any] | None:

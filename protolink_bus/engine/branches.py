@@ -96,6 +96,8 @@ class OpenStep(Struct, eq=False):
     """The types of the arguments that its action does not show."""
     first: str | None = None
     """If it repeats a call that was given up on: the key of the first of them."""
+    needs_approval: bool = False
+    """Whatever a policy would allow."""
     is_whole: bool = False
     """Its function has run and taken no steps, so its result is all that a journal needs of it."""
     is_reusable: bool = True

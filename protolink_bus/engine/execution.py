@@ -63,6 +63,8 @@ class Execution:
     program: Program
     exit: Exit
     mismatch: Mismatch | None = None
+    vouched: frozenset[str] = frozenset()
+    """The packages whose code waits only for itself."""
     _ending: Ending
     _wake_up: Wake
     _is_leaving = False

@@ -41,6 +41,7 @@ class Owner(Protocol):
     journal: Journal
     recording: Recording
     attempts: int
+    vouched: frozenset[str]
 
     @property
     def clock(self) -> Clock: ...
@@ -268,7 +269,7 @@ class Scope(Scheduler, kw_only=True):
         expected = self.timers.futures()
         if self.replay and self._idle:  # otherwise, code that has ended keeps its task in memory
             expected.add(self._idle)
-        blockers, branches = survey(self, expected, package)
+        blockers, branches = survey(self, expected, package, self.owner.vouched)
         if self.timers.has_threads or any(not each.done() for each in self.foreign):
             blockers.add(Blocker.IO)
         if self.timers.real():

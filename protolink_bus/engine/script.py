@@ -125,7 +125,7 @@ class Recording:
                 is_exact, claimed_at, running = "engine" in event.payload, event.timestamp, {""}
             elif claimed_at and (found := self._locate(event)) and found[0] in running:
                 # Only a body's steps are in a script, and not those of a preview, which runs before it.
-                if event.type == "action.started":
+                if event.type in ("action.started", "step.started"):
                     running.add(found[1])
                 offset = (event.timestamp - claimed_at).total_seconds()
                 self.scopes.setdefault(found[0], []).append(Record(found[1], event, is_exact, offset))

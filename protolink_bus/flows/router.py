@@ -15,6 +15,7 @@ from protolink_bus.flows.members import ROUTING
 from protolink_bus.flows.mermaid import CHOICE, Drawing, Figure
 from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
+from protolink_bus.inference.attempts import get_reply
 from protolink_bus.llm import LLM, ChatMessage, Request, create_llm
 
 
@@ -95,7 +96,7 @@ class Router(Flow):
         system = await look_ahead(visit.replace(guidance=""), lambda cards: f"You are {self._menu(cards)}")
         text = "\n\n".join(as_text(each.content) for each in given if each.type != "file")
         messages = [ChatMessage("system", system or ""), ChatMessage("user", text)]
-        reply = await visit.run._call_model(llm, Request(messages, call_number=visit.run._next_call_number()))
+        reply = await get_reply(visit.run, llm, Request(messages, call_number=visit.run._next_call_number()))
         answer = reply.message.content
         if (bare := answer.strip(" \n.\"'`*")).casefold() in self._keys:
             return [{"route_key": bare}]

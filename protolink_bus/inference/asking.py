@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, get_args
 
 from protolink_bus.errors import ModelError
+from protolink_bus.inference.attempts import get_reply
 from protolink_bus.inference.compaction import RECOVERY, Compactor
 from protolink_bus.inference.setup import Setup
 from protolink_bus.inference.transcript import Transcript
@@ -133,7 +134,7 @@ class Asker:
             system = ChatMessage("system", f"{self._setup.system}\n\n{_PROBE}")
             request = self._request([system, *self._transcript.sample()])
             with suppress(ModelError):
-                return bool(await self._run._call_model(self._llm, request, retries=False))
+                return bool(await get_reply(self._run, self._llm, request, retries=False))
         return False
 
     async def _ask(self, turn: Turn) -> Reply:
@@ -141,7 +142,7 @@ class Asker:
             return self._request([self._system, *await self._transcript.earlier(turn), *turn.shown()])
 
         asked = with_past if self._transcript.has_past else self._request([self._system, *turn.shown()])
-        return await self._run._call_model(self._llm, asked, self._output, self._transcript.streamed)
+        return await get_reply(self._run, self._llm, asked, self._output, self._transcript.follow)
 
     def _request(self, messages: Sequence[ChatMessage]) -> Request:
         return Request(list(messages), self._tools(), self._output.schema if self._output else None, self._number)

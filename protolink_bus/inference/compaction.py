@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from protolink_bus.errors import ModelError
+from protolink_bus.inference.attempts import get_reply
 from protolink_bus.inference.setup import Setup
 from protolink_bus.inference.sizes import CHARS_PER_TOKEN, shorten, tokens
 from protolink_bus.inference.transcript import Transcript
@@ -149,7 +150,7 @@ class Compactor:
 
     async def _ask(self, text: str, limit: int) -> Reply:
         system = ChatMessage("system", _INSTRUCTION.format(words=limit // 8))
-        return await self._run._call_model(self._llm, Request([system, ChatMessage("user", text)]))
+        return await get_reply(self._run, self._llm, Request([system, ChatMessage("user", text)]))
 
 
 def _line(message: ChatMessage) -> str:

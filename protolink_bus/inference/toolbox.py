@@ -54,7 +54,7 @@ class Toolbox:
         """Run one call. What goes wrong goes back to the model, unless the budget is spent."""
         try:
             if call.name not in RESERVED:
-                result = await run._call_tool(call.name, call.args)
+                result = await run.call_tool(call.name, call.args)
             elif call.name == AGENT_CALL:
                 result = _answer(await run.call(*_delegation(self._agent, call.args), remember=remember))
             else:

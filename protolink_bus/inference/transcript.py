@@ -11,7 +11,7 @@ from protolink_bus.inference.setup import Setup
 from protolink_bus.inference.sizes import shorten, tokens
 from protolink_bus.llm import ChatMessage, ToolCall
 from protolink_bus.llm.chat import Extra
-from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn
+from protolink_bus.memory.conversations import Bookmark, Conversations, Past, Turn, recap
 from protolink_bus.memory.places import Place
 from protolink_bus.run.run import Run
 from protolink_bus.storage.base import MAX_VALUE_BYTES
@@ -70,7 +70,10 @@ class Transcript:
     def add_reply(self, message: ChatMessage) -> None:
         self.turn.messages.append(message)
         self._heard = len(self.turn.messages)
-        self.streamed.clear()
+        self.streamed = []
+
+    def follow(self, pieces: list[str]) -> None:
+        self.streamed = pieces
 
     @property
     def has_new_files(self) -> bool:
@@ -122,18 +125,13 @@ class Transcript:
         """What comes before this turn, or before a lighter form of it."""
         dropped = (turn or self.turn).dropped
         summary, turns = await self.past()
-        recap = [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
-        return [*recap, *(message.without(dropped) for each in turns.values() for message in each)]
+        return [*recap(summary), *(message.without(dropped) for each in turns.values() for message in each)]
 
     async def __call__(self) -> None:
         run, turn = self._run, self._closed()
         if self._added or turn is None or self._place is None:
             return
-        # What the conversation keeps must be in the journal first, and a worker that was replaced must add nothing.
-        await run._stored()
-        storage, session = self._place
-        async with run._home.lock("turns", run.context.memory, session):
-            await Conversations(storage).add(session, turn, self.bookmark)
+        await run._add_turn(self._place, turn, self.bookmark)
         self._added = True
 
     def _closed(self) -> Turn | None:

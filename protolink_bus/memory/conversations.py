@@ -73,6 +73,10 @@ class Past(NamedTuple):
     turns: dict[int, list[ChatMessage]]
 
 
+def recap(summary: str | None) -> list[ChatMessage]:
+    return [] if summary is None else [ChatMessage("user", f"A summary of the conversation so far:\n{summary}")]
+
+
 def state_prefix(session: str) -> str:
     return f"state/conversation/{topic(session)}/"
 

@@ -43,7 +43,8 @@ def start(
     child_id: str | None = None,
 ) -> Awaitable[None]:
     """Get leave to run the step's action, pay for it, and store that it starts."""
-    if task.context.limits or task.earlier or task.agent.policy or f"{step.key}/approval" in task.history.steps:
+    is_judged = task.context.limits or task.earlier or task.agent.policy or step.needs_approval
+    if is_judged or f"{step.key}/approval" in task.history.steps:
         return _start_with_leave(task, step, idempotent, preview, resumes, child_id)
     return _store_start(task, step, idempotent, resumes, child_id)
 
@@ -146,6 +147,8 @@ async def _authorize(task: RunningTask, step: OpenStep, idempotent: bool, previe
         effects.append(await verdict if inspect.isawaitable(verdict) else verdict)
         if effects[-1] not in EFFECTS:
             raise DeniedError(f"The policy gave {effects[-1]!r}, which is none of {', '.join(EFFECTS)}.")
+    if step.needs_approval:
+        effects.append("require_approval")
     if repeated := task.earlier and task.earlier.repeats_effect(step.key, action.kind, action.name, idempotent):
         effects.append("require_approval")
     effect = strictest(effects)

@@ -9,6 +9,7 @@ from typing import Any
 
 from protolink_bus.data.annotations import admits_none
 from protolink_bus.data.requests import RunAction
+from protolink_bus.data.results import record
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import outline, to_json
 from protolink_bus.engine.branches import OpenStep
@@ -30,7 +31,7 @@ def call_tool(
     """Run one of the agent's tools on JSON arguments, and give its result as JSON. `bind` makes the call's `Run`."""
     steps, tools = task.steps, task.served.tools
     step, tool = steps.ask(name, "tool", name, args), tools.get(name)
-    if is_unfinished := _is_unfinished(task, step):
+    if is_resumed := is_unfinished(task, step):
         tool = task.requested_tool(name) or tool
     step.finish = "briefly" if tool and tool.idempotent else "always"
     step.returns = returns
@@ -54,7 +55,7 @@ def call_tool(
         return tool, arguments.as_recorded(tool, kwargs, recorded, was_asked), recorded
 
     validated = None
-    if is_unfinished:
+    if is_resumed:
         try:
             validated = validate()
         except (NotFoundError, InvalidArgumentsError) as error:
@@ -83,7 +84,7 @@ def call_tool(
     return steps.run(step, work)
 
 
-def _is_unfinished(task: RunningTask, step: OpenStep) -> bool:
+def is_unfinished(task: RunningTask, step: OpenStep) -> bool:
     record = task.history.steps.get(step.key)
     return record is not None and record.type not in (*RESULTS, "action.canceled")
 
@@ -139,7 +140,7 @@ async def call_step(
     # Only a step that a person may be asked about has its arguments stored.
     shown, step.hidden = arguments.show(inputs) if capabilities else ({}, None)
     first_seen = shown
-    if capabilities and _is_unfinished(task, step) and (recorded := task.requested.get(step.key)):
+    if capabilities and is_unfinished(task, step) and (recorded := task.requested.get(step.key)):
         if task.is_from_first_release and recorded == to_json(outline(inputs), "The arguments"):
             shown = recorded
         elif arguments.differing(shown, recorded):
@@ -160,3 +161,15 @@ async def call_step(
     result = await task.steps.run(step, work)
     task.held.pop(step.key, None)
     return result
+
+
+async def record_call(task: RunningTask, name: str, function: Callable[[], Any], key: Any, returns: Any) -> Any:
+    async def work(step: OpenStep) -> Any:
+        task.steps.emit(step, "step.started", {"name": name})  # it need not be stored first, as nothing can happen yet
+        step.begun = True
+        try:
+            return record(await task.steps.call(step, function, (), {}), returns, name)
+        finally:
+            step.is_whole = False  # so it is offered to no successor
+
+    return await task.steps.run(task.steps.ask(name, "record", name, key), work, "step.completed")

@@ -3,10 +3,11 @@
 import asyncio
 import threading
 import uuid
+import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import Context
+from contextvars import Context, ContextVar
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar, overload
@@ -26,16 +27,37 @@ from protolink_bus.engine.branches import HANDLER, OpenStep, Phase, here, inside
 from protolink_bus.engine.cancellation import CancellationToken
 from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.errors import UsageError, WaitTimeoutError
-from protolink_bus.llm import LLM, Reply
-from protolink_bus.llm.output import Output
+from protolink_bus.llm import Reply
+from protolink_bus.memory.conversations import Bookmark, Turn
 from protolink_bus.memory.home import Home
+from protolink_bus.memory.places import Place
 from protolink_bus.options import as_timedelta
-from protolink_bus.run import calls, delegation, model_calls, orphans, requests, rounds
+from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds
+from protolink_bus.run.foreign import ForeignTool
+from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
+from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
 
+__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "current_run", "make_current"]
+
 T = TypeVar("T")
+
+_current: ContextVar[weakref.ref[RunningTask]] = ContextVar("the current task")
+"""Weak, since a pool's reader that a task has started would keep all of it in memory."""
+
+
+def make_current(task: RunningTask) -> None:
+    _current.set(weakref.ref(task))
+
+
+def current_run() -> "Run":
+    """The run of the handler, tool or step that calls."""
+    reference = _current.get(None)
+    if reference is None or (task := reference()) is None:
+        raise UsageError("current_run() works only inside a handler, a tool or a step.")
+    return Run(task)
 
 
 class Run(Injected):
@@ -121,7 +143,7 @@ class Run(Injected):
         given |= {key: sorted(each, key=canonical) for key, each in given.items() if isinstance(each, set | frozenset)}
         tool = self.__task.served.tools.get(name)
         returns = tool.signature.returns if tool else Any
-        result = await self._call_tool(name, to_steady_json(given, "The arguments"), returns)
+        result = await self.__call_own_tool(name, to_steady_json(given, "The arguments"), returns)
         return self.__give_back(result, returns, name)
 
     def __give_back(self, result: Any, returns: Any, name: str) -> Any:
@@ -343,6 +365,54 @@ class Run(Injected):
         environment.loop.call_soon_threadsafe(call)
         return done.result()
 
+    # For model loops: the library's own, and those of other frameworks.
+
+    def call_model(
+        self,
+        respond: Callable[[ModelCall], Awaitable[Reply]],
+        *,
+        provider: str = "",
+        model: str = "",
+        price: Mapping[str, Any] | None = None,
+        metrics: bool = True,
+        not_before: Callable[[], datetime | None] | None = None,
+    ) -> Awaitable[Reply]:
+        """Await `respond(call)` as a step that counts as one model call, with the tokens that its `Reply` reports.
+
+        `price` has the cost of a million tokens under `input` and `output`, and a `currency`. While `not_before` gives
+        a time, the call waits for it.
+        """
+        started: dict[str, Any] = {"provider": provider, "model": model}
+        if not metrics:
+            started["metrics"] = False
+        elif price:
+            started["price"] = dict(price)
+        return model_calls.call_model(self.__task, respond, started, not_before)
+
+    def call_tool(self, name: str, args: dict[str, Any], tool: ForeignTool | None = None) -> Awaitable[Any]:
+        """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given."""
+        return self.__call_own_tool(name, args, Any) if tool is None else foreign.call(self.__task, name, args, tool)
+
+    def __call_own_tool(self, name: str, args: dict[str, Any], returns: Any) -> Awaitable[Any]:
+        return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
+
+    async def record(self, name: str, function: Callable[[], Awaitable[T] | T], key: Any = None) -> T:
+        """A step for code that has no effect, and may decide otherwise next time. No policy or budget sees it.
+
+        It is known by its name and its `key`. The steps that it takes are judged and charged like any others.
+        """
+        returns = returns_of(function)
+        result: T = self.__give_back(await calls.record_call(self.__task, name, function, key, returns), returns, name)
+        return result
+
+    def open_turn(self) -> Awaitable[OpenTurn]:
+        """This task's turn in its conversation. With no conversation, the turn has no past and is not kept."""
+        return open_turn(self.__task)
+
+    def vouch_for(self, *packages: str) -> None:
+        """Say that outside steps, the code of these packages waits only for itself. So the task can park inside it."""
+        self.__task.execution.vouched |= frozenset(packages)
+
     # For the library's own code on `Run`: the model loop and flows.
 
     @property
@@ -362,9 +432,8 @@ class Run(Injected):
         """Awaited before the task's end is stored, whatever that end is. A crash may repeat them."""
         return self.__task.before_end
 
-    def _stored(self) -> Awaitable[None]:
-        """Done once all that was recorded is stored, which proves that no other worker has taken the task over."""
-        return self.__task.journal.stored()
+    def _add_turn(self, place: Place, turn: Turn, seen: Bookmark) -> Awaitable[None]:
+        return add_turn(self.__task, place, turn, seen)
 
     def _redoing(self, type: str) -> AbstractContextManager[None]:
         """In a retry: if the earlier task emitted such an event here, no failure in this block is reused."""
@@ -379,8 +448,7 @@ class Run(Injected):
         return found
 
     def _unique(self, key: str) -> str:
-        """An id that no other task has, even one that is given this task's id later."""
-        return ids.short_hash(f"{self.__task.idempotency_key('')} {key}".encode())
+        return unique(self.__task, key)
 
     def _emit(self, type: str, identity: Any, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Emit an event once, however often the code is resumed, and give its payload."""
@@ -402,20 +470,6 @@ class Run(Injected):
     def _give_up_prompt(self) -> None:
         """Inside the scope of a prompt that the code has cancelled."""
         self.__task.prompts[inside.get()[1]].is_given_up = self.__task.has_given_up_prompt = True
-
-    def _call_tool(self, name: str, args: dict[str, Any], returns: Any = Any) -> Awaitable[Any]:
-        """`tool`, from JSON to JSON."""
-        return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
-
-    def _call_model(
-        self,
-        llm: LLM,
-        asked: model_calls.Asked,
-        output: Output | None = None,
-        streamed: list[str] | None = None,
-        retries: bool = True,
-    ) -> Awaitable[Reply]:
-        return model_calls.call_model(self.__task, self.sleep, llm, asked, output, streamed, retries)
 
     def _next_call_number(self) -> int:
         return next(self.__task.model_calls)

@@ -23,7 +23,7 @@ from protolink_bus.mesh.turns import TURN, takes_turn
 from protolink_bus.run import handler, outcomes, requests, rounds
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.run.reuse import carry_over
-from protolink_bus.run.run import Run
+from protolink_bus.run.run import Run, make_current
 from protolink_bus.run.task import RunningTask, ServedAgent
 from protolink_bus.worker import endings
 
@@ -72,6 +72,7 @@ class AgentProgram:
 
     async def work(self, task: Task) -> Ending:
         agent, running, run = self._agent, self._task, Run(self._task)
+        make_current(running)
         if not running.history.round and takes_turn(running.history):
             await running.steps.run(running.steps.ask(TURN, key=TURN), self._wait_for_turn, "step.completed")
         if running.earlier and running.earlier.rounds and not running.history.round:
@@ -81,7 +82,7 @@ class AgentProgram:
             raise RejectedError(f"Agent {agent.name!r} takes no tasks from {callers[0]!r}.")
         if parts := self._tool_calls(task):
             calls = [_tool_call(part) for part in parts]
-            outputs = [Part.tool_output(id, await run._call_tool(name, args)) for name, args, id in calls]
+            outputs = [Part.tool_output(id, await run.call_tool(name, args)) for name, args, id in calls]
             return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
         if agent._handler is not None:
             known = {each.id for each in task.messages} | {each.id for each in task.artifacts}

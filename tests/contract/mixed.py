@@ -53,6 +53,7 @@ def desk(first_step="greet"):
     async def handle(task, run):
         await run.step(first_step, str, "hello")
         run.progress("Begun.", at=run.now())
+        await run.record("mood", str)
         if task.prompt == "wait":
             with suppress(WaitTimeoutError):
                 await run.wait_for(run.ask("Anyone there?"), 0.5)

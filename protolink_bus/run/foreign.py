@@ -1,0 +1,53 @@
+"""Calling a tool that another framework has declared, and whose arguments it has validated."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from protolink_bus.data.requests import RunAction
+from protolink_bus.engine.branches import OpenStep
+from protolink_bus.run import actions, arguments
+from protolink_bus.run.calls import is_unfinished
+from protolink_bus.run.task import RunningTask
+
+Args = dict[str, Any]
+
+
+@dataclass
+class ForeignTool:
+    """Each function is async, and is given the arguments that were judged, as JSON. The options are `Tool`'s."""
+
+    function: Callable[[Args], Awaitable[Any]]
+    validated: Args | None = None
+    """The call's arguments with their defaults, for the policy and the approver. A resume keeps the first ones."""
+    idempotent: bool = False
+    capabilities: Sequence[str] = ()
+    needs_approval: bool = False
+    """A person must approve the call, unless a policy denies it."""
+    preview: Callable[[Args], Awaitable[Any]] | None = None
+    reconcile: Callable[[Args], Awaitable[Any]] | None = None
+
+
+def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitable[Any]:
+    """The step is known by the arguments as the model sent them, since validating them again may give others."""
+    steps = task.steps
+    step = steps.ask(name, "tool", name, args)
+    step.finish, step.needs_approval = "briefly" if tool.idempotent else "always", tool.needs_approval
+    shown, step.hidden = arguments.show(args if tool.validated is None else tool.validated, are_from_json=True)
+    if is_unfinished(task, step):
+        shown = task.requested.get(step.key, shown)
+
+    def given(function: Callable[[Args], Awaitable[Any]] | None) -> actions.Effect | None:
+        return None if function is None else lambda: function(deepcopy(shown))
+
+    def effect() -> Awaitable[Any]:
+        return steps.call(step, tool.function, (deepcopy(shown),), {})
+
+    def work(step: OpenStep) -> Awaitable[Any]:
+        actions.announce(task, step, RunAction("tool.call", name, shown, tuple(tool.capabilities)))
+        return actions.perform(
+            task, step, effect, tool.function, tool.idempotent, given(tool.preview), given(tool.reconcile)
+        )
+
+    return steps.run(step, work)
