@@ -1,6 +1,7 @@
 """A scripted model, for tests and demos."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -15,6 +16,14 @@ Script = Callable[[list[ChatMessage]], Any]
 ScriptedReply = str | Mapping[str, Any] | Sequence[Any] | Script
 
 _CALLS_KEPT = 1000
+# What the runtime adds to a system prompt about other agents and routes. A keyword that names one is always in there.
+_ABOUT_OTHERS = re.compile(
+    r"^You can give work to these agents .*?(\n\n|\Z)"
+    r"|^(You are one step of a flow|You are one of a committee"
+    r"|Your output is the flow.s final answer|The keys of the routes are).*",
+    re.MULTILINE | re.DOTALL,
+)
+_STEP_HEADING = re.compile(r'\AOutput of the step ".*":\n')
 
 
 class MockLLM(LLM):
@@ -22,7 +31,7 @@ class MockLLM(LLM):
 
     An entry is the raw text of a reply, an object to send as JSON, or a function from the messages to either. It is
     parsed as a small model's reply is. With no `replies`, the answer is the entry of `mock_responses` whose key is in
-    the system prompt or else the newest message, and failing that `default_response`.
+    the agent's own system prompt or else the newest message, and failing that `default_response`.
     `calls` holds the messages of the latest calls.
     """
 
@@ -81,13 +90,22 @@ class MockLLM(LLM):
     def _by_keyword(self, messages: list[ChatMessage]) -> Any:
         system = messages[0].content if messages and messages[0].role == "system" else ""
         newest = next((message.content for message in reversed(messages) if message.role in ("user", "tool")), "")
-        entry = _look_up(self.mock_responses, system)
-        if isinstance(entry, Mapping) and "type" not in entry:
+        own, newest = _ABOUT_OTHERS.sub("", system).casefold(), _STEP_HEADING.sub("", newest)
+        in_own = {key: entry for key, entry in self.mock_responses.items() if key.casefold() in own}
+        # A prompt such as "Choose billing or tech" has several keys, and then the message decides.
+        entry = _look_up(in_own, own)
+        if not _is_table(entry) and (chosen := _look_up(in_own, newest)) is not None:
+            entry = chosen
+        if _is_table(entry):
             inner = _look_up(entry, newest)
             entry = entry.get("*") if inner is None else inner
         if entry is None:
             entry = _look_up(self.mock_responses, newest)
         return self.mock_responses.get("*", self.default_response) if entry is None else entry
+
+
+def _is_table(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "type" not in entry
 
 
 def _look_up(table: Mapping[str, Any], text: str) -> Any:

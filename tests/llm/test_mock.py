@@ -57,6 +57,11 @@ async def test_replies_by_keyword():
     assert await said(MockLLM(sequential_responses=["Listed."], mock_responses=table), "poet") == "Listed."
 
 
+async def test_of_several_keywords_in_the_system_prompt_the_message_picks_one():
+    llm, system = MockLLM(mock_responses={"billing": "Pay.", "tech": "Reboot."}), "Choose billing or tech."
+    assert [await said(llm, text, system) for text in ("Tech, please", "Hello")] == ["Reboot.", "Pay."]
+
+
 async def test_the_record_of_calls_is_bounded():
     llm = MockLLM()
     for number in range(5000):
