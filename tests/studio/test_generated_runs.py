@@ -19,7 +19,7 @@ from protolink_bus import Agent, AgentClient, MockLLM, RunContext, Task, Worker
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.telemetry import RunStore
 from protolink_studio import StudioRuntimeManager, default_studio_blueprint, generate_studio_code
-from protolink_studio.blueprint import read_document
+from protolink_studio.blueprint import footprint, read_document, validate_blueprint
 from protolink_studio.blueprint.kinds.llm import LLMConfig, Provider
 from protolink_studio.mesh.reader import Reader
 from tests.studio.making import SAMPLES, behind_a_token, document, edge, imported, node
@@ -86,6 +86,11 @@ async def test_a_graph_loops_until_its_condition_holds(start):
         ("not_contains", "error", "All is well", True),
         ("not_contains", "error", "An ERROR", False),
         ("route", "Refund", "I say [ROUTE: refund]", True),
+        ("route", "Lost Property", "[ROUTE: lost_property]", True),
+        ("route", "Lost Property", "[ROUTE: Lost Property]", True),
+        ("route", "lost_property", "[ROUTE: Lost property]", True),
+        ("route", "Возврат денег", "[ROUTE: возврат_денег]", True),
+        ("route", "退款", "[ROUTE: 查询]", False),
         ("route", "refund", "A refund? [ROUTE: other]", False),
     ],
 )
@@ -94,6 +99,70 @@ async def test_each_kind_of_condition(start, test, value, said, holds):
     branch = edge("a", "b", condition={"test": test, "value": value})
     module = await start(document(*members, *speaker("a", said), *speaker("b", "Taken"), branch))
     assert await visited(module, await module.run_flow("g", "Go")) == ["a", "b"][: 1 + holds]
+
+
+async def test_an_edge_to_or_from_a_nested_flow_is_only_a_step(start):
+    graph = [node("g", "flow", flow_type="graph"), *(edge("g", id) for id in ("writer", "checks", "printer"))]
+    steps = [node("checks", "flow"), edge("checks", "checker"), edge("writer", "checks"), edge("checks", "printer")]
+    agents = [*speaker("writer", "Draft"), *speaker("checker", "Fine"), *speaker("printer", "Done")]
+    module = await start(document(*graph, *steps, *agents))
+    assert await visited(module, await module.run_flow("g", "Go")) == ["writer", "checker", "printer"]
+
+
+def switchboard(table, *routes, **clerk):
+    """A clerk that chooses by keyword, before a router. Each route is its edge's label and its agent's label."""
+    items = [node("line", "flow"), node("switch", "flow", flow_type="router"), node("clerk", "agent", **clerk)]
+    items += [edge("line", "clerk"), edge("line", "switch")]
+    items += [node("m", "llm", advanced={"mock_responses": table}), edge("m", "clerk")]
+    for number, (label, name) in enumerate(routes):
+        agent, *model = speaker(f"a{number}", f"Route {number}")
+        items += [agent | {"label": name}, *model, edge("switch", agent["id"], label=label)]
+    return document(*items)
+
+
+@pytest.mark.parametrize(
+    ("routes", "keys", "clerk"),
+    [
+        ([("", "Billing"), ("", "Tech")], ["billing", "tech"], {}),
+        ([("", "Billing"), ("", "Tech")], ["billing", "tech"], {"system_prompt": "Choose billing or tech."}),
+        ([("", "退款"), ("", "查询")], ["退款", "查询"], {}),
+        ([("Возврат 1", "A"), ("Оплата 1", "B")], ["возврат_1", "оплата_1"], {}),
+        ([("Go++", "A"), ("Go#", "B")], ["go_2", "go"], {}),
+        ([("Café", "A"), ("退款", "Refunds")], ["caf", "refunds"], {}),  # the keys that 0.1.0 gave
+    ],
+)
+async def test_every_route_can_be_taken(start, routes, keys, clerk):
+    module = await start(switchboard({key: f"[ROUTE: {key}]" for key in keys}, *routes, **clerk))
+    assert [(await module.run_flow("line", f"About {key}")).result for key in keys] == ["Route 0", "Route 1"]
+
+
+@pytest.mark.parametrize("flow_type", ["pipeline", "parallel", "graph"])
+@pytest.mark.parametrize("order", [("clerk", "billing"), ("billing", "clerk")])
+async def test_what_a_flow_or_a_registry_tells_a_mock_is_no_keyword(start, flow_type, order):
+    table = dict.fromkeys(["billing", "person", "flow"], "Matched")
+    items = [node("f", "flow", flow_type=flow_type), *(edge("f", id) for id in order), *speaker("billing", "Paid")]
+    items += [node("clerk", "agent"), node("m", "llm", advanced={"mock_responses": table}), edge("m", "clerk")]
+    module = await start(document(*items, node("r", "registry"), edge("r", "clerk"), edge("r", "billing")))
+    tree = await module.client.get_tree((await module.run_flow("f", "Hello")).id)
+    heard = module.agents["clerk"].llm.calls[0][0].content
+    assert "billing" in heard
+    assert [each.result for each in tree if each.agent == "clerk"] == ["Studio mock response"]
+
+
+async def test_tools_whose_labels_give_one_name_are_all_built(start):
+    tools = [node("t1", "tool", "退款"), node("t2", "tool", "查询"), edge("t1", "a"), edge("t2", "a")]
+    built = (await start(document(node("a", "agent"), *tools))).agents["a"].tools
+    assert [tool.function()["message"] for tool in built.values()] == ["退款 completed.", "查询 completed."]
+
+
+def test_a_secret_header_comes_from_its_variable(monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "the-key")
+    model = node("m", "llm", provider="ollama", model="small", headers={"X-Team": "a", "X-Team-Key_env": "TEAM_KEY"})
+    blueprint = validate_blueprint(document(node("a", "agent"), model, edge("a", "m")))
+    module = imported(blueprint)
+    module.build()
+    assert module.agents["a"].llm._headers == {"X-Team": "a", "X-Team-Key": "the-key"}
+    assert "TEAM_KEY" in [use.name for use in footprint(blueprint)]
 
 
 async def test_an_endless_graph_and_an_empty_flow_stop_nothing_else(start):

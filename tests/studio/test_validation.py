@@ -16,6 +16,7 @@ from protolink_studio.blueprint import (
     starter_blueprint,
     validate_blueprint,
 )
+from tests.studio import keys
 from tests.studio.making import SAMPLES, document, edge, largest, node, problems
 
 FERRY = SAMPLES / "ferry_desk.studio.json"
@@ -137,6 +138,24 @@ def test_secrets_are_refused_and_not_repeated(kind, values):
     assert "hush" not in repr(found)
 
 
+@pytest.mark.parametrize(("kind", "values"), keys.LEAKS)
+def test_a_key_is_refused_wherever_it_stands(kind, values):
+    found = problems(document(node("n", kind, **values)))
+    assert any("environment variable" in problem.message for problem in found.values())
+    assert keys.MARK not in repr(found)
+
+
+def test_a_key_as_a_label_or_an_id_is_not_repeated():
+    found = problems(document(node("n", "agent", keys.GOOGLE), edge("n", keys.OPENAI)))
+    assert list(found) == ["nodes[0].label", "edges[0].to"]
+    assert keys.MARK not in repr(found)
+
+
+@pytest.mark.parametrize(("kind", "values"), keys.HARMLESS)
+def test_what_only_resembles_a_key_is_kept(kind, values):
+    assert config(kind, **values).model_dump(include=set(values)) == values
+
+
 def test_a_name_that_sounds_secret_is_no_secret():
     schema = {"properties": {"token": {"type": "string"}, "target_env": {"type": "string"}}, "required": ["token"]}
     assert config("tool", input_schema=schema).input_schema == schema
@@ -188,8 +207,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (b'{"version": 2}', "version"),
         (b'{"name": "some other JSON"}', "nodes"),
         (None, "cannot read"),
+        (b'{"version": 1, "node": [{"id": "a", "kind": "agent"}]}', "Did you mean 'nodes'"),
+        (b'{"Nodes": [{"id": "a", "kind": "agent"}]}', "Did you mean 'nodes'"),
+        (b'{"nodes": [], "edge": [{"from": "a", "to": "b"}]}', "Did you mean 'edges'"),
+        (b'{"nodes": [{"id": "a", "kind": "agent", "confg": {"name": "x"}}]}', "Did you mean 'config'"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_broken_file_says_why(tmp_path, content, words):
     if content:

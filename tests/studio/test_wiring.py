@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from protolink_bus.llm import create_llm
 from protolink_studio.blueprint import Wiring, find_warnings, footprint, load_blueprint, validate_blueprint
 from protolink_studio.blueprint.kinds.llm import Provider
-from tests.studio.making import SAMPLES, document, edge, node
+from tests.studio.making import SAMPLES, document, edge, node, problems
 
 GRAPH = [node("g", "flow", flow_type="graph"), *(node(id, "agent") for id in "abc"), *(edge("g", id) for id in "abc")]
 
@@ -77,6 +77,15 @@ def test_members_routes_and_nesting():
     assert flows["switch"].routes == {"timetable": "timetable", "lost_bags": "lost_property"}
 
 
+def test_flows_may_follow_each_other_round_a_graph_but_not_contain_each_other():
+    inner = [node("p", "flow"), node("q", "flow", flow_type="graph"), node("a", "agent"), node("b", "agent")]
+    inner += [edge("p", "a"), edge("q", "a"), edge("q", "b"), edge("p", "q"), edge("q", "p")]
+    flows = wire(GRAPH[0], edge("g", "p"), edge("g", "q"), *inner).flows
+    assert {name: flow.members for name, flow in flows.items()} == {"p": ("a",), "q": ("a", "b"), "g": ("p", "q")}
+    assert successors(flows["g"]) == {"p": "q", "q": "p"}
+    assert any("contain itself" in each.message for each in problems(document(*inner)).values())
+
+
 def test_equal_orders_go_by_edge_id_as_text():
     edges = [edge("f", "a", id="e9", order=1), edge("b", "f", id="e10", order=1)]
     assert wire(node("f", "flow"), node("a", "agent"), node("b", "agent"), *edges).flows["f"].members == ("b", "a")
@@ -111,7 +120,26 @@ def test_a_graph_with_no_transitions_is_a_chain_and_of_two_plain_edges_the_last_
         ([*GRAPH, edge("a", "b")], "never reaches c"),
         ([*GRAPH, edge("a", "b"), edge("a", "c")], "only the last edge out of a"),
         ([node("g", "flow", flow_type="graph", entry_node="z"), *GRAPH[1:]], "starts at a"),
-        ([*GRAPH, node("h", "flow"), edge("g", "h"), edge("h", "a")], "also makes a a member of h"),
+        ([*GRAPH, node("h", "flow"), edge("g", "h"), edge("h", "a")], "has no members"),
+        ([], "has no nodes"),
+        ([{"id": "a", "kind": "agent", "lable": "Clerk"}], "unknown key 'lable'. Did you mean 'label'?"),
+        (
+            [
+                node("r", "flow", flow_type="router"),
+                *GRAPH[1:3],
+                edge("r", "a", label="C++"),
+                edge("r", "b", label="C#"),
+            ],
+            "has the key c_2 for a",
+        ),
+        (
+            [
+                node("a", "agent", system_prompt="Is it Tech?"),
+                node("m", "llm", advanced={"mock_responses": {"tech": "1", "pay": "2"}}),
+                edge("m", "a"),
+            ],
+            "keyword 'tech' in its own prompt",
+        ),
     ],
 )
 def test_warnings(items, words):

@@ -3,9 +3,10 @@
 from typing import Any
 
 from .fields import JsonObject
+from .key_shapes import KEY_SHAPE
 from .limits import MAX_BYTES, MAX_DEPTH, MAX_ITEMS
 from .model import ID, NODES, PAIRS, Condition, Edge, Project
-from .secrets import NAME_TABLES, SECRET_KEYS, URL_WITH_LOGIN, VARIABLE
+from .secrets import NAME_TABLES, RULES, SECRET_KEYS, VARIABLE
 from .validate import starter_document
 
 _TITLES = {"llm": "LLM"}
@@ -21,7 +22,13 @@ def catalog() -> JsonObject:
         "condition": Condition.model_json_schema(),
         "pairs": PAIRS,
         "limits": {**MAX_ITEMS, "bytes": MAX_BYTES, "depth": MAX_DEPTH, "id": ID},
-        "secrets": {"keys": sorted(SECRET_KEYS), "names": NAME_TABLES, "login": URL_WITH_LOGIN, "variable": VARIABLE},
+        "secrets": {
+            "keys": sorted(SECRET_KEYS),
+            "names": NAME_TABLES,
+            "variable": VARIABLE,
+            "shape": KEY_SHAPE,
+            "rules": [rule._asdict() for rule in RULES],
+        },
         "starter": starter_document(),
     }
 

@@ -71,6 +71,7 @@ def _tool_uses(builtin: str) -> Uses:
 def _llm_uses(node: LLMNode) -> Uses:
     config = node.config
     home, moved_by, keys = _PROVIDERS.get(config.provider, ("", "", []))
+    yield from (("environment", name, "reads") for name in config.header_variables.values())
     if config.provider == "llama.cpp-local":
         yield "file", config.model, "reads"
     if moved := os.environ.get(moved_by):

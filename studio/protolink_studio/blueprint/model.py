@@ -9,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator
 from .fields import JsonObject, NonBlank, Section, form
 from .kinds import AgentConfig, FlowConfig, LLMConfig, ModuleConfig, RegistryConfig, ToolConfig
 from .names import slug
+from .problems import Problem
 
 ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 Id = Annotated[str, Field(pattern=ID)]
@@ -71,6 +72,11 @@ class BaseNode(Outline):
         """The text that its runtime name is made from."""
         return str(getattr(self.config, "name", self.label))
 
+    @property
+    def typed_name(self) -> str:
+        """Its name, or the label if the name only follows from that. A slug loses all but ASCII."""
+        return self.label if self.name == (slug(self.label) or self.kind) else self.name
+
 
 class AgentNode(BaseNode):
     kind: Literal["agent"] = "agent"
@@ -89,6 +95,10 @@ class ToolNode(BaseNode):
     @property
     def name(self) -> str:
         return self.config.tool_name
+
+    @property
+    def typed_name(self) -> str:
+        return self.name if self.config.implementation == "builtin" else super().typed_name
 
 
 class RegistryNode(BaseNode):
@@ -154,6 +164,12 @@ class Blueprint(Outline):
     project: Project = Project()
     nodes: list[Annotated[Node, Field(discriminator="kind")]] = Field(default=[])
     edges: list[Edge] = Field(default=[])
+    _dropped: tuple[Problem, ...] = ()
+
+    @property
+    def dropped(self) -> tuple[Problem, ...]:
+        """A warning for each unknown key that its file had."""
+        return self._dropped
 
     @field_validator("version")
     @classmethod

@@ -6,6 +6,8 @@ from typing import Any
 
 from protolink_bus.errors import UsageError
 
+from .key_shapes import mask_keys
+
 Location = tuple[str | int, ...]
 MAX_PROBLEMS = 100
 
@@ -38,6 +40,7 @@ class BlueprintError(UsageError):
 
 def locate(document: Any, location: Location, message: str) -> Problem:
     """A problem at `location`, named after the node or edge of the document that holds it."""
+    message = mask_keys(message)
     match location:
         case ("nodes" | "edges" as group, int(index), *inside) if isinstance(item := document[group][index], dict):
             id_, label = (_short(item.get(key)) for key in ("id", "label"))
@@ -51,4 +54,8 @@ def _path(location: Location) -> str:
 
 
 def _short(text: object) -> str | None:
-    return "".join(char if char.isprintable() else "?" for char in text[:100]) if isinstance(text, str) else None
+    return (
+        "".join(char if char.isprintable() else "?" for char in mask_keys(text)[:100])
+        if isinstance(text, str)
+        else None
+    )

@@ -14,13 +14,17 @@ from pydantic import ValidationError
 from protolink_bus.errors import suggest
 
 from .fields import JsonObject, Section
+from .key_shapes import mask_keys
 from .limits import MAX_BYTES, TOO_BIG, TOO_DEEP, breaches
 from .model import NODES, PAIRS, Blueprint, Edge, Node
 from .problems import MAX_PROBLEMS, BlueprintError, Location, Problem, locate
 from .secrets import leaks
+from .stray_keys import ignored, misspelt
+from .transitions import without_transitions
 
 Found = dict[Location, str]
 S = TypeVar("S", bound=Section)
+NO_NODES = "the blueprint has no nodes"
 
 
 def load_blueprint(path: str | PathLike[str]) -> Blueprint:
@@ -72,6 +76,14 @@ def screen_document(document: Any) -> JsonObject:
     return dict(document)
 
 
+def read_for_import(data: bytes) -> JsonObject:
+    """A file's JSON, if it may take the place of what is on the canvas. The editor takes out its secrets."""
+    _screen(document := parse_document(data))
+    if document.get("nodes") is None:
+        raise BlueprintError([Problem(NO_NODES)])
+    return dict(document)
+
+
 def validate_blueprint(document: Any) -> Blueprint:
     """Check a JSON value and fill in its defaults. Raises `BlueprintError`, with all the problems at once."""
     found = _screen(document)
@@ -86,21 +98,25 @@ def validate_blueprint(document: Any) -> Blueprint:
     found.update(_bad_edges(edges, {node.id: node for node in nodes.values()}, set(node_ids.values())))
     _refuse(document, found)
     assert head is not None
-    return head.model_copy(update={"nodes": list(nodes.values()), "edges": list(edges.values())})
+    blueprint = head.model_copy(update={"nodes": list(nodes.values()), "edges": list(edges.values())})
+    blueprint._dropped = tuple(locate(document, *each) for each in islice(ignored(document), MAX_PROBLEMS))
+    return blueprint
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
     if len(result := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key[:100]!r} stands twice in one object")
+        raise ValueError(f"the key {mask_keys(key)[:100]!r} stands twice in one object")
     return result
 
 
 def _screen(document: Any) -> Found:
+    if isinstance(document, dict):
+        _refuse(document, dict(islice(breaches(document), MAX_PROBLEMS)))
+        _refuse(document, dict(islice(misspelt(document), MAX_PROBLEMS)))
     # Unknown keys are dropped, so some other JSON file would otherwise pass as an empty blueprint.
     if not isinstance(document, dict) or (document and document.keys().isdisjoint(Blueprint.model_fields)):
         raise BlueprintError([Problem("a blueprint is a JSON object, with nodes and edges")])
-    _refuse(document, dict(islice(breaches(document), MAX_PROBLEMS)))
     return dict(islice(leaks(document), MAX_PROBLEMS))
 
 
@@ -164,7 +180,7 @@ def _repeats(group: str, ids: dict[int, str]) -> Iterator[tuple[Location, str]]:
 
 def _bad_edges(edges: dict[int, Edge], nodes: dict[str, Node], ids: set[str]) -> Iterator[tuple[Location, str]]:
     first: dict[object, int] = {}
-    nesting: dict[tuple[str, str], int] = {}
+    sound: dict[int, Edge] = {}
     for index, edge in edges.items():
         at = ("edges", index)
         source, target = nodes.get(edge.source), nodes.get(edge.target)
@@ -177,8 +193,18 @@ def _bad_edges(edges: dict[int, Edge], nodes: dict[str, Node], ids: set[str]) ->
             yield at, f"repeats edges[{earlier}]"
         elif source and target and not _joinable(source, target):
             yield at, f"{source.label} ({_sort(source)}) cannot be joined to {target.label} ({_sort(target)})"
-        elif source and target and source.kind == target.kind == "flow":
-            nesting[edge.source, edge.target] = index
+        elif source and target:
+            sound[index] = edge
+    yield from _nested_in_itself(sound, nodes)
+
+
+def _nested_in_itself(edges: dict[int, Edge], nodes: dict[str, Node]) -> Iterator[tuple[Location, str]]:
+    lasting = {edge.id for edge in without_transitions(list(edges.values()), nodes)}
+    nesting = {
+        (edge.source, edge.target): index
+        for index, edge in edges.items()
+        if edge.id in lasting and nodes[edge.source].kind == nodes[edge.target].kind == "flow"
+    }
     sorter: TopologicalSorter[str] = TopologicalSorter()
     for outer, inner in nesting:
         sorter.add(inner, outer)

@@ -9,6 +9,8 @@ from .kinds.llm import MOCK_MODEL
 from .kinds.module import source_kind
 from .model import BaseNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
 from .problems import Problem, locate
+from .routes import wanted_key
+from .validate import NO_NODES
 from .wiring import WiredAgent, WiredFlow, Wiring
 
 Notes = Iterator[tuple[str, str]]  # a config field, or "" for the whole node, and a message
@@ -26,6 +28,8 @@ def find_warnings(wiring: Wiring) -> list[Problem]:
         for index, (name, node) in enumerate(wiring.nodes.items())
         for field, message in _notes(wiring, name, node)
     ]
+    warnings += wiring.blueprint.dropped
+    warnings += [] if wiring.nodes else [Problem(NO_NODES)]
     graphs = [flow for flow in wiring.flows.values() if flow.entry]
     transitions = {edge.id for flow in graphs for edge in wiring.edges_among(flow.members)}
     for index, edge in enumerate(wiring.blueprint.edges):
@@ -92,6 +96,7 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
     yield from _ignored(tools, "of tools with one name, only the last counts")
     yield from _ignored(modules, "only the first module of that type counts")
     yield from _bridge_notes(agent)
+    yield from _keyword_notes(wiring, agent)
     if agent.delegates and agent.gated and not node.config.credentials_env:
         gated = ", ".join(wiring.nodes[name].label for name in agent.gated)
         yield "credentials_env", f"cannot call {gated} without a token: give it a network transport and credentials_env"
@@ -99,6 +104,19 @@ def _agent_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
         yield "url", "asks its callers for no token, and may delegate to an agent that does"
     if node.config.retrieval == "required" and all(each.config.module_type != "knowledge" for each in agent.modules):
         yield "retrieval", "requires retrieval but has no knowledge, so it cannot start"
+
+
+def _keyword_notes(wiring: Wiring, agent: WiredAgent) -> Notes:
+    """A mock that several agents share may well tell them apart by their prompts."""
+    llm, config = agent.llm, agent.node.config
+    if not llm or llm.config.provider != "mock" or len(wiring.neighbours(llm, BaseNode)) > 1:
+        return
+    table = {} if llm.config.advanced.sequential_responses else llm.config.advanced.mock_responses or {}
+    about = "" if config.override_system_prompt else f"{config.name} {config.description}"
+    own = f"{about} {config.system_prompt}".casefold()
+    found = next((key for key in table if key != "*" and key.casefold() in own), None)
+    if found and len(table) > 1 and not (isinstance(table[found], dict) and "type" not in table[found]):
+        yield "", f"has {llm.label}'s keyword {found[:40]!r} in its own prompt, so it matches whatever is asked"
 
 
 def _bridge_notes(agent: WiredAgent) -> Notes:
@@ -121,8 +139,9 @@ def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
 
     if not flow.members:
         yield "", "has no members: join an agent or a flow to it"
-    if flow.routes and (hidden := [name for name in flow.members if name not in flow.routes.values()]):
-        yield "", f"can never choose {labels(hidden)}: a later route has the same key"
+    for (key, name), link in zip(flow.routes.items(), wiring.member_edges(flow.node), strict=False):
+        if key != wanted_key(*link):
+            yield "", f"has the key {key} for {labels([name])}: a later route has the key {wanted_key(*link)}"
     if flow.routes and not any(flow.name in each.members for each in wiring.flows.values()):
         yield "", "has no step before it to choose a route: put it in a pipeline, after an agent"
     if flow.entry is None:
@@ -134,10 +153,5 @@ def _flow_notes(wiring: Wiring, flow: WiredFlow) -> Notes:
     plain = Counter(wiring.names[edge.source] for edge in wiring.edges_among(flow.members) if not edge.condition)
     if forked := [name for name, count in plain.items() if count > 1]:
         yield "", f"follows only the last edge out of {labels(forked)}: put conditions on the others"
-    for edge in wiring.edges_among(flow.members):
-        inner, member = wiring.names[edge.source], wiring.names[edge.target]
-        inner, member = (inner, member) if inner in wiring.flows else (member, inner)
-        if inner in wiring.flows:
-            yield "", f"one of its transitions also makes {labels([member])} a member of {labels([inner])}"
     if flow.trapped:
         yield "", "never ends: put a condition on an edge of its loop"

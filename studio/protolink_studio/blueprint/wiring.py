@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from .model import AgentNode, Blueprint, Condition, Edge, FlowNode, LLMNode, ModuleNode, Node, RegistryNode, ToolNode
 from .names import kept_names, slug, unique_names
+from .routes import Link, ascii_keys, route_keys
+from .transitions import joins_members, member_of, without_transitions
 
 N = TypeVar("N")
 REPEATABLE_MODULES = ("knowledge", "telemetry")
@@ -60,13 +62,16 @@ class Transition:
 
 @dataclass(frozen=True)
 class WiredFlow:
-    """Members are runtime names, in running order. `routes` is a router's. `entry` and `transitions` are a graph's,
-    and `transitions` has exactly the members that the entry leads to."""
+    """Members are runtime names, in running order. `routes` are a router's, and `aliases` the other keys that it takes.
+
+    `entry` and `transitions` are a graph's, and `transitions` has exactly the members that the entry leads to.
+    """
 
     name: str
     node: FlowNode
     members: tuple[str, ...]
     routes: Mapping[str, str]
+    aliases: Mapping[str, str]
     entry: str | None
     transitions: Mapping[str, Transition]
 
@@ -92,7 +97,9 @@ class Wiring:
         names = list(unique_names(slug(node.name) or node.kind for node in blueprint.nodes))
         self.names = {node.id: name for node, name in zip(blueprint.nodes, names, strict=True)}
         self.nodes: dict[str, Node] = dict(zip(names, blueprint.nodes, strict=True))
-        self._links: dict[str, list[tuple[Edge, Node]]] = {node.id: [] for node in blueprint.nodes}
+        self._by_id: dict[str, Node] = {node.id: node for node in blueprint.nodes}
+        self._lasting = without_transitions(blueprint.edges, self._by_id)
+        self._links: dict[str, list[Link]] = {node.id: [] for node in blueprint.nodes}
         for edge in blueprint.edges:
             self._links[edge.source].append((edge, self.nodes[self.names[edge.target]]))
             self._links[edge.target].append((edge, self.nodes[self.names[edge.source]]))
@@ -115,8 +122,16 @@ class Wiring:
         taken = {"agent_call", "agent_search", "<lambda>", *(f"search_{public[name]}" for name in knowledge)}
         tools = typed(lambda node: node.kind == "tool")
         spare = unique_names([*taken, *dict.fromkeys(tools.values()), *tools])
+        # Labels that differ can give one name, as any two in another script do. The last tool keeps it.
+        hidden = {
+            self.names[tool.id]
+            for agent in self.agents.values()
+            for index, tool in enumerate(agent.tools)
+            if any(later.name == tool.name for later in agent.tools[index + 1 :])
+        }
         for (name, wanted), fallback in zip(tools.items(), [*spare][-len(tools) :], strict=False):
-            public[name] = wanted if wanted.isprintable() and len(wanted) <= 128 and wanted not in taken else fallback
+            usable = wanted.isprintable() and len(wanted) <= 128 and wanted not in taken and name not in hidden
+            public[name] = wanted if usable else fallback
         return public
 
     @cached_property
@@ -133,24 +148,21 @@ class Wiring:
         """The nodes of one kind that are joined to `node`, once each, in the order of the edges."""
         return list({other.id: other for _, other in self._links[node.id] if isinstance(other, kind)}.values())
 
-    def member_edges(self, flow: FlowNode) -> list[tuple[Edge, Node]]:
-        links = [
-            (edge, other)
-            for edge, other in self._links[flow.id]
-            if other.kind == "agent" or (other.kind == "flow" and edge.source == flow.id)
-        ]
+    def member_edges(self, flow: FlowNode) -> list[Link]:
+        links = [(edge, member) for edge in self._lasting if (member := member_of(flow.id, edge, self._by_id))]
         return sorted(links, key=lambda link: (link[0].order, link[0].id))
 
     def edges_among(self, members: Iterable[str]) -> list[Edge]:
+        """The transitions of a graph with these members."""
         ids = {self.nodes[name].id for name in members}
-        return [edge for edge in self.blueprint.edges if edge.source in ids and edge.target in ids]
+        return [edge for edge in self.blueprint.edges if joins_members(edge, ids, self._by_id)]
 
     def _agent(self, name: str, node: AgentNode) -> WiredAgent:
         modules: dict[tuple[str, str], ModuleNode] = {}
         for module in self.neighbours(node, ModuleNode):
             module_type = module.config.module_type
             modules.setdefault((module_type, module.id if module_type in REPEATABLE_MODULES else ""), module)
-        tools = {tool.name: tool for tool in self.neighbours(node, ToolNode)}
+        tools = {(tool.name, tool.typed_name): tool for tool in self.neighbours(node, ToolNode)}
         registry = self._registry(node)
         peers = {
             self.names[other.id]: other
@@ -174,15 +186,15 @@ class Wiring:
     def _flow(self, name: str, node: FlowNode) -> WiredFlow:
         links = self.member_edges(node)
         members = tuple(self.names[member.id] for _, member in links)
-        routes, entry, transitions = {}, None, {}
+        routes, aliases, entry, transitions = {}, {}, None, {}
         if node.config.flow_type == "router":
-            for edge, member in links:
-                routes[slug(edge.label) or slug(member.name) or self.names[member.id]] = self.names[member.id]
+            routes = dict(zip(route_keys(links), members, strict=True))
+            aliases = {key: self.names[member.id] for key, member in ascii_keys(links).items()}
         if node.config.flow_type == "graph" and members:
             wanted = node.config.entry_node or ""
             entry = next((match for match in (self.names.get(wanted), wanted) if match in members), members[0])
             transitions = self._transitions(list(dict.fromkeys(members)), str(entry))
-        return WiredFlow(name, node, members, routes, entry, transitions)
+        return WiredFlow(name, node, members, routes, aliases, entry, transitions)
 
     def _transitions(self, members: list[str], entry: str) -> dict[str, Transition]:
         edges = self.edges_among(members)

@@ -88,13 +88,15 @@ def _model(scope: Scope, config: LLMConfig) -> Call:
             return scope.call("MockLLM", [_reply(each) for each in replies], **common)
         table = table and {key: _reply(each) for key, each in table.items()}
         return scope.call("MockLLM", default_response=config.default_response, mock_responses=table or None, **common)
+    headers: dict[str, Any] = {key: value for key, value in config.headers.items() if not key.endswith("_env")}
+    headers |= {key: scope.secret(variable) for key, variable in config.header_variables.items()}
     return scope.call(
         "create_llm",
         config.provider,
         **common,
         base_url=config.url,
         api_key=scope.secret(config.api_key_env),
-        headers=config.headers or None,
+        headers=headers or None,
         supports_tool_calling=config.in_effect().get("supports_tool_calling"),
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..blueprint.model import Condition
+from ..blueprint.routes import route_key
 from ..blueprint.wiring import Transition, WiredFlow
 from .python import INDENT, WIDTH, Call, Code, literal, statement
 from .scope import Scope
@@ -19,7 +20,7 @@ def _flow(scope: Scope, flow: WiredFlow) -> Call:
     if not members:
         return scope.call("Pipeline", [scope.use("unchanged")], **card)
     if config.flow_type == "router":
-        routes = {key: scope.variable(each) for key, each in flow.routes.items()}
+        routes = {key: scope.variable(each) for key, each in {**flow.routes, **flow.aliases}.items()}
         return scope.call("Router", routes, config.routing_prompt, **card)
     if config.flow_type == "graph":
         return scope.call("Graph", **card)
@@ -54,7 +55,15 @@ def _choice(scope: Scope, name: str, way: Transition) -> Code:
 def _test(scope: Scope, condition: Condition) -> list[str]:
     subject = f"{scope.use('route_of' if condition.test == 'route' else 'output_of')}(task)"
     form = {"contains": "{0} in {1}", "not_contains": "{0} not in {1}"}.get(condition.test, "{1} == {0}")
-    value = condition.value.strip().casefold()
-    if len((line := f"{INDENT}if {form.format(literal(value), subject)}:").encode()) <= WIDTH:
+    text = condition.value.strip().casefold()
+    value: str | list[str] = text
+    if condition.test == "route":
+        # As it was typed, as a router's key, and as a model may write that key.
+        key = route_key(condition.value).casefold()
+        if len(spellings := [*dict.fromkeys(filter(None, [text, key, key.replace("_", " ")]))]) > 1:
+            form, value = "{1} in {0}", spellings
+    shown = statement("", value, 0)
+    if "\n" not in shown and len((line := f"{INDENT}if {form.format(shown, subject)}:").encode()) <= WIDTH:
         return [line]
-    return [statement("wanted = ", value), f"{INDENT}if {form.format('wanted', subject)}:"]
+    name = "wanted" if isinstance(value, str) else "keys"
+    return [statement(f"{name} = ", value), f"{INDENT}if {form.format(name, subject)}:"]

@@ -70,7 +70,15 @@ class LLMConfig(Section):
             "Native tool calls", group="Tuning", when={"provider": [*_SERVERS, "grok", "deepseek", "llama.cpp-local"]}
         ),
     ] = False
-    headers: Annotated[dict[str, str], form("Headers", group="Tuning", when={"provider": _SERVERS})] = Field(default={})
+    headers: Annotated[
+        dict[str, str],
+        form(
+            "Headers",
+            'For a secret, name its variable: {"X-Key_env": "MY_KEY"}.',
+            group="Tuning",
+            when={"provider": _SERVERS},
+        ),
+    ] = Field(default={})
     max_parse_failures: Annotated[NonNegativeInt, form("Malformed replies allowed", group="Tuning")] = 3
     metrics_enabled: Annotated[bool, form("Collect metrics", group="Tuning")] = True
     advanced: Annotated[LLMAdvanced, form("Advanced", group="Advanced")] = LLMAdvanced()
@@ -79,6 +87,11 @@ class LLMConfig(Section):
     def params(self) -> JsonObject:
         """`model_params`, overwritten by `temperature` and `max_tokens`."""
         return self.model_params | self.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+
+    @property
+    def header_variables(self) -> dict[str, str]:
+        """The variable that holds each secret header, by the header's name."""
+        return {key.removesuffix("_env"): name for key, name in self.headers.items() if key.endswith("_env") and name}
 
     @property
     def url(self) -> str | None:
