@@ -1,7 +1,7 @@
 """The routes under /api/mesh/. Ids travel in queries and bodies, since they may hold any text."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Literal, TypeVar
 
@@ -40,8 +40,8 @@ class Answer(Struct, forbid_unknown_fields=True):
 
 
 class MeshApi:
-    def __init__(self, settings: Mapping[str, Any], archive: RunStore | None) -> None:
-        self._connection, self._archive = Connection(settings), archive
+    def __init__(self, settings: Mapping[str, Any], archive: RunStore | None, sent: Callable[[str, str], None]) -> None:
+        self._connection, self._archive, self._sent = Connection(settings), archive, sent
 
     def add_to(self, app: web.Application) -> None:
         reads = (self.status, self.agents, self.runs, self.run, self.task, self.events, self.inbox, self.telemetry)
@@ -128,7 +128,8 @@ class MeshApi:
             if not (await reader.client.get_agent_card(body.agent)).expose_chat:
                 raise DeniedError(f"Agent {body.agent!r} is not open to chat (expose_chat).")
             task = Task.create_infer(body.prompt, id=body.id, session_id=body.session_id)
-            return _json({"id": await reader.client.submit(body.agent, task)})
+            self._sent(body.agent, task_id := await reader.client.submit(body.agent, task))
+            return _json({"id": task_id})
 
     async def cancel(self, request: web.Request) -> web.Response:
         body = await _body(request, Cancel)

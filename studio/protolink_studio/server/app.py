@@ -60,7 +60,7 @@ def create_app(
     `generator` turns on Generate and Run, and `environment` is added to that of the project that runs.
     """
     guard = Guard(host, token, allowed_hosts)
-    studio = StudioApi(guard, generator, environment or {})
+    studio = StudioApi(guard, generator, environment or {}, bus)
     given = [name for name, part in {"mesh": bus, "archive": archive}.items() if part is not None]
     html = served_page([*studio.features, *given], document)
 
@@ -70,10 +70,10 @@ def create_app(
     app = web.Application(middlewares=[_errors_as_json, guard.check, _finish_writes], client_max_size=MAX_BYTES + 1024)
     app[GUARD] = guard
     app.on_response_prepare.append(add_headers)
-    app.on_shutdown.append(lambda _: studio.process.stop())
+    app.on_shutdown.append(lambda _: studio.close())
     app.add_routes(studio.routes())
     if bus is not None:
-        MeshApi(bus, archive).add_to(app)
+        MeshApi(bus, archive, studio.note_prompt).add_to(app)
     app.router.add_get("/", page)
     app.router.add_get(f"/{{view:(?:{'|'.join(VIEWS)})(?:/.*)?}}", page)
     app.router.add_get("/style.css", _style)

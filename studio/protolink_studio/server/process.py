@@ -6,7 +6,7 @@ import signal
 import sys
 import uuid
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from protolink_bus.errors import ConflictError
 
+from ..blueprint.key_shapes import mask_keys
 from . import tether
 
 MAX_LINES = 2_000
@@ -37,7 +38,7 @@ class _Log:
             for secret in self._secrets:
                 line = line.replace(secret, b"*" * len(secret))
             cut = "…" if len(line) > MAX_LINE_BYTES else ""
-            self.lines.append(line[:MAX_LINE_BYTES].decode(errors="replace").rstrip("\r") + cut)
+            self.lines.append(mask_keys(line[:MAX_LINE_BYTES].decode(errors="replace")).rstrip("\r") + cut)
             self.count += 1
 
     def close(self) -> None:
@@ -74,12 +75,16 @@ class ProjectProcess:
         self._child: asyncio.SubprocessTransport | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
+    @property
+    def active(self) -> bool:
+        return self.state in ("running", "stopping")
+
     async def start(
         self, source: str, filename: str, *, environment: Mapping[str, str] | None = None, secrets: Iterable[str] = ()
     ) -> str:
         """Run `source` in the working directory, and give the run's id. The logs never show `secrets`."""
         async with self._lock:
-            if self.state in ("running", "stopping"):
+            if self.active:
                 raise ConflictError("A project is already running. Stop it first.")
             folder = TemporaryDirectory(prefix="protolink-studio-")
             script = Path(folder.name, Path(filename).name)
@@ -96,14 +101,19 @@ class ProjectProcess:
             self._supervisor = asyncio.create_task(self._supervise(self._child, watcher, folder), name="project")
             return self._run_id
 
-    async def stop(self, run_id: str | None = None) -> None:
-        """Ask the project to end, and kill it after the grace. With `run_id`, only if that run is the latest."""
+    async def stop(self, run_id: str | None = None, first: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Ask the project to end, and kill it after the grace. With `run_id`, only if that run is the latest.
+
+        `first` is what must be done while the project still runs.
+        """
         async with self._lock:
             if run_id not in (None, self._run_id):
                 raise ConflictError("That run is not the current one.")
             if self._supervisor is None or self._supervisor.done():
                 return
             self.state = "stopping"
+            if first:
+                await first()
             self._signal(signal.SIGTERM)
             await asyncio.wait([self._supervisor], timeout=self._grace)
             if not self._supervisor.done():

@@ -11,10 +11,11 @@ from aiohttp import web
 from protolink_bus.errors import UsageError
 
 from ..blueprint import Blueprint, BlueprintError, Wiring, catalog, find_warnings, footprint
-from ..blueprint.validate import parse_document, validate_blueprint
+from ..blueprint.validate import parse_document, read_for_import, validate_blueprint
 from ..generate import Generated
 from .guard import Guard
 from .process import ProjectProcess
+from .prompts import Prompts
 
 Generator = Callable[[Blueprint], Generated]
 
@@ -22,20 +23,36 @@ Generator = Callable[[Blueprint], Generated]
 class StudioApi:
     """Requests carry a blueprint and never code: what runs is always generated here."""
 
-    def __init__(self, guard: Guard, generator: Generator | None, environment: Mapping[str, str]) -> None:
-        self.process = ProjectProcess()
+    def __init__(
+        self, guard: Guard, generator: Generator | None, environment: Mapping[str, str], bus: Mapping[str, Any] | None
+    ) -> None:
+        self.process, self._prompts = ProjectProcess(), Prompts(bus or {})
+        self._project: dict[str, Any] = {}
         self.features = ["validate", "generate", "run"] if generator else ["validate"]
         self._guard, self._generator, self._environment = guard, generator, environment
 
     def routes(self) -> list[web.RouteDef]:
-        posts = [self.validate, self.stop, *([self.generate, self.run] if self._generator else [])]
+        posts = [self.read, self.validate, self.stop, *([self.generate, self.run] if self._generator else [])]
         return [
             *(web.get(f"/api/studio/{handler.__name__}", handler) for handler in (self.catalog, self.status)),
             *(web.post(f"/api/studio/{handler.__name__}", handler) for handler in posts),
         ]
 
+    def note_prompt(self, agent: str, task_id: str) -> None:
+        """Hear of each prompt that the pages send."""
+        if self.process.active and agent in self._project.get("names", {}).values():
+            self._prompts.add(task_id)
+
+    async def close(self) -> None:
+        await self.process.stop(first=self._prompts.cancel_unfinished)
+        await self._prompts.cancel_unfinished()
+
     async def catalog(self, _: web.Request) -> web.Response:
         return web.json_response(catalog())
+
+    async def read(self, request: web.Request) -> web.Response:
+        """The body is a file's bytes, so that the page refuses a file in the command's words."""
+        return web.json_response(await asyncio.to_thread(read_for_import, await request.read()))
 
     async def validate(self, request: web.Request) -> web.Response:
         """A report either way: an invalid blueprint is the normal state of one being edited."""
@@ -53,19 +70,30 @@ class StudioApi:
         result = await asyncio.to_thread(self._generate, await _blueprint(request))
         variables = [use["name"] for use in result["uses"] if use["resource"] == "environment"]
         hidden = [value for name in variables if (value := self._environment.get(name) or os.environ.get(name))]
+        if not self.process.active:  # the last project may have died with prompts under way
+            await self._prompts.cancel_unfinished()
         await self.process.start(result["source"], result["filename"], environment=self._environment, secrets=hidden)
-        return web.json_response({"generated": result, "status": self.process.status()})
+        self._prompts.resume()
+        self._project = {
+            "name": result["blueprint"]["project"]["name"],
+            "digest": result["digest"],
+            "names": result["names"],
+        }
+        return web.json_response({"generated": result, "status": self._status()})
 
     async def status(self, request: web.Request) -> web.Response:
         after = request.query.get("after", "0")
         if not (after.isdecimal() and len(after) < 20):
             raise UsageError("`after` is the `cursor` of an earlier status.")
-        return web.json_response(self.process.status(int(after)))
+        return web.json_response(self._status(int(after)))
 
     async def stop(self, request: web.Request) -> web.Response:
         self._guard.require_loopback(request)
-        await self.process.stop((await _body(request)).get("run_id"))
-        return web.json_response(self.process.status())
+        await self.process.stop((await _body(request)).get("run_id"), self._prompts.cancel_unfinished)
+        return web.json_response(self._status())
+
+    def _status(self, after: int = 0) -> dict[str, Any]:
+        return self.process.status(after) | {"project": self._project or None}
 
     def _generate(self, blueprint: Blueprint) -> dict[str, Any]:
         assert self._generator is not None

@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import os
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
+from protolink_bus import AgentClient
 from tests.cli.shell import Shell
 from tests.studio.making import document, edge, node
 
@@ -58,6 +62,92 @@ async def test_build_generate_run_and_chat(studio, nats, tmp_path):
         await expect(page.locator(".node[data-activity]")).to_have_count(0)
 
 
+def greeter(name, reply):
+    model = node("model", "llm", "Model", default_response=reply)
+    return {"project": {"name": name}, **document(node("desk", "agent", "Desk"), model, edge("model", "desk"))}
+
+
+async def send(page, prompt):
+    await page.get_by_label("Send a prompt").fill(prompt)
+    await page.keyboard.press("Enter")
+
+
+async def stop(page):
+    await page.locator(".toolbar").get_by_role("button", name="Stop", exact=True).click()
+    await expect(page.locator(".run-status")).to_have_text("Stopped")
+
+
+async def test_code_and_prompts_belong_to_the_project_on_the_canvas(studio, nats, tmp_path):
+    page, answer = studio.page, studio.page.locator(".canvas-reply .answer .prose:visible")
+    (tmp_path / "old.json").write_text(json.dumps(greeter("old", "Old answer")))
+    with Shell(tmp_path) as shell:
+        await open_studio(studio, shell, nats, "old.json")
+        await studio.press("Run")
+        await send(page, "Hello")
+        await expect(answer).to_have_text("Old answer")
+
+        await studio.load(greeter("new", "New answer"))
+        for reload in False, True:
+            if reload:
+                await page.reload()
+            await expect(page.locator(".canvas-prompt")).to_contain_text("old is running", use_inner_text=True)
+            await expect(page.get_by_label("Send a prompt")).to_be_hidden()
+            await expect(page.locator(".node[data-activity]")).to_have_count(0)
+            await studio.press("Code")
+            await expect(page.locator("dialog .code")).to_contain_text("New answer")
+            await studio.press("Close")
+        await studio.load(document(node("desk", "agent", role="boss")))
+        await studio.health_is("1 error")
+        await studio.press("Code")
+        await expect(page.locator("dialog")).to_contain_text("no Python until")
+        await studio.press("Close")
+
+        for _ in range(2):  # back to the file, which is what runs
+            await studio.press("Undo")
+        await send(page, "Hello again")
+        await expect(answer).to_have_text("Old answer")
+        await studio.press("Redo")
+        await studio.press("Stop")
+        await studio.press("Run")
+        await send(page, "Hello")
+        await expect(answer).to_have_text("New answer")
+
+
+@pytest.mark.parametrize("end", ["stop", "crash"])
+async def test_a_prompt_that_was_cut_off_is_not_sent_again(studio, nats, tmp_path, until, end):
+    page, heard = studio.page, []
+
+    async def never_answer(request):
+        heard.append((await request.json())["messages"][-1]["content"])
+        await asyncio.Event().wait()
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", never_answer)
+    async with TestServer(app) as server, AgentClient(**nats) as client:
+        model = node("model", "llm", provider="openai-compatible", model="m", base_url=str(server.make_url("/v1")))
+        (tmp_path / "a.json").write_text(json.dumps(document(node("desk", "agent"), model, edge("model", "desk"))))
+        with Shell(tmp_path) as shell:
+            await open_studio(studio, shell, nats, "a.json")
+            await studio.press("Run")
+            await page.locator("dialog").get_by_role("button", name="Run").click()
+            await send(page, "First")
+            await until(lambda: heard)
+            if end == "stop":
+                await stop(page)
+            else:
+                os.kill(await page.evaluate("fetch('/api/studio/status').then(r => r.json()).then(s => s.pid)"), 9)
+            await expect(page.locator(".canvas-prompt")).to_be_hidden()
+            foreign = await client.submit("desk", "From another client")
+            await studio.press("Run")
+            await send(page, "Second")
+            await until(lambda: len(heard) >= 3)
+            await until(lambda: client.list_tasks(search="First", state="canceled"), 90)
+            await stop(page)
+            assert sorted(heard) == ["First", "From another client", "Second"]
+            assert "Second" in [row.title for row in await client.list_tasks(state="canceled")]
+            assert not (await client.get_task(foreign)).state.ended
+
+
 async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path, until):
     page, replies = studio.page, [{"type": "tool_call", "tool": "refund", "args": {}}, "Not refunded."]
     nodes = [
@@ -86,3 +176,9 @@ async def test_the_canvas_lights_only_the_nodes_in_use(studio, nats, tmp_path, u
         await studio.press("Deny")
         await expect(page.locator(".node[data-activity=completed] b")).to_have_text(["Till", "Model"])
         await expect(page.locator(".node[data-activity=failed] b")).to_have_text(["Refund"])
+
+        await send(page, "Refund another.")
+        await expect(page.locator(".node[data-activity=waiting] b")).to_have_text(["Till", "Refund"])
+        await stop(page)
+        async with AgentClient(**nats) as client:
+            assert len(await client.approvals()) == 1  # it was not cut off, so it still waits

@@ -1,11 +1,13 @@
 import json
 import re
-from itertools import combinations
+from contextlib import suppress
+from itertools import combinations, permutations
+from random import Random
 
 import pytest
 from playwright.async_api import expect
 
-from protolink_studio.blueprint import Wiring, catalog, load_blueprint, validate_blueprint
+from protolink_studio.blueprint import BlueprintError, Wiring, catalog, load_blueprint, validate_blueprint
 from protolink_studio.page import static_page
 from protolink_studio.server import Generated
 from tests.studio.conftest import plain_script
@@ -68,7 +70,9 @@ async def test_drag_pan_and_zoom_about_the_pointer(studio):
     assert (await agent.bounding_box())["y"] == pytest.approx(before["y"] + 200, abs=1)
     assert (await studio.export())["nodes"][1]["y"] == 200 + 160
     await mouse.move(x, y + 200)
+    await studio.page.keyboard.down("Control")
     await mouse.wheel(0, -100)
+    await studio.page.keyboard.up("Control")
     await expect(studio.page.locator(".zoom-level")).to_have_text("119%")
     after = await agent.bounding_box()
     assert (x - after["x"]) / after["width"] == pytest.approx((x - before["x"]) / before["width"], abs=0.01)
@@ -77,6 +81,47 @@ async def test_drag_pan_and_zoom_about_the_pointer(studio):
     )
     canvas, dropped = await studio.page.locator(".canvas").bounding_box(), await studio.node("Registry").bounding_box()
     assert dropped["x"] + dropped["width"] / 2 == pytest.approx(canvas["x"] + 200, abs=8)
+
+
+async def test_the_wheel_and_space_pan_and_keys_zoom(studio):
+    await studio.open()
+    page, agent, level = studio.page, studio.node("Assistant"), studio.page.locator(".zoom-level")
+    start, saved = await agent.bounding_box(), await studio.export()
+
+    async def moved_by(dx, dy):
+        wanted = [start["x"] + dx, start["y"] + dy]
+        test = "([node, [x, y]], box = node.getBoundingClientRect()) => Math.hypot(box.x - x, box.y - y) < 1"
+        await page.wait_for_function(test, arg=[await agent.element_handle(), wanted])
+
+    await agent.click()
+    await page.mouse.wheel(30, 50)
+    await moved_by(-30, -50)
+    await page.mouse.move(start["x"] + 30, start["y"] - 30)
+    await page.keyboard.down("Space")
+    await page.mouse.down()
+    await page.keyboard.down("Space")  # as a held key repeats
+    await page.mouse.move(start["x"] + 130, start["y"] + 50, steps=4)
+    await page.mouse.up()
+    await page.keyboard.up("Space")
+    await moved_by(70, 30)
+    for key, text in [("-", "80%"), ("0", "100%"), ("+", "125%")]:
+        await page.keyboard.press(key)
+        await expect(level).to_have_text(text)
+    await page.keyboard.press("f")
+    await moved_by(0, 0)
+    assert await studio.export() == saved
+
+
+async def test_two_fingers_zoom_and_move_no_node(studio):
+    await studio.open()
+    box, saved = await studio.node("Assistant").bounding_box(), await studio.export()
+    device = await studio.page.context.new_cdp_session(studio.page)
+    await device.send("Emulation.setTouchEmulationEnabled", {"enabled": True, "maxTouchPoints": 2})
+    for kind, span in [("touchStart", 100), ("touchMove", 150), ("touchMove", 200), ("touchEnd", 0)]:
+        points = [{"x": box["x"] + 80 + side * span / 2, "y": box["y"] + 30} for side in (-1, 1) if span]
+        await device.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    await expect(studio.page.locator(".zoom-level")).to_have_text("200%")
+    assert await studio.export() == saved
 
 
 async def test_the_keyboard_alone_with_undo_and_redo(studio):
@@ -185,16 +230,6 @@ async def test_the_draft_survives_a_reload_and_never_holds_a_secret(studio):
     assert tool["config"]["input_schema"] == schema
 
 
-async def test_a_file_wins_over_the_draft_which_is_one_undo_away(studio):
-    await studio.open(document=document(node("a", "agent", "From the file")))
-    await studio.add("Tool", "In the draft")
-    for _ in range(2):
-        await studio.page.reload()
-        await expect(studio.page.locator(".node b")).to_have_text(["From the file"])
-    await studio.press("Undo")
-    await expect(studio.node("In the draft")).to_be_visible()
-
-
 async def test_import_keeps_the_meaning_and_a_bad_file_loses_nothing(studio):
     await studio.open()
     await studio.load(FERRY.read_text().encode("utf-8-sig"))
@@ -224,7 +259,7 @@ async def test_generate_run_logs_and_stop(studio):
     await studio.load(document(node("door", "module", HOSTILE, module_type="auth", secret_env="DOOR_KEY")))
     await studio.health_is("1 warning")
     await studio.press("Code")
-    await expect(page.get_by_text("Out of date")).to_be_visible()
+    await expect(code).to_contain_text(HOSTILE)
     await studio.press("Close")
     await studio.press("Run")
     await expect(page.locator("dialog td")).to_have_text([HOSTILE, "reads the variable", "DOOR_KEY"])
@@ -233,10 +268,74 @@ async def test_generate_run_logs_and_stop(studio):
     await expect(code).to_contain_text(f"up: {[HOSTILE]}")
     await page.get_by_role("tab", name="Python").click()
     await expect(code).to_contain_text(HOSTILE)
-    await expect(page.get_by_text("Out of date")).to_have_count(0)
     await page.reload()
     await studio.press("Stop")
     await expect(page.locator(".run-status")).to_have_text("Stopped")
+
+
+@pytest.mark.parametrize("gap", [100, 200, 300])
+async def test_a_double_click_runs_or_stops_but_not_both(studio, gap):
+    await studio.open(generator=plain_script)
+    page, asked = studio.page, []
+    page.on("request", lambda request: request.url.endswith(("/run", "/stop")) and asked.append(request.url[-4:]))
+    for name, state, other in [("Run", "Running", "Stop"), ("Stop", "Stopped", "Run")]:
+        await page.get_by_role("button", name=name, exact=True).click()
+        await page.wait_for_timeout(gap)  # the hand's own time
+        await page.mouse.down()
+        await page.mouse.up()
+        await expect(page.locator(".run-status")).to_have_text(state)
+        await expect(page.get_by_role("button", name=other, exact=True)).to_be_enabled()
+    assert asked == ["/run", "stop"]
+
+
+async def test_a_graphs_edges_at_a_nested_flow_are_steps_unless_told_otherwise(studio):
+    nodes = [node("g", "flow", "Graph", flow_type="graph"), node("c", "flow", "Checks")]
+    nodes += [node("w", "agent", "Writer"), node("k", "agent", "Checker")]
+    await studio.open(document=document(*nodes, edge("g", "w"), edge("g", "c"), edge("c", "k")))
+    selected = studio.page.locator(".edge.selected")
+
+    async def flows():
+        return Wiring(validate_blueprint(await studio.export())).flows
+
+    await studio.connect("Writer", "Checks")
+    await expect(selected).to_have_text("then")
+    await studio.connect("Checks", "Writer")
+    await studio.press("Add a condition")
+    await studio.field("Value").fill("again")
+    drawn = await flows()
+    assert (drawn["checks"].members, drawn["graph"].transitions["checks"].targets) == (("checker",), ["writer"])
+    await studio.press("Remove the condition")
+    await studio.field("Meaning").select_option(label="Writer is a member of Checks")
+    await expect(selected).to_have_text("2")
+    drawn = await flows()
+    assert (drawn["checks"].members, drawn["graph"].transitions["checks"].targets) == (("checker", "writer"), [])
+
+
+async def test_the_canvas_reads_edges_as_the_generator_does(studio):
+    await studio.open()
+    random, labels = Random(1), ["", "", "A b", "a-b", "退款", "Возврат 1", "возврат 1", "Café", "👍", "?", "कि", "का"]
+    blueprints = []
+    for _ in range(150):
+        types = random.choices(["graph", "graph", "router", "pipeline"], k=4)
+        nodes = [node(f"n{i}", "flow", flow_type=each) for i, each in enumerate(types)]
+        nodes += [node(f"n{i}", "agent", random.choice(labels)) for i in range(4, 8)]
+        pairs = [(a, b) for a, b in permutations(range(8), 2) if random.random() < (0.5 if a < b else 0.05)]
+        fields = ({"label": random.choice(labels), "relation": random.choice(["step"] * 5 + ["member"])} for _ in pairs)
+        edges = [edge(f"n{a}", f"n{b}", **each) for (a, b), each in zip(pairs, fields, strict=True)]
+        with suppress(BlueprintError):
+            blueprints.append(validate_blueprint(document(*nodes, *edges)))
+    script = """async (blueprints) => {
+      const { members, captions } = await import("/static/studio/model/links.js");
+      return blueprints.map((each) => Object.fromEntries(each.nodes.slice(0, 4).map(({ id }) =>
+        [id, members(each, id).map(({ node, edge }) => [node.id, captions(each).get(edge.id)])])));
+    }"""
+    assert len(blueprints) > 100
+    drawn = await studio.page.evaluate(script, [each.to_json() for each in blueprints])
+    for blueprint, flows in zip(blueprints, drawn, strict=True):
+        wiring = Wiring(blueprint)
+        for flow in wiring.flows.values():
+            assert tuple(wiring.names[id] for id, _ in flows[flow.node.id]) == flow.members
+            assert not flow.routes or [caption for _, caption in flows[flow.node.id]] == list(flow.routes)
 
 
 async def test_why_a_project_failed_stays_until_the_next_click(studio):

@@ -6,7 +6,7 @@ import { bounds, freeSpot, NODE, snap } from "./canvas/geometry.js";
 import { autoLayout } from "./canvas/layout.js";
 import { followPointer } from "./canvas/pointer.js";
 import { addNode, byId, remove } from "./model/edits.js";
-import { readBlueprint } from "./model/import.js";
+import { adopt, readBlueprint } from "./model/import.js";
 import { catalog, slug } from "./model/schema.js";
 import { Session } from "./model/session.js";
 import { Inspector } from "./panels/inspector.js";
@@ -15,17 +15,19 @@ import { palette } from "./panels/palette.js";
 import { promptPanel } from "./panels/prompt.js";
 import { toolbar, viewControls } from "./panels/toolbar.js";
 
+/** @import { Draft, DraftKeeper } from "./model/drafts.js" */
 /** @import { Store } from "./model/store.js" */
-/** @import { Blueprint, Kind, Point, Use, Values } from "./model/types.js" */
+/** @import { Blueprint, Kind, Point, Problem, Unsaved, Use, Values } from "./model/types.js" */
 
 /** The Studio's parts, and the commands that its buttons and keys share. */
 export class Editor {
   /** The uses that the user has already agreed to run with. @type {Set<string>} */
   #agreed = new Set();
 
-  /** @param {Store} store */
-  constructor(store) {
+  /** @param {Store} store @param {DraftKeeper} keeper */
+  constructor(store, keeper) {
     this.store = store;
+    this.keeper = keeper;
     this.session = new Session(store);
     this.canvas = new Canvas(store);
     followPointer(this.canvas);
@@ -35,7 +37,7 @@ export class Editor {
       "Add an agent, give it a model and tools, then line agents up in a flow.",
       [
         button("Add an agent", () => this.add("agent"), { icon: "plus", tone: "primary" }),
-        button("Use the starter", () => this.#open(catalog.starter)),
+        button("Use the starter", () => this.#open(adopt(catalog.starter).blueprint)),
       ],
     );
     /** The canvas, and whatever floats over it. */
@@ -43,7 +45,9 @@ export class Editor {
     this.element = h("div", { class: "studio" }, toolbar(this), palette(this), this.stage, new Inspector(this).element);
     const showEmpty = () => empty.toggleAttribute("hidden", store.blueprint.nodes.length > 0);
     store.addEventListener("change", showEmpty);
-    this.session.addEventListener("report", () => this.canvas.markProblems(this.session.findings));
+    const markProblems = () => this.canvas.markProblems(this.session.findings);
+    store.addEventListener("change", markProblems);
+    this.session.addEventListener("report", markProblems);
     this.session.addEventListener("status", () => {
       const { state, logs } = this.session.status;
       if (state === "failed") toast(`The project failed. ${logs.at(-1) ?? ""}`, "bad");
@@ -112,13 +116,13 @@ export class Editor {
 
   async clear() {
     if (await confirm("Clear the canvas?", "All nodes and edges go. Undo brings them back.", "Clear", "danger")) {
-      this.store.replace({ ...this.store.blueprint, nodes: [], edges: [] });
+      this.store.open({ ...this.store.blueprint, nodes: [], edges: [] });
     }
   }
 
   async restoreStarter() {
     if (await confirm("Restore the starter?", "It replaces this blueprint. Undo brings yours back.", "Restore"))
-      this.#open(catalog.starter);
+      this.#open(adopt(catalog.starter).blueprint);
   }
 
   /** @param {File} file */
@@ -127,6 +131,11 @@ export class Editor {
     this.#open(blueprint);
     if (notes.length) showNotes(notes);
     else toast(`Opened ${file.name}.`);
+  }
+
+  /** @param {Draft} draft */
+  openDraft({ blueprint, unsaved }) {
+    this.#open(blueprint, unsaved);
   }
 
   get exported() {
@@ -141,6 +150,8 @@ export class Editor {
   exportFile() {
     const { filename, text } = this.exported;
     download(filename, text);
+    const [unsaved] = this.session.unsaved;
+    if (unsaved) toast(`The export lacks what is typed in ${describe(unsaved)}`, "bad");
   }
 
   async showCode() {
@@ -148,7 +159,7 @@ export class Editor {
     try {
       if (able && !this.session.code && (await this.session.check()).valid) await this.session.generate();
     } finally {
-      openOutput(this, this.session.code ? "Python" : "JSON");
+      openOutput(this, able ? "Python" : "JSON");
     }
   }
 
@@ -163,28 +174,20 @@ export class Editor {
     if (await this.#agreeTo(uses)) await this.session.run(blueprint);
   }
 
-  /** @param {Blueprint} blueprint */
-  #open(blueprint) {
+  /** @param {Blueprint} blueprint @param {Unsaved[]} [unsaved] */
+  #open(blueprint, unsaved) {
     this.#agreed.clear();
-    this.clearHighlights();
-    this.store.replace(blueprint);
-    this.showAll();
-  }
-
-  /** Fit the view, and first arrange a file that came with no layout. */
-  showAll() {
-    const { nodes } = this.store.blueprint;
-    if (nodes.length > 1 && nodes.every(({ x, y }) => x === nodes[0].x && y === nodes[0].y)) this.arrange();
-    else this.canvas.fit();
+    this.store.open(blueprint, unsaved);
+    this.canvas.fit();
   }
 
   /** @param {Blueprint} blueprint */
   async #requireValid(blueprint) {
     const report = await this.session.check(blueprint);
-    if (report.valid) return report;
+    const [problem] = [...this.session.unsaved, ...report.problems];
+    if (!problem) return report;
     this.store.select(null);
-    const [{ label, path, field, message }] = report.problems;
-    throw new Error(`Fix the errors first. ${[label ?? path, field].filter(Boolean).join(" · ")}: ${message}`);
+    throw new Error(`Fix the errors first. ${describe(problem)}`);
   }
 
   /** @param {Use[]} uses */
@@ -215,8 +218,12 @@ export class Editor {
   }
 }
 
+/** @param {Problem} problem */
+const describe = ({ label, path, field, message }) =>
+  `${[label ?? path, field].filter(Boolean).join(" · ")}: ${message}`;
+
 /** @param {string[]} notes */
 export function showNotes(notes) {
   const items = notes.map((note) => h("div", { class: "notice warn" }, note));
-  openDialog("About this file", h("div", { class: "dialog-body findings" }, items));
+  openDialog("About this blueprint", h("div", { class: "dialog-body findings" }, items));
 }

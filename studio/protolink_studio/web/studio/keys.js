@@ -12,9 +12,18 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 const BINDINGS = [
   { keys: ["+", "="], shown: "+", does: "Zoom in", run: ({ canvas }) => canvas.viewport.zoomBy(1.25) },
   { keys: ["-"], does: "Zoom out", run: ({ canvas }) => canvas.viewport.zoomBy(0.8) },
-  { keys: ["1"], does: "Zoom to 100%", run: ({ canvas }) => canvas.viewport.zoomBy(1 / canvas.viewport.zoom) },
-  { keys: ["0"], does: "Fit to view", run: ({ canvas }) => canvas.fit() },
-  { keys: ["F"], does: "Find the selection", run: ({ canvas }) => canvas.findSelection() },
+  {
+    keys: ["0", "1"],
+    shown: "0",
+    does: "Zoom to 100%",
+    run: ({ canvas }) => canvas.viewport.zoomBy(1 / canvas.viewport.zoom),
+  },
+  {
+    keys: ["F"],
+    does: "Fit to view; with Shift, find the selection",
+    run: ({ canvas }, { shiftKey }) => (shiftKey ? canvas.findSelection() : canvas.fit()),
+  },
+  { keys: [" "], shown: "Space", does: "Hold it and drag to pan", run: space },
   { keys: ["L"], does: "Arrange", run: (editor) => editor.arrange() },
   {
     keys: Object.keys(ARROWS),
@@ -22,7 +31,7 @@ const BINDINGS = [
     does: "Nudge the selected node, or pan; further with Shift",
     run: arrow,
   },
-  { keys: ["Enter", " "], shown: "Enter", does: "Select the node in focus, then go to its form", run: enter },
+  { keys: ["Enter"], does: "Select the node in focus, then go to its form", run: enter },
   { keys: ["C"], does: "Connect: then Tab to a lit node, and Enter", run: (editor) => editor.connect() },
   { keys: ["Ctrl+D"], does: "Duplicate", run: (editor) => editor.duplicate() },
   { keys: ["Delete", "Backspace"], does: "Delete", run: (editor) => editor.deleteSelection() },
@@ -41,7 +50,8 @@ export function handleKey(editor, event) {
   const name = event.ctrlKey || event.metaKey ? `Ctrl+${event.shiftKey ? "Shift+" : ""}${key}` : key;
   const target = /** @type {Element} */ (event.target);
   if (inField(target) && name !== "Escape" && name !== "Ctrl+S") return;
-  if (["Enter", " "].includes(name) && !idAt(target, "node")) return;
+  if (name === "Enter" && !idAt(target, "node")) return;
+  if (name === " " && target.matches("button, summary")) return;
   const binding = BINDINGS.find(({ keys }) => keys.includes(name));
   if (!binding) return;
   event.preventDefault();
@@ -75,6 +85,12 @@ function enter(editor, { target }) {
   if (editor.canvas.connecting) editor.canvas.finishEdge(id);
   else if (editor.store.node?.id === id) focus(editor, ".inspector input");
   else editor.store.select({ type: "node", id });
+}
+
+/** It presses a node as it does a button, but leaves the focus there, since a drag may follow. @param {Editor} editor @param {KeyboardEvent} event */
+function space(editor, event) {
+  const id = idAt(event.target, "node");
+  if (id && !event.repeat && id !== editor.store.node?.id) enter(editor, event);
 }
 
 /** @param {Editor} editor @param {KeyboardEvent} event */

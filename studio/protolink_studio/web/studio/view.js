@@ -1,11 +1,11 @@
 import { Editor, showNotes } from "./editor.js";
 import { handleKey } from "./keys.js";
-import { openStore } from "./model/draft.js";
+import { openStore } from "./model/opening.js";
 
-const { store, notes } = openStore();
+const { store, keeper, notes } = openStore();
 
 /** One editor for the life of the page, so that its history survives a visit to another view. */
-const editor = new Editor(store);
+const editor = new Editor(store, keeper);
 let opened = false;
 
 /** @type {import("../shell/router.js").Mount} */
@@ -14,6 +14,6 @@ export function mount(root, { signal }) {
   addEventListener("keydown", (event) => handleKey(editor, event), { signal });
   if (opened) return;
   opened = true;
-  editor.showAll();
+  editor.canvas.fit();
   if (notes.length) showNotes(notes);
 }

@@ -1,5 +1,4 @@
 import { hasEnded } from "../../mesh/tree.js";
-import { settings } from "../model/schema.js";
 
 /** @import { Span, Tree } from "../../mesh/tree.js" */
 /** @import { Editor } from "../editor.js" */
@@ -20,7 +19,7 @@ export function lightUp({ store, session, canvas }, { root, members }) {
     const owner = named(task.name)?.id;
     const joined = new Set(edges.flatMap(({ from, to }) => (from === owner ? to : to === owner ? from : [])));
     const parts = nodes.filter((node) => node.kind === kind && joined.has(node.id));
-    return parts.find((node) => kind === "llm" || (kind === "tool" && toolName(node) === name));
+    return parts.find((node) => kind === "llm" || (kind === "tool" && session.names[node.id] === name));
   }
 
   /** @type {Map<string | undefined, string>} */
@@ -36,10 +35,4 @@ export function lightUp({ store, session, canvas }, { root, members }) {
     if (!states.has(id)) states.set(id, hasEnded(root.state) && !hasEnded(state) ? "canceled" : state);
   }
   for (const [id, state] of states) if (id) canvas.markActivity(id, ACTIVITIES[state] ?? "failed");
-}
-
-/** @param {import("../model/types.js").BlueprintNode} node */
-function toolName(node) {
-  const { implementation, builtin, name } = settings(node);
-  return implementation === "builtin" ? builtin : name;
 }

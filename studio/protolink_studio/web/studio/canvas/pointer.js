@@ -2,6 +2,7 @@
 import { reporting } from "../../ui/components.js";
 import { byId } from "../model/edits.js";
 import { bounds, snap } from "./geometry.js";
+import { followPinch, followSpace, followWheel } from "./gestures.js";
 
 /** @import { Canvas } from "./canvas.js" */
 
@@ -13,29 +14,22 @@ export function idAt(target, type) {
 /** @param {Canvas} canvas */
 export function followPointer(canvas) {
   const { element, viewport, store } = canvas;
+  const spaceIsHeld = followSpace(element);
+  followWheel(viewport);
+  followPinch(viewport);
   element.addEventListener("pointerdown", (down) => {
     if (down.button > 1 || !down.isPrimary) return;
     const [node, edge] = down.button === 0 ? [idAt(down.target, "node"), idAt(down.target, "edge")] : [];
-    if (canvas.connecting) reporting(() => canvas.finishEdge(node))();
+    if (spaceIsHeld()) pan(canvas, down, () => {});
+    else if (canvas.connecting) reporting(() => canvas.finishEdge(node))();
     else if (node && /** @type {Element} */ (down.target).matches(".port")) dragEdge(canvas, down, node);
     else if (node) dragNode(canvas, down, node);
     else pan(canvas, down, () => store.select(edge ? { type: "edge", id: edge } : null));
   });
   element.addEventListener("pointermove", (event) => canvas.connecting && canvas.stretchEdge(viewport.toWorld(event)));
-  element.addEventListener(
-    "wheel",
-    (event) => {
-      event.preventDefault();
-      const scale = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 32;
-      const [dx, dy] = [event.deltaX * scale, event.deltaY * scale];
-      if (event.shiftKey || Math.abs(dx) > Math.abs(dy)) viewport.pan(-(dx || dy), 0);
-      else viewport.zoomBy(2 ** Math.max(-0.3, Math.min(0.3, -dy / (event.ctrlKey ? 100 : 400))), event);
-    },
-    { passive: false },
-  );
   element.addEventListener("focusin", ({ target }) => {
     const id = idAt(target, "node");
-    if (!id || !(/** @type {Element} */ (target).matches(":focus-visible"))) return;
+    if (!id || spaceIsHeld() || !(/** @type {Element} */ (target).matches(":focus-visible"))) return;
     viewport.reveal(bounds([byId(store.blueprint.nodes, id)]));
   });
 }
@@ -118,5 +112,7 @@ function track({ element }, down, onMove, onEnd) {
   element.addEventListener("pointermove", move, { signal });
   element.addEventListener("pointerup", end, { signal });
   element.addEventListener("pointercancel", () => end(null), { signal });
+  // A second finger makes it a pinch.
+  element.addEventListener("pointerdown", ({ isPrimary }) => isPrimary || end(null), { signal });
   addEventListener("keydown", ({ key }) => key === "Escape" && end(null), { signal });
 }

@@ -1,7 +1,10 @@
 // Opening JSON that may be unfinished. What the canvas cannot draw is mended or left out, and each time it is said.
+import { boot } from "../../shell/boot.js";
+import { autoLayout } from "../canvas/layout.js";
 import { freeId } from "./edits.js";
+import { parseTyped, rounded } from "./json.js";
 import { catalog, isObject } from "./schema.js";
-import { withoutSecrets } from "./secrets.js";
+import { maskKeys, withoutSecrets } from "./secrets.js";
 
 /** @import { Blueprint, Kind, Values } from "./types.js" */
 
@@ -9,38 +12,70 @@ const ID = new RegExp(catalog.limits.id);
 
 /** @param {File} file */
 export async function readBlueprint(file) {
-  if (file.size > catalog.limits.bytes) throw new Error(`${file.name} is larger than a blueprint may be: 1 MiB.`);
   try {
-    return adopt(JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer())));
+    // One byte past the limit is enough to be refused.
+    const bytes = file.slice(0, catalog.limits.bytes + 1);
+    return adopt(await (boot.served ? readOnServer(bytes) : readHere(bytes)));
   } catch (error) {
-    const reason = error instanceof TypeError ? "Save it as UTF-8." : /** @type {Error} */ (error).message;
-    throw new Error(`${file.name} did not open. ${reason}`);
+    throw new Error(`${file.name} did not open. ${maskKeys(/** @type {Error} */ (error).message)}`);
+  }
+}
+
+/** The server reads it as the command does, and refuses it in the same words. @param {Blob} body */
+async function readOnServer(body) {
+  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body };
+  const response = await fetch("/api/studio/read", request).catch(() => {
+    throw new Error("The server does not answer. Is it still running?");
+  });
+  const answer = await response.json().catch(() => ({ error: `The server answered ${response.status}.` }));
+  if (!answer.nodes) throw new Error(answer.error);
+  return answer;
+}
+
+/** The static file has no server to ask. @param {Blob} bytes */
+async function readHere(bytes) {
+  if (bytes.size > catalog.limits.bytes) throw new Error("A blueprint may have 1 MiB of JSON at most.");
+  const json = parseTyped(await asUtf8(bytes));
+  if (!json?.nodes) throw new Error('It has no "nodes". A blueprint is a JSON object, with nodes and edges.');
+  return json;
+}
+
+/** @param {Blob} bytes */
+async function asUtf8(bytes) {
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(await bytes.arrayBuffer());
+  } catch {
+    throw new Error("Save it as UTF-8.");
   }
 }
 
 /** @param {unknown} json @returns {{blueprint: Blueprint, notes: string[]}} */
 export function adopt(json) {
-  if (
-    !isObject(json) ||
-    (Object.keys(json).length && !["version", "project", "nodes", "edges"].some((key) => key in json))
-  ) {
-    throw new Error("A blueprint is a JSON object, with nodes and edges.");
-  }
+  if (!isObject(json)) throw new Error("A blueprint is a JSON object, with nodes and edges.");
   if (Number(json.version ?? 1) !== 1) throw new Error("Only version 1 of the blueprint format is known.");
   /** @type {string[]} */
   const secrets = [];
   const raw = withoutSecrets(json, [], secrets);
   const notes = [...new Set(secrets)].map((key) => `Left out ${key}: secrets belong in environment variables.`);
-  JSON.stringify(raw, (key, value) => {
-    if (Number.isInteger(value) && !Number.isSafeInteger(value))
-      notes.push(`Rounded ${key} to ${value}: a browser keeps only 15 digits of a number.`);
-    return value;
-  });
+  for (const [key, value] of rounded(raw))
+    notes.push(`Rounded ${key} to ${value}: a browser keeps only 15 digits of a number.`);
   /** @type {Blueprint} */
   const blueprint = { version: 1, project: isObject(raw.project) ? raw.project : {}, nodes: [], edges: [] };
   const ids = adoptNodes(items(raw, "nodes"), blueprint, notes);
+  if (raw.nodes?.length && !ids.size) throw new Error(`None of its nodes can be drawn. ${notes.at(-1)}`);
   adoptEdges(items(raw, "edges"), ids, blueprint, notes);
+  notes.push(...unknownKeys([raw], blueprint, "the file"));
+  notes.push(...unknownKeys(items(raw, "nodes"), blueprint.nodes[0], "a node"));
+  notes.push(...unknownKeys(items(raw, "edges"), blueprint.edges[0], "an edge"));
+  const { nodes } = blueprint;
+  if (nodes.length > 1 && nodes.every(({ x, y }) => x === nodes[0].x && y === nodes[0].y)) autoLayout(blueprint);
   return { blueprint, notes };
+}
+
+/** @param {Values[]} given @param {Values | undefined} adopted One of them, with every known key. @param {string} owner */
+function unknownKeys(given, adopted, owner) {
+  const keys = [...new Set(given.flatMap(Object.keys))].filter((key) => adopted && !Object.hasOwn(adopted, key));
+  return keys.slice(0, 20).map((key) => `Left out "${key.slice(0, 100)}": ${owner} has no such field.`);
 }
 
 /** @param {Values} raw @param {"nodes" | "edges"} group @returns {Values[]} */

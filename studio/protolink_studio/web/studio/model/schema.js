@@ -1,7 +1,7 @@
 // Reading the catalog's schemas: defaults, and which fields apply.
 import { boot } from "../../shell/boot.js";
 
-/** @import { BlueprintNode, Schema, Values } from "./types.js" */
+/** @import { Blueprint, BlueprintNode, Schema, Values } from "./types.js" */
 
 export const { catalog } = boot;
 
@@ -13,6 +13,9 @@ export function slug(text) {
     .toLowerCase();
   return (/^\d/.test(name) ? `studio_${name}` : name).slice(0, 80);
 }
+
+/** @param {Blueprint} blueprint */
+export const projectName = ({ project }) => String(project.name || catalog.project.properties?.name.default);
 
 /** A field's schema without its "or null" and its reference. @param {Schema} field @param {Schema} root @returns {Schema} */
 export function plain(field, root) {

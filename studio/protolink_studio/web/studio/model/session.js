@@ -2,7 +2,7 @@ import { api } from "../../shell/api.js";
 import { boot } from "../../shell/boot.js";
 
 /** @import { Store } from "./store.js" */
-/** @import { Blueprint, Generated, Report, Status } from "./types.js" */
+/** @import { Blueprint, Generated, Problem, Report, Status } from "./types.js" */
 
 const MAX_LOG_LINES = 2000;
 
@@ -13,13 +13,14 @@ const content = (blueprint) =>
 /** What the server says of the blueprint and of the project that runs. Fires "report", "code" and "status". */
 export class Session extends EventTarget {
   /** @type {Report | null} */ report = null;
-  /** @type {Generated | null} */ code = null;
   /** @type {Status} */ status = { state: "idle", run_id: null, exit_code: null, logs: [], cursor: 0 };
   offline = false;
   #store;
   #checked = "";
-  #generated = "";
-  /** What this page last ran. @type {{id: string | null, content: string, names: Generated["names"]} | undefined} */ #ran;
+  #document;
+  /** @type {{code: Generated, content: string} | undefined} */ #generated;
+  /** The run that was made from a document of this page. @type {{id: string | null, document: number, content: string} | undefined} */
+  #ran;
   #checkTimer = 0;
   #pollTimer = 0;
 
@@ -27,35 +28,63 @@ export class Session extends EventTarget {
   constructor(store) {
     super();
     this.#store = store;
+    this.#document = store.document;
     if (!boot.served) return;
-    store.addEventListener("change", () => this.#checkSoon(200));
+    store.addEventListener("change", () => {
+      if (this.#document !== store.document) [this.#document, this.report, this.#checked] = [store.document, null, ""];
+      this.#checkSoon(200);
+    });
     this.#checkSoon(0);
     if (boot.features.includes("run")) this.#poll();
   }
 
-  get stale() {
-    return this.code !== null && this.#generated !== content(this.#store.blueprint);
+  /** The Python of what is on the canvas, and never that of an earlier state. */
+  get code() {
+    const { blueprint, unsaved } = this.#store;
+    return this.#generated?.content === content(blueprint) && !unsaved.length ? this.#generated.code : null;
   }
 
   get running() {
     return ["running", "stopping"].includes(this.status.state);
   }
 
+  /** Whether the project that runs is the one on the canvas, edited since or not. */
+  get runsThis() {
+    return this.running && this.#ran?.id === this.status.run_id && this.#ran.document === this.#store.document;
+  }
+
   /** Whether the blueprint has been edited since the running project was made from it. */
   get editedSinceRun() {
-    return this.running && this.#ran?.id === this.status.run_id && this.#ran.content !== content(this.#store.blueprint);
+    return this.runsThis && this.#ran?.content !== content(this.#store.blueprint);
   }
 
   /** Each node's name in the running project, by its id. */
   get names() {
-    return (this.#ran?.id === this.status.run_id ? this.#ran.names : this.report?.names) ?? {};
+    return (this.runsThis && this.status.project?.names) || {};
+  }
+
+  /** The fields whose text is not in the blueprint, as errors. @returns {Problem[]} */
+  get unsaved() {
+    const { blueprint, unsaved } = this.#store;
+    return unsaved.map(({ owner, field, message }) => {
+      const [node, edge] = ["node", "edge"].map((type) => (owner?.type === type ? owner.id : null));
+      const label = blueprint.nodes.find(({ id }) => id === node)?.label ?? edge;
+      return {
+        message: `Not saved. ${message}`,
+        path: owner ? "" : field,
+        field: owner ? field : "",
+        node,
+        edge,
+        label,
+      };
+    });
   }
 
   /** Errors first. */
   get findings() {
     const { problems = [], warnings = [] } = this.report ?? {};
     return [
-      ...problems.map((each) => ({ ...each, error: true })),
+      ...[...this.unsaved, ...problems].map((each) => ({ ...each, error: true })),
       ...warnings.map((each) => ({ ...each, error: false })),
     ];
   }
@@ -68,6 +97,7 @@ export class Session extends EventTarget {
     });
     if (content(blueprint) === content(this.#store.blueprint)) {
       [this.report, this.#checked, this.offline] = [report, content(blueprint), false];
+      this.#recognise();
       this.dispatchEvent(new Event("report"));
     }
     return report;
@@ -79,8 +109,9 @@ export class Session extends EventTarget {
 
   /** @param {Blueprint} blueprint */
   async run(blueprint) {
+    const { document } = this.#store;
     const { generated, status } = await api("studio/run", { blueprint });
-    this.#ran = { id: status.run_id, content: content(blueprint), names: generated.names };
+    this.#ran = { id: status.run_id, document, content: content(blueprint) };
     this.#keep(generated, blueprint);
     await this.#poll();
   }
@@ -104,8 +135,16 @@ export class Session extends EventTarget {
 
   /** @param {Generated} code @param {Blueprint} blueprint */
   #keep(code, blueprint) {
-    [this.code, this.#generated] = [code, content(blueprint)];
+    this.#generated = { code, content: content(blueprint) };
     this.dispatchEvent(new Event("code"));
+  }
+
+  /** After a reload, or in another tab, the digest shows that what runs is what is drawn. */
+  #recognise() {
+    const { project, run_id: id } = this.status;
+    const { document, blueprint } = this.#store;
+    if (project && project.digest === this.report?.digest && this.#checked === content(blueprint))
+      this.#ran = { id, document, content: this.#checked };
   }
 
   async #poll() {
@@ -120,6 +159,7 @@ export class Session extends EventTarget {
     ) {
       const earlier = news.run_id === known.run_id ? known.logs : [];
       this.status = { ...news, logs: [...earlier, ...news.logs].slice(-MAX_LOG_LINES) };
+      this.#recognise();
       this.dispatchEvent(new Event("status"));
     }
     clearTimeout(this.#pollTimer);

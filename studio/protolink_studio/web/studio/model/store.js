@@ -1,18 +1,28 @@
-/** @import { Blueprint, Selection } from "./types.js" */
+/** @import { Blueprint, Selection, Unsaved } from "./types.js" */
+/** `document` tells one opened blueprint from another. @typedef {{document: number, blueprint: Blueprint, unsaved: Unsaved[]}} State */
 
 const MAX_STEPS = 200;
 
-/** The blueprint, its history and the selection. Fires "change" and "select". */
+/** The blueprint, the text that could not go into it, their history and the selection. Fires "change" and "select". */
 export class Store extends EventTarget {
-  /** @type {Blueprint[]} */ #past = [];
-  /** @type {Blueprint[]} */ #future = [];
+  /** @type {State} */
+  #now = { document: 0, blueprint: { version: 1, project: {}, nodes: [], edges: [] }, unsaved: [] };
+  /** @type {State[]} */ #past = [];
+  /** @type {State[]} */ #future = [];
   /** @type {string | undefined} */ #gesture;
+  #opened = 0;
   /** @type {Selection} */ selection = null;
 
-  /** @param {Blueprint} blueprint */
-  constructor(blueprint) {
-    super();
-    this.blueprint = blueprint;
+  get document() {
+    return this.#now.document;
+  }
+
+  get blueprint() {
+    return this.#now.blueprint;
+  }
+
+  get unsaved() {
+    return this.#now.unsaved;
   }
 
   get canUndo() {
@@ -35,20 +45,20 @@ export class Store extends EventTarget {
    * Change a copy of the blueprint. Edits in a row with one `gesture`, such as typing in a field, are one undo step.
    * @template Result @param {(blueprint: Blueprint) => Result} change @param {string} [gesture]
    */
-  edit(change, gesture) {
-    const next = structuredClone(this.blueprint);
-    const result = change(next);
-    if (JSON.stringify(next) === JSON.stringify(this.blueprint)) return result;
-    if (!gesture || gesture !== this.#gesture) this.#past = [...this.#past.slice(1 - MAX_STEPS), this.blueprint];
-    this.#future = [];
-    this.#show(next, gesture);
+  edit(change, gesture, unsaved = this.unsaved) {
+    const blueprint = structuredClone(this.blueprint);
+    const result = change(blueprint);
+    const stays = (/** @type {Unsaved} */ { owner }) =>
+      !owner || blueprint[`${owner.type}s`].some(({ id }) => id === owner.id);
+    const next = { document: this.document, blueprint, unsaved: unsaved.filter(stays) };
+    if (JSON.stringify(next) !== JSON.stringify(this.#now)) this.#advance(next, gesture);
     return result;
   }
 
-  /** @param {Blueprint} blueprint */
-  replace(blueprint) {
+  /** Begin on another blueprint. Undo leads back to this one. @param {Blueprint} blueprint @param {Unsaved[]} [unsaved] */
+  open(blueprint, unsaved = []) {
     this.select(null);
-    this.edit((current) => Object.assign(current, structuredClone(blueprint)));
+    this.#advance({ document: ++this.#opened, blueprint: structuredClone(blueprint), unsaved });
   }
 
   undo() {
@@ -67,18 +77,25 @@ export class Store extends EventTarget {
     this.dispatchEvent(new Event("select"));
   }
 
-  /** @param {Blueprint[]} from @param {Blueprint[]} to */
-  #step(from, to) {
-    const blueprint = from.pop();
-    if (!blueprint) return;
-    to.push(this.blueprint);
-    this.#show(blueprint);
+  /** @param {State} next @param {string} [gesture] */
+  #advance(next, gesture) {
+    const isStep = this.document > 0 && (!gesture || gesture !== this.#gesture);
+    if (isStep) this.#past = [...this.#past.slice(1 - MAX_STEPS), this.#now];
+    this.#future = [];
+    this.#show(next, gesture);
   }
 
-  /** @param {Blueprint} blueprint @param {string} [gesture] */
-  #show(blueprint, gesture) {
-    this.blueprint = blueprint;
-    this.#gesture = gesture;
+  /** @param {State[]} from @param {State[]} to */
+  #step(from, to) {
+    const state = from.pop();
+    if (!state) return;
+    to.push(this.#now);
+    this.#show(state);
+  }
+
+  /** @param {State} state @param {string} [gesture] */
+  #show(state, gesture) {
+    [this.#now, this.#gesture] = [state, gesture];
     if (!this.node && !this.edge) this.select(null);
     this.dispatchEvent(new Event("change"));
   }

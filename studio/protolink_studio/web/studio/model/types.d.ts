@@ -17,6 +17,8 @@ export type Edge = {
 };
 export type Blueprint = { version: 1; project: Values; nodes: BlueprintNode[]; edges: Edge[] };
 export type Selection = { type: "node" | "edge"; id: string } | null;
+/** What was typed in a field, but cannot go into the blueprint. If it may hold a `secret`, no draft gets it. */
+export type Unsaved = { owner: Selection; field: string; text: string; message: string; secret: boolean };
 
 /** A JSON Schema as pydantic writes it, with the hints of `form` in fields.py. */
 export type Schema = {
@@ -46,7 +48,13 @@ export type Catalog = {
   condition: Schema;
   pairs: [string, string][];
   limits: { nodes: number; edges: number; bytes: number; depth: number; id: string };
-  secrets: { keys: string[]; names: string; login: string; variable: string };
+  secrets: {
+    keys: string[];
+    names: string;
+    variable: string;
+    shape: string;
+    rules: { place: string; text: string; flags: string; what: string }[];
+  };
   starter: Blueprint;
 };
 
@@ -63,9 +71,16 @@ export type Report = {
   valid: boolean;
   problems: Problem[];
   warnings?: Problem[];
-  names?: Record<string, string>;
+  digest?: string;
   uses?: Use[];
 };
 export type Generated = Report & { filename: string; source: string };
-export type Status = { state: string; run_id: string | null; exit_code: number | null; logs: string[]; cursor: number };
+export type Status = {
+  state: string;
+  run_id: string | null;
+  exit_code: number | null;
+  logs: string[];
+  cursor: number;
+  project?: { name: string; digest: string; names: Record<string, string> } | null;
+};
 export type Activity = "working" | "waiting" | "completed" | "failed";

@@ -1,9 +1,11 @@
 // Forms drawn from the catalog's schemas.
+import { button } from "../../ui/components.js";
 import { h } from "../../ui/dom.js";
+import { parseTyped, rounded } from "../model/json.js";
 import { applies, choices, isObject, plain } from "../model/schema.js";
-import { withoutSecrets } from "../model/secrets.js";
+import { mayHoldSecret, withoutSecrets } from "../model/secrets.js";
 
-/** @import { Schema, Values } from "../model/types.js" */
+/** @import { Schema, Unsaved, Values } from "../model/types.js" */
 
 /**
  * @typedef {object} Form
@@ -12,6 +14,8 @@ import { withoutSecrets } from "../model/secrets.js";
  * @property {Values} values The same with defaults, which decide the fields that apply.
  * @property {string[]} path Where `given` stands inside its node or edge, or in the blueprint.
  * @property {(path: string[], value: unknown, redraw: boolean) => void} set Undefined brings back the default.
+ * @property {Unsaved[]} unsaved The text of its fields that the blueprint does not have.
+ * @property {(path: string[], typed: Omit<Unsaved, "owner" | "field"> | null) => void} hold Keep such text, or discard it.
  * @property {Record<string, Record<string, string>>} [options] Values and their captions, for fields that choose.
  */
 
@@ -53,19 +57,11 @@ function drawField(form, key, field) {
   const error = h("small", { class: "field-error", id: `${id}-error`, "aria-live": "polite" });
   control.id = id;
   control.setAttribute("aria-describedby", error.id);
-  control.addEventListener("input", () => {
-    try {
-      const value = read();
-      // What was saved while a secret was being typed may be the start of it.
-      refuseSecrets(path, value, () => form.set(path, given, false));
-      error.removeAttribute("data-unsaved");
-      showError(control, error, "");
-      form.set(path, value, redraw);
-    } catch (problem) {
-      error.setAttribute("data-unsaved", "");
-      showError(control, error, `Not saved. ${/** @type {Error} */ (problem).message}`);
-    }
-  });
+  const held = form.unsaved.find((each) => each.field === path.join("."));
+  if (held && "value" in control) control.value = held.text;
+  control.addEventListener("input", () => save(form, path, control, read, redraw));
+  const discard = button("Discard this text", () => form.hold(path, null));
+  discard.classList.add("discard");
   const title = field.title ?? key;
   const parts =
     field.type === "boolean"
@@ -73,19 +69,45 @@ function drawField(form, key, field) {
       : [field.items?.enum ? h("legend", {}, title) : h("label", { for: id }, title), control];
   const help = field.description && h("small", {}, field.description);
   return [
-    h(field.items?.enum ? "fieldset" : "div", { class: "field", "data-field": path.join(".") }, parts, help, error),
+    h(
+      field.items?.enum ? "fieldset" : "div",
+      { class: "field", "data-field": path.join(".") },
+      parts,
+      help,
+      error,
+      discard,
+    ),
   ];
 }
 
-/** @param {string[]} path @param {unknown} value @param {() => void} revert */
-function refuseSecrets(path, value, revert) {
+/**
+ * Put what a control holds into the blueprint. What cannot go there is held, so that it outlasts the form.
+ * @param {Form} form @param {string[]} path @param {HTMLElement} control @param {() => unknown} read @param {boolean} redraw
+ */
+function save(form, path, control, read, redraw) {
+  const [key, at, text] = [path[path.length - 1], ["nodes", 0, ...path], "value" in control ? `${control.value}` : ""];
   /** @type {string[]} */
   const secrets = [];
-  withoutSecrets({ [path[path.length - 1]]: value ?? null }, ["nodes", 0, ...path.slice(0, -1)], secrets);
-  if (!secrets.length) return;
-  revert();
-  if (secrets[0].endsWith("_env")) throw new Error("Give the name of an environment variable, not its value.");
-  throw new Error(`Secrets stay out of blueprints, and ${secrets[0]} looks like one.`);
+  try {
+    const value = read();
+    const clean = withoutSecrets({ [key]: value ?? null }, at.slice(0, -1), secrets)[key];
+    if (!secrets.length) return form.set(path, value, redraw);
+    // What was saved while a secret was being typed may be the start of it. Of a long text, the rest is worth saving.
+    const worthSaving = control.matches("textarea") && Object.keys(clean ?? {}).length > 0;
+    form.set(path, worthSaving ? clean : form.given[key], false);
+    if (key.endsWith("_env")) throw new Error("Give the name of an environment variable, not its value.");
+    throw new Error(`Secrets stay out of blueprints, and this has one: ${secrets[0]}.`);
+  } catch (problem) {
+    const { message } = /** @type {Error} */ (problem);
+    form.hold(path, { text, message, secret: secrets.length > 0 || mayHoldSecret(text, at) });
+  }
+}
+
+/** @param {string} text */
+function readJson(text) {
+  const value = text.trim() ? parseTyped(text) : undefined;
+  if (rounded(value).length) throw new Error("A browser keeps only 15 digits of a number.");
+  return value;
 }
 
 /** @param {Element | null} control @param {Element} slot @param {string} message */
@@ -162,5 +184,5 @@ function widget(form, key, field) {
     placeholder: field.default ? JSON.stringify(field.default) : "JSON",
   };
   const control = h("textarea", attributes, given == null ? "" : JSON.stringify(given, null, 2));
-  return { control, read: () => (control.value.trim() ? JSON.parse(control.value) : undefined) };
+  return { control, read: () => readJson(control.value) };
 }

@@ -36,27 +36,30 @@ export function openOutput(editor, first) {
 
   function python() {
     const { code } = session;
-    const generate = (/** @type {string} */ label) => button(label, () => editor.generate(), { tone: "primary" });
+    const able = boot.features.includes("generate");
+    const errors = able && !code ? session.findings.filter(({ error }) => error) : [];
+    if (errors.length) {
+      fill(actions);
+      const why = h("p", { class: "muted" }, "There is no Python until these are fixed.");
+      return fill(panel, why, h("div", { class: "findings" }, findingList(editor, errors, true)));
+    }
     if (!code) {
       fill(actions);
       const why = boot.served
         ? "This server has no code generator."
         : "Export the blueprint, then open it with protolink-bus studio.";
-      const able = boot.features.includes("generate");
       return fill(
         panel,
         emptyState(
           "code",
           "No Python yet",
           able ? "Turn the canvas into an ordinary module." : why,
-          able && generate("Generate"),
+          able && button("Generate", () => editor.generate(), { tone: "primary" }),
         ),
       );
     }
-    const stale = session.stale && [badge("Out of date", "warn"), generate("Regenerate")];
     fill(
       actions,
-      stale,
       saveButtons(code.filename, () => code.source),
     );
     const warnings = findingList(

@@ -18,9 +18,9 @@ export function promptPanel(editor) {
   const reply = h("div", { class: "canvas-reply", hidden: true });
   const starting = h("p", { class: "muted busy" }, "Waiting for an agent or a flow that takes prompts");
   const edited = h("p", { class: "muted", role: "status" }, "Your edits take effect after Stop and Run.");
-  const showEdited = () => edited.toggleAttribute("hidden", !session.editedSinceRun);
-  store.addEventListener("change", showEdited);
-  for (const event of ["code", "status"]) session.addEventListener(event, showEdited);
+  const other = h("p", { class: "muted", role: "status" });
+  /** The run that the box sends to. @type {string | null} */
+  let served = null;
   const box = composer(
     "Send a prompt",
     async (prompt, id) => {
@@ -35,7 +35,7 @@ export function promptPanel(editor) {
     },
     target,
   );
-  const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, edited, starting, box.element);
+  const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, edited, other, starting, box.element);
   new ResizeObserver(() => {
     if (reply.offsetHeight) editor.canvas.viewport.keepClear(bounds(store.blueprint.nodes), panel.offsetHeight + 16);
   }).observe(panel);
@@ -51,6 +51,7 @@ export function promptPanel(editor) {
     /** @type {Registered[]} */
     const registered = await read("agents");
     const up = new Set(registered.filter(({ card }) => card.replicas && canChat(card)).map(({ card }) => card.name));
+    if (!session.runsThis) return;
     const { names } = session;
     const nodes = ["flow", "agent"].flatMap((kind) => store.blueprint.nodes.filter((node) => node.kind === kind));
     const targets = nodes.map(({ id, label }) => [label, names[id]]).filter(([, name]) => up.has(name));
@@ -65,13 +66,22 @@ export function promptPanel(editor) {
     [starting.hidden, box.element.hidden] = [targets.length > 0 || session.editedSinceRun, !targets.length];
   }
 
-  session.addEventListener("status", () => {
-    if (panel.hidden !== session.running) return;
+  function update() {
+    const { status, runsThis } = session;
     panel.hidden = !session.running;
+    [edited.hidden, other.hidden] = [!session.editedSinceRun, runsThis];
+    const notice = `${status.project?.name} is running, but not from this canvas. Stop it, and then Run.`;
+    if (other.textContent !== notice) other.textContent = notice;
+    const run = runsThis ? status.run_id : null;
+    if (run === served) return;
+    served = run;
     running.abort();
     dismiss();
-    [running, starting.hidden, box.element.hidden] = [new AbortController(), false, true];
-    if (session.running) poll(running.signal, 1000, listTargets);
-  });
+    [running, starting.hidden, box.element.hidden] = [new AbortController(), !run, true];
+    if (run) poll(running.signal, 1000, listTargets);
+  }
+  starting.hidden = box.element.hidden = true;
+  store.addEventListener("change", update);
+  for (const event of ["report", "code", "status"]) session.addEventListener(event, update);
   return panel;
 }

@@ -2,10 +2,14 @@ import { boot } from "../../shell/boot.js";
 import { badge, button, iconButton, reporting } from "../../ui/components.js";
 import { fill, h } from "../../ui/dom.js";
 import { showKeys } from "../keys.js";
-import { catalog } from "../model/schema.js";
+import { projectName } from "../model/schema.js";
+import { showDrafts } from "./drafts.js";
 import { openOutput, statusBadge } from "./output.js";
 
 /** @import { Editor } from "../editor.js" */
+
+/** In milliseconds. Run and Stop share a place, so the second click of a double click would undo the first. */
+const SETTLE = 700;
 
 const divider = () => h("span", { class: "divider" });
 
@@ -35,11 +39,27 @@ export function toolbar(editor) {
   picker.addEventListener("change", reporting(importPicked));
   const undo = iconButton("undo", "Undo", () => store.undo(), "Ctrl+Z");
   const redo = iconButton("redo", "Redo", () => store.redo(), "Ctrl+Shift+Z");
-  const run = button("Run", () => editor.run(), { icon: "play", tone: "primary" });
-  const stop = button("Stop", () => session.stop(), { icon: "stop", tone: "danger" });
+  const run = button("Run", () => busy(() => editor.run()), { icon: "play", tone: "primary" });
+  const stop = button("Stop", () => busy(() => session.stop()), { icon: "stop", tone: "danger" });
+  let [pending, wasRunning, settling] = [false, false, 0];
+
+  /** @param {() => Promise<void>} action */
+  async function busy(action) {
+    if (pending) return;
+    pending = true;
+    await action().finally(() => (pending = false));
+  }
+
+  function settle() {
+    run.disabled = stop.disabled = true;
+    clearTimeout(settling);
+    settling = setTimeout(() => (run.disabled = stop.disabled = false), SETTLE);
+  }
 
   function draw() {
-    name.textContent = String(store.blueprint.project.name || catalog.project.properties?.name.default);
+    if (wasRunning !== session.running) settle();
+    wasRunning = session.running;
+    name.textContent = projectName(store.blueprint);
     [undo.disabled, redo.disabled] = [!store.canUndo, !store.canRedo];
     [run.hidden, stop.hidden] = [session.running || !boot.features.includes("run"), !session.running];
     status.hidden = session.status.state === "idle";
@@ -57,6 +77,7 @@ export function toolbar(editor) {
     iconButton("restore", "Restore the starter", () => editor.restoreStarter()),
     iconButton("trash", "Clear the canvas", () => editor.clear()),
     divider(),
+    button("Drafts", () => showDrafts(editor), { tone: "quiet" }),
     button("Import", () => picker.click(), { icon: "upload", tone: "quiet" }),
     button("Export", () => editor.exportFile(), { icon: "download", tone: "quiet" }),
     [picker, divider(), status, button("Code", () => editor.showCode(), { icon: "code" }), run, stop],
@@ -67,10 +88,11 @@ export function toolbar(editor) {
 function healthBadge({ session }) {
   const count = (/** @type {unknown[]} */ items, /** @type {string} */ noun) =>
     `${items.length} ${noun}${items.length > 1 ? "s" : ""}`;
-  const { problems = [], warnings = [] } = session.report ?? {};
-  if (!boot.served) return badge("Offline copy");
+  const problems = session.findings.filter(({ error }) => error);
+  const { warnings = [] } = session.report ?? {};
   if (session.offline) return badge("Not checked: no server", "warn");
   if (problems.length) return badge(count(problems, "error"), "bad");
+  if (!boot.served) return badge("Offline copy");
   if (warnings.length) return badge(count(warnings, "warning"), "warn");
   return session.report ? badge("Valid", "good") : badge("Checking");
 }
@@ -84,7 +106,7 @@ export function viewControls(editor) {
     {
       type: "button",
       class: "zoom-level",
-      title: "Zoom to 100% (1)",
+      title: "Zoom to 100% (0)",
       onclick: () => viewport.zoomBy(1 / viewport.zoom),
     },
     "100%",
@@ -97,8 +119,8 @@ export function viewControls(editor) {
     level,
     iconButton("plus", "Zoom in", () => viewport.zoomBy(1.25), "+"),
     divider(),
-    iconButton("fit", "Fit to view", () => canvas.fit(), "0"),
-    iconButton("target", "Find the selection", () => canvas.findSelection(), "F"),
+    iconButton("fit", "Fit to view", () => canvas.fit(), "F"),
+    iconButton("target", "Find the selection", () => canvas.findSelection(), "Shift+F"),
     iconButton("layout", "Arrange", () => editor.arrange(), "L"),
     divider(),
     iconButton("keyboard", "Keys", showKeys, "?"),
