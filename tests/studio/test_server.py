@@ -6,7 +6,8 @@ from yarl import URL
 
 from protolink_bus.errors import UsageError
 from protolink_studio.blueprint import BlueprintError
-from protolink_studio.server import create_app, listen
+from protolink_studio.server import Generated, create_app, listen
+from tests.studio import keys
 from tests.studio.conftest import plain_script
 from tests.studio.making import document, node
 
@@ -48,6 +49,16 @@ async def test_catalog_and_validate(serve, http):
     assert (report["valid"], report["problems"][0]["path"]) == (False, "nodes[0].config.role")
     assert (await call(http, base, "validate", ["x" * 100_000] * 11))[0] == 413
     assert (await call(http, base, "status?after=x"))[0] == 400
+
+
+async def test_the_log_hides_a_key_that_no_variable_names(serve, http, until):
+    base = await serve(generator=lambda _: Generated("project.py", f"print('Refused: {keys.GOOGLE}.')"))
+    await call(http, base, "run", DOOR)
+
+    async def logs():
+        return (await call(http, base, "status"))[1]["logs"]
+
+    assert await until(logs) == ["Refused: ***."]
 
 
 async def test_without_a_generator_there_is_no_generate_or_run(serve, http):

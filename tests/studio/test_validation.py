@@ -211,8 +211,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (b'{"Nodes": [{"id": "a", "kind": "agent"}]}', "Did you mean 'nodes'"),
         (b'{"nodes": [], "edge": [{"from": "a", "to": "b"}]}', "Did you mean 'edges'"),
         (b'{"nodes": [{"id": "a", "kind": "agent", "confg": {"name": "x"}}]}', "Did you mean 'config'"),
+        (b'{"nodes": [] // none yet\n}', "no comments"),
+        (b'{"nodes": [],\n}', "comma"),
+        (b'```json\n{"nodes": []}\n```', "Markdown fence"),
+        (b"{'nodes': []}", "double quotes"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_broken_file_says_why(tmp_path, content, words):
     if content:

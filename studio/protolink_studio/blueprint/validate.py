@@ -24,6 +24,8 @@ from .transitions import without_transitions
 
 Found = dict[Location, str]
 S = TypeVar("S", bound=Section)
+_SIGNS = {"`": "remove the Markdown fence around it"} | dict.fromkeys("/#", "JSON has no comments")
+_SIGNS |= dict.fromkeys("'\u201c\u201d", 'put text in straight double quotes (")')
 NO_NODES = "the blueprint has no nodes"
 
 
@@ -60,12 +62,8 @@ def parse_document(data: bytes) -> Any:
     except UnicodeDecodeError as error:
         raise BlueprintError([Problem(f"byte {error.start} is not UTF-8: save the file as UTF-8")]) from None
     except json.JSONDecodeError as error:
-        # Only a sign of what stands there, since the rest of the line might be a secret.
-        sign = error.doc[error.pos : error.pos + 1]
-        reason = f"{error.msg}, at {sign!r}" if sign else "it ends too soon"
-        raise BlueprintError(
-            [Problem(f"not valid JSON (line {error.lineno}, column {error.colno}): {reason}")]
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise BlueprintError([Problem(f"not valid JSON ({place}): {_syntax_fault(error)}")]) from None
     except ValueError as error:
         raise BlueprintError([Problem(f"not valid JSON: {error}")]) from None
 
@@ -101,6 +99,16 @@ def validate_blueprint(document: Any) -> Blueprint:
     blueprint = head.model_copy(update={"nodes": list(nodes.values()), "edges": list(edges.values())})
     blueprint._dropped = tuple(locate(document, *each) for each in islice(ignored(document), MAX_PROBLEMS))
     return blueprint
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    """Only a sign of what stands there, since the rest of the line might be a secret."""
+    sign, before = error.doc[error.pos : error.pos + 1], error.doc[: error.pos].rstrip()
+    if not sign:
+        return "it ends too soon"
+    if sign in "]}" and before.endswith(","):
+        return f"remove the comma before {sign!r}"
+    return _SIGNS.get(sign) or f"{error.msg}, at {sign!r}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:

@@ -44,8 +44,8 @@ class StudioApi:
             self._prompts.add(task_id)
 
     async def close(self) -> None:
-        await self.process.stop(first=self._prompts.cancel_unfinished)
         await self._prompts.cancel_unfinished()
+        await self.process.stop()
 
     async def catalog(self, _: web.Request) -> web.Response:
         return web.json_response(catalog())
