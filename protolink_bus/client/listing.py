@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import unicodedata
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -33,8 +34,25 @@ def matching(
         session_id in (None, row.context.session_id)
         and (since is None or row.created_at.timestamp() >= since.timestamp())
         and (until is None or row.created_at.timestamp() < until.timestamp())
-        and (search is None or search.casefold() in f"{row.id} {row.title}".casefold())
+        and (search is None or _is_found(search, row))
         and all(row.context.metadata.get(key) == value for key, value in (metadata or {}).items())
+    )
+
+
+def _is_found(search: str, row: TaskSummary) -> bool:
+    """The whole search is in the id or the title, or each of its words begins a word of the title."""
+    search, title = _folded(search), _folded(row.title)
+    if search in f"{_folded(row.id)} {title}":
+        return True
+    return all(word in title and re.search(f"(?<![a-z0-9]){re.escape(word)}", title) for word in search.split())
+
+
+def _folded(text: str) -> str:
+    """Without case or accents."""
+    return (
+        text.lower()
+        if text.isascii()
+        else re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold()
     )
 
 
@@ -93,8 +111,10 @@ async def _backwards(
             width //= 4
             continue
         yield found[::-1]
-        if since and found and found[0].time < since.timestamp():
-            return
+        if since:  # a window may hold no match, so any message tells its age
+            oldest = found or await mesh.bus.read(stream, EVERYTHING, start, 1)
+            if oldest and oldest[0].time < since.timestamp():
+                return
         end, width = start, width * 2 if len(found) < 128 else width
 
 

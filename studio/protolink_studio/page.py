@@ -36,7 +36,8 @@ def static_page(snapshot: Any = None, document: Any = None) -> str:
     # Each module stays a module, as a data URL. Those have no folder, so an import map stands in for relative paths.
     modules = {f"web/{name}": _data_url("text/javascript", _with_mapped_imports(name)) for name in _files("*.js")}
     imports, start = json.dumps({"imports": modules}), 'import "web/main.js";'
-    policy = f"{_POLICY}; script-src data: {_hash(imports)} {_hash(start)}; style-src {_hash(css)}; img-src data:"
+    scripts = f"data: {policy_hash(imports)} {policy_hash(start)}"
+    policy = f"{_POLICY}; script-src {scripts}; style-src {policy_hash(css)}; img-src data:"
     head = [
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         f'<link rel="icon" href="{_data_url("image/svg+xml", (WEB / "icon.svg").read_text("utf-8"))}">',
@@ -73,5 +74,5 @@ def _data_url(media_type: str, text: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(text.encode()).decode()}"
 
 
-def _hash(text: str) -> str:
+def policy_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

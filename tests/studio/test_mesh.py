@@ -3,12 +3,15 @@ import math
 import random
 import shutil
 from datetime import UTC, datetime
+from functools import partial
+from itertools import product
 
 import aiohttp
 import pytest
 
 from protolink_bus import Agent, AgentClient, RunEvent, Worker
 from protolink_studio.mesh.metrics import WINDOWS, Metrics
+from protolink_studio.mesh.runs import read_page
 from tests.nats_server import free_port
 
 NOW = 1_800_000_007.0
@@ -58,8 +61,26 @@ async def test_a_search_in_short_reaches_finds_each_match_once(http, nats, monke
     while before := pages[-1]["next"]:
         pages.append(await (await http.get("runs", params={"search": "1 ", "before": before})).json())
     titles = [run["title"] for page in pages for run in page["runs"] if run["title"].startswith("1 ")]
-    assert titles == [f"1 {state} {number}" for state in ("queued", "done") for number in (7, 5, 3, 1)]
+    assert titles == [f"1 {state} {number}" for number in (7, 5, 3, 1) for state in ("queued", "done")]
     assert [bool(page["searched_to"]) for page in pages[1:]] == [True] * 5 + [False]
+
+
+async def test_pages_hold_each_task_once_in_order_of_time_wherever_they_are_cut(nats):
+    chance, agent, titles = random.Random(3), Agent("echo"), []
+    agent.handler(lambda task, run: "")
+    async with Worker(Agent("down"), **nats):
+        pass
+    async with Worker(agent, **nats), AgentClient(**nats) as client:
+        for number in range(40):
+            titles.insert(0, title := f"{chance.choice(['hay', 'needle'])} {number}")
+            await chance.choice([partial(client.ask, "echo"), partial(client.submit, "down")])(title)
+        for size, reach, search in product([1, 7, 50], [3, 100], [None, "needle"]):
+            found, page = [], {"next": "q0"}
+            while page["next"]:
+                page = await read_page(client, size, reach, page["next"], search=search)
+                found += [row.title for row in page["runs"]]
+                assert len(page["runs"]) == size or page["searched_to"] or not page["next"]
+            assert found == [title for title in titles if (search or "") in title], (size, reach, search)
 
 
 async def test_bad_requests_name_their_cause(http):
@@ -75,6 +96,10 @@ async def test_bad_requests_name_their_cause(http):
         ("run", None, 400, "?id="),
         ("runs?state=done", None, 400, "no state 'done'"),
         ("runs?before=x", None, 400, "no cursor"),
+        ("turns?agent=echo", None, 400, "?session_id="),
+        ("turns?agent=echo&session_id=s&since=noon", None, 400, "no time"),
+        ("memory?agent=echo", None, 400, "?session_id="),
+        ("markdown", {"text": 1}, 400, "$.text"),
         ("runs?archive=1", None, 400, "--run-store"),
         ("telemetry?window=2h", None, 400, "15m"),
     ]:

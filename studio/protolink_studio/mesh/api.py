@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -13,10 +14,15 @@ from protolink_bus import AgentClient, Task
 from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
 from protolink_bus.telemetry import RunStore
 
+from . import markdown
 from .connection import Connection
-from .reader import read_run, read_runs
+from .conversation import read_memory
+from .reader import read_run, read_runs, read_task
+from .verdicts import read_verdict
 
 T = TypeVar("T")
+_CLOCK_SLACK = timedelta(seconds=10)
+"""How far the bus's clock may be behind ours."""
 
 
 class Prompt(Struct, forbid_unknown_fields=True):
@@ -25,6 +31,10 @@ class Prompt(Struct, forbid_unknown_fields=True):
     id: str = ""
     """Sending the same id again starts nothing new."""
     session_id: str | None = None
+
+
+class Text(Struct, forbid_unknown_fields=True):
+    text: str
 
 
 class Cancel(Struct, forbid_unknown_fields=True):
@@ -44,9 +54,11 @@ class MeshApi:
         self._connection, self._archive = Connection(settings), archive
 
     def add_to(self, app: web.Application) -> None:
-        reads = (self.status, self.agents, self.runs, self.run, self.task, self.events, self.inbox, self.telemetry)
-        app.add_routes(web.get(f"/api/mesh/{each.__name__}", each) for each in reads)
-        app.add_routes(web.post(f"/api/mesh/{each.__name__}", each) for each in (self.chat, self.cancel, self.answer))
+        of_mesh = (self.status, self.agents, self.runs, self.inbox, self.telemetry)
+        of_one = (self.run, self.task, self.events, self.verdict, self.turns, self.memory)
+        posts = (self.chat, self.cancel, self.answer, self.markdown)
+        app.add_routes(web.get(f"/api/mesh/{each.__name__}", each) for each in (*of_mesh, *of_one))
+        app.add_routes(web.post(f"/api/mesh/{each.__name__}", each) for each in posts)
         app.cleanup_ctx.append(self._connected)
 
     async def _connected(self, _: web.Application) -> AsyncIterator[None]:
@@ -78,11 +90,32 @@ class MeshApi:
 
     async def run(self, request: web.Request) -> web.Response:
         async with self._tasks(request) as tasks:
-            return _json(await read_run(tasks, _id(request)))
+            return _json(await read_run(tasks, _required(request, "id")))
 
     async def task(self, request: web.Request) -> web.Response:
         async with self._connection.use() as reader:
-            return _json(await reader.client.get_task(_id(request)))
+            return _json(await read_task(reader.client, _required(request, "id")))
+
+    async def verdict(self, request: web.Request) -> web.Response:
+        async with self._connection.use() as reader:
+            return _json(await read_verdict(reader.client.mesh, _required(request, "id")))
+
+    async def turns(self, request: web.Request) -> web.Response:
+        """A page of a conversation's tasks. With its `since`, the next request reads only what is new."""
+        agent, session_id = _required(request, "agent"), _required(request, "session_id")
+        before, since = request.query.get("before") or None, _time(request.query.get("since"))
+        next_since = datetime.now(UTC) - _CLOCK_SLACK
+        async with self._connection.use() as reader:
+            page = await read_runs(reader.client, agent=agent, session_id=session_id, before=before, since=since)
+        return _json(page | {"since": next_since})
+
+    async def memory(self, request: web.Request) -> web.Response:
+        agent, session_id = _required(request, "agent"), _required(request, "session_id")
+        async with self._connection.use() as reader:
+            return _json(await read_memory(reader.client, agent, session_id))
+
+    async def markdown(self, request: web.Request) -> web.Response:
+        return _json(await asyncio.to_thread(markdown.parse, (await _body(request, Text)).text))
 
     async def inbox(self, _: web.Request) -> web.Response:
         async with self._connection.use() as reader:
@@ -95,7 +128,7 @@ class MeshApi:
 
     async def events(self, request: web.Request) -> web.StreamResponse:
         """A WebSocket, since a browser allows only six open HTTP streams to a server, across all its tabs."""
-        task_id, socket = _id(request), web.WebSocketResponse(heartbeat=20, max_msg_size=1024, timeout=1)
+        task_id, socket = _required(request, "id"), web.WebSocketResponse(heartbeat=20, max_msg_size=1024, timeout=1)
         await socket.prepare(request)
         sending = asyncio.create_task(self._send_events(socket, task_id, request.query.get("after") or None))
         try:
@@ -159,10 +192,17 @@ def _json(value: Any) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
-def _id(request: web.Request) -> str:
-    if not (task_id := request.query.get("id")):
-        raise UsageError("Name a task with ?id=.")
-    return task_id
+def _required(request: web.Request, name: str) -> str:
+    if not (value := request.query.get(name)):
+        raise UsageError(f"This needs ?{name}=.")
+    return value
+
+
+def _time(text: str | None) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text).astimezone(UTC) if text else None
+    except (ValueError, OverflowError):
+        raise UsageError(f"{str(text)[:40]!r} is no time. Write it like 2027-01-31T09:00:00Z.") from None
 
 
 async def _body(request: web.Request, kind: type[T]) -> T:

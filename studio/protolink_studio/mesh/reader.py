@@ -4,10 +4,14 @@ import asyncio
 import time
 from typing import Any
 
-from protolink_bus import AgentClient, TaskSummary
+import msgspec
+
+from protolink_bus import AgentClient
 from protolink_bus.telemetry import RunStore
 
+from .conversation import turn_ahead
 from .metrics import Metrics
+from .runs import read_page
 
 PAGE = 50
 """Rows in a page of runs, and requests in the inbox."""
@@ -16,24 +20,20 @@ REACH = 2_000
 
 
 async def read_runs(tasks: AgentClient | RunStore, **filters: Any) -> dict[str, Any]:
-    """A page, and the `before` of the next if there is one. `searched_to` says how far back an unfilled one got."""
-    seen: list[TaskSummary] = []
+    return await read_page(tasks, PAGE, REACH, **filters)
 
-    def far_enough(row: TaskSummary) -> bool:
-        seen.append(row)
-        return len(seen) > REACH
 
-    if isinstance(tasks, AgentClient):
-        filters["stop"] = far_enough
-    rows = await tasks.list_tasks(limit=PAGE + 1, **filters)
-    if len(rows) <= PAGE and len(seen) > REACH:
-        return {"runs": rows, "next": seen[REACH - 1].cursor, "searched_to": seen[REACH - 1].created_at}
-    return {"runs": rows[:PAGE], "next": rows[PAGE - 1].cursor if len(rows) > PAGE else None, "searched_to": None}
+async def read_task(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:
+    """The task, with the turn that it waits `behind`, if any."""
+    task = await tasks.get_task(task_id)
+    ahead = await turn_ahead(tasks, task) if isinstance(tasks, AgentClient) else None
+    fields: dict[str, Any] = msgspec.to_builtins(task)
+    return fields | {"behind": ahead} if ahead else fields
 
 
 async def read_run(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:
     """The task is read first: if it has ended, the events hold its end."""
-    task = await tasks.get_task(task_id)
+    task = await read_task(tasks, task_id)
     return {"task": task, "events": [event async for event in tasks.events(task_id, follow=False)]}
 
 

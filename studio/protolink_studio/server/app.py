@@ -26,6 +26,7 @@ from ..blueprint.limits import MAX_BYTES
 from ..mesh import MeshApi
 from ..page import WEB, served_page, stylesheet
 from .guard import ForbiddenError, Guard, UnauthenticatedError, add_headers
+from .refusal import refusal_page, sign_in_page
 from .studio_api import Generator, StudioApi
 
 GUARD = web.AppKey("guard", Guard)
@@ -67,7 +68,7 @@ def create_app(
     async def page(_: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
-    app = web.Application(middlewares=[_errors_as_json, guard.check, _finish_writes], client_max_size=MAX_BYTES + 1024)
+    app = web.Application(middlewares=[_show_errors, guard.check, _finish_writes], client_max_size=MAX_BYTES + 1024)
     app[GUARD] = guard
     app.on_response_prepare.append(add_headers)
     app.on_shutdown.append(lambda _: studio.process.stop())
@@ -102,13 +103,15 @@ async def _style(_: web.Request) -> web.Response:
 
 
 @web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _show_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except web.HTTPRequestEntityTooLarge:
         return web.json_response({"code": "too_large", "error": "A request may have 1 MiB at most."}, status=413)
     except ProtolinkError as error:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        if "text/html" in request.headers.get("Accept", "") and not request.path.startswith("/api/"):
+            return sign_in_page(request) if status == 401 else refusal_page(status, str(error))
         problems = [asdict(problem) for problem in error.problems] if isinstance(error, BlueprintError) else []
         return web.json_response({"code": error.code, "error": str(error), "problems": problems}, status=status)
 

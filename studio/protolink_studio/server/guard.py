@@ -83,13 +83,16 @@ class Guard:
 
     def _sign_in(self, request: web.Request) -> web.Response:
         """Trade the token for a cookie, and take it out of the address bar."""
-        response = web.Response(status=303, headers={"Location": "/" + request.rel_url.raw_path.lstrip("/\\")})
-        response.set_cookie(self._cookie, self._session, httponly=True, samesite="Lax")
+        address = request.rel_url.without_query_params("token").raw_path_qs
+        response = web.Response(status=303, headers={"Location": "/" + address.lstrip("/\\")})
+        is_tls = request.secure or request.headers.get("X-Forwarded-Proto") == "https"
+        response.set_cookie(self._cookie, self._session, httponly=True, samesite="Lax", secure=is_tls)
         return response
 
 
 async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(_HEADERS)
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
 
 
 def _check_origin(request: web.Request) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from protolink_bus import AgentClient, Worker
 from protolink_studio.server import create_app, listen
 from tests.studio.chromium import launch
 
@@ -80,3 +81,17 @@ async def studio(browser):
         page.on("request", lambda request: request.url.startswith(local) or faults.append(request.url))
         yield Studio(page, stack)
     assert faults == []
+
+
+class Bus:
+    def __init__(self, settings, stack, client):
+        self.settings, self.client, self._stack = settings, client, stack
+
+    async def serve(self, *agents, **options):
+        return await self._stack.enter_async_context(Worker(*agents, **self.settings, drain_timeout=0.2, **options))
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def bus(nats):
+    async with AsyncExitStack() as stack:
+        yield Bus(nats, stack, await stack.enter_async_context(AgentClient(**nats)))

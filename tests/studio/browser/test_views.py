@@ -1,9 +1,7 @@
 import asyncio
 import re
-from contextlib import AsyncExitStack
 
 import pytest
-import pytest_asyncio
 from playwright.async_api import expect
 
 from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Task, Tool, Worker
@@ -16,20 +14,6 @@ from tests.studio.shop import ask, use
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 HOSTILE = '</script><img src=x onerror="alert(1)"> <b>bold</b>'
-
-
-class Bus:
-    def __init__(self, settings, stack, client):
-        self.settings, self.client, self._stack = settings, client, stack
-
-    async def serve(self, *agents, **options):
-        return await self._stack.enter_async_context(Worker(*agents, **self.settings, drain_timeout=0.2, **options))
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def bus(nats):
-    async with AsyncExitStack() as stack:
-        yield Bus(nats, stack, await stack.enter_async_context(AgentClient(**nats)))
 
 
 def echo(name="echo", **options):
@@ -254,7 +238,8 @@ async def test_a_chat_shows_delegations_and_takes_an_approval(studio, bus, tmp_p
     await studio.press("Approve")
     await expect(page.locator(".answer")).to_have_text(HOSTILE)
     await expect(page.locator(".said")).to_have_text(HOSTILE)
-    await expect(page.locator(".request, img")).to_have_count(0)
+    await expect(page.locator(".request .verdict")).to_contain_text("Approved by dashboard")
+    await expect(page.locator(".request button, img")).to_have_count(0)
 
 
 async def test_charts_state_their_window_and_survive_a_reload(studio, bus):

@@ -1,4 +1,4 @@
-// The browser keeps which tasks make up each conversation. What was said is read from the bus.
+// The browser's list of its own conversations. With their tasks' ids, it finds old turns with no search.
 
 import { recall, remember } from "../shell/storage.js";
 

@@ -1,17 +1,18 @@
-import { prose, showFailure, showParts, toneOf } from "../mesh/content.js";
-import { showRequests } from "../mesh/requests.js";
+import { confirmCancel, unknownOutcomes } from "../mesh/cancel.js";
+import { showFailure, showParts } from "../mesh/content.js";
+import { showNotices } from "../mesh/notices.js";
+import { changingProse, prose } from "../mesh/prose.js";
 import { Run } from "../mesh/run.js";
 import { hasEnded } from "../mesh/tree.js";
-import { summary } from "../runs/timeline.js";
 import { href } from "../shell/router.js";
 import { button } from "../ui/components.js";
-import { fill, h, styled, sync } from "../ui/dom.js";
+import { fill, h, sync } from "../ui/dom.js";
 import { asText, duration, plural } from "../ui/format.js";
-import { icon } from "../ui/icons.js";
+import { steady } from "../ui/steady.js";
+import { saying, transcript } from "./transcript.js";
 
 /** @import { Span } from "../mesh/tree.js" */
-
-const STEPS_SHOWN = 30;
+/** @import { Artifact, Remembered } from "../mesh/types.js" */
 
 /**
  * A prompt and its answer, with the calls and delegations between them as they happen.
@@ -19,13 +20,11 @@ const STEPS_SHOWN = 30;
  */
 export function chatTurn(id, signal, around) {
   const run = new Run(id, signal, () => around(draw, run));
-  const [prompt, steps, requests] = [
-    h("div", { class: "said" }),
-    h("div", { class: "steps" }),
-    h("div", { class: "stack" }),
-  ];
+  const [prompt, course, notices] = [h("div", { class: "said" }), transcript(run), h("div", { class: "notices" })];
   const [answer, status] = [h("div", { class: "answer stack", "aria-live": "polite" }), h("span", { class: "status" })];
-  const stop = button("Stop", () => run.cancel(), { icon: "stop", tone: "quiet" });
+  const words = changingProse();
+  const cancel = () => (unknownOutcomes(run).length ? confirmCancel(run) : run.cancel());
+  const stop = steady(button("Stop", cancel, { icon: "stop", tone: "quiet" }), { drifts: true });
   const link = h("a", { href: href("runs", "task", id) }, "Open run");
   stop.hidden = link.hidden = true;
 
@@ -35,68 +34,58 @@ export function chatTurn(id, signal, around) {
     const { root } = tree;
     const ended = hasEnded(state);
     if (!prompt.firstChild) fill(prompt, asText(root.input?.[0]?.content));
-    const spans = [...root.walk()].slice(1);
-    const calls = spans.filter(({ span }) => span.kind !== "llm" && span.kind !== "restore").slice(-STEPS_SHOWN);
-    sync(
-      steps,
-      calls,
-      ({ span }) => span.id,
-      step,
-      ({ span }) => span.state + saying(span).slice(-200),
-    );
-    showRequests(requests, run.requests, run.refresh);
+    course.draw(root);
+    showNotices(notices, run);
     const text = ended ? "" : saying(root);
-    const result = () => [...root.artifacts.flatMap(artifact), root.failure && showFailure(root.failure)];
-    const drawAnswer = () => h("div", { class: "stack" }, ended ? result() : prose(text));
-    sync(answer, ended || text ? [`${root.end} ${text}`] : [], () => "answer", drawAnswer);
+    if (text) words.show(text);
+    const drawAnswer = () => h("div", { class: "stack" }, ended ? result(root) : words.show(text));
+    sync(answer, ended || text ? [`${ended} ${root.end}`] : [], () => "answer", drawAnswer);
     answer.ariaBusy = String(!ended);
-    const { input_tokens, output_tokens } = root.usage;
-    const spent = [
-      duration((root.end ?? 0) - root.start),
-      root.usage.llm_calls && plural(input_tokens + output_tokens, "token"),
-    ];
-    const doing = run.holdUp ?? { submitted: "Queued", "input-required": "Waiting for you" }[state] ?? "Working";
-    fill(status, ended ? spent.filter(Boolean).join(" · ") : doing).classList.toggle("busy", !ended);
+    fill(status, ended && !run.isCanceling ? spent(root) : doing(run));
+    status.classList.toggle("busy", !ended || run.isCanceling);
     [stop.hidden, link.hidden] = [ended, false];
   }
 
+  /** What was made along the way is folded, so that the answer stands out. @param {Span} root */
+  function result({ artifacts, failure }) {
+    /** @param {Artifact} made */
+    const artifact = ({ kind = "result", name = kind, parts }) => {
+      if (kind !== "result" && kind !== "partial")
+        return h("details", { class: "folded" }, h("summary", {}, name), showParts(parts));
+      // The text that has streamed keeps its element, or it would flicker.
+      return showParts(parts, parts.length === 1 && parts === artifacts.at(-1)?.parts ? words.show : prose);
+    };
+    return [...artifacts.flatMap(artifact), failure && showFailure(failure)];
+  }
+
+  const footer = h("footer", { class: "row muted" }, status, link, h("span", { class: "spacer" }), stop);
+  return h("article", { class: "turn" }, prompt, course.element, answer, notices, footer);
+}
+
+/** A turn whose task has expired, as its agent remembers it. @param {Remembered} turn */
+export function rememberedTurn({ prompt, said }) {
   return h(
     "article",
     { class: "turn" },
-    prompt,
-    steps,
-    answer,
-    requests,
-    h("footer", { class: "row muted" }, status, link, stop),
+    h("div", { class: "said" }, prompt),
+    h("div", { class: "answer stack" }, said.map(prose)),
+    h("footer", { class: "row muted" }, "From the agent's memory. Its run has expired."),
   );
 }
 
-/** What was made along the way is folded, so that the answer stands out. @param {import("../mesh/types.js").Artifact} made */
-function artifact({ kind = "result", name = kind, parts }) {
-  if (kind === "result" || kind === "partial") return showParts(parts);
-  return h("details", { class: "folded" }, h("summary", {}, name), showParts(parts));
+/** @param {Run} run */
+function doing({ state, task, tree, isCanceling }) {
+  if (isCanceling) return "Canceling";
+  if (state === "input-required") return "Waiting for you";
+  if (task?.behind) return "Waiting for its turn";
+  if (state === "submitted") return "Queued";
+  const calls = [...(tree?.modelCalls.values() ?? [])];
+  const retries = calls.some(({ end, attempt, retryWait }) => (end ? retryWait?.state === "working" : attempt > 1));
+  return retries ? "Trying the model again" : "Working";
 }
 
-/** What a task's model has said in its latest call. @param {Span} span */
-const saying = (span) => span.children.findLast(({ kind, text }) => kind === "llm" || text)?.text ?? "";
-
-/** @param {{span: Span, depth: number}} row */
-function step({ span, depth }) {
-  const { kind, name, state, end } = span;
-  const words = end === undefined && saying(span);
-  const mark =
-    state === "completed"
-      ? icon("check")
-      : end === undefined
-        ? h("span", { class: "busy" })
-        : state !== "note" && state;
-  const element = h(
-    "div",
-    { class: `step row ${toneOf(state)}`, "data-kind": kind, "data-state": state },
-    icon(kind),
-    h("b", { class: "clip" }, name),
-    h("span", { class: "muted clip spacer" }, words ? words.slice(-90) : summary(span)),
-    h("small", {}, mark),
-  );
-  return styled(element, { depth: depth - 1 });
+/** @param {Span} root */
+function spent({ start, end = start, usage }) {
+  const tokens = usage.llm_calls > 0 && plural(usage.input_tokens + usage.output_tokens, "token");
+  return [duration(end - start), tokens].filter(Boolean).join(" · ");
 }

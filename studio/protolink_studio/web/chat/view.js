@@ -1,12 +1,11 @@
-import { live, poll, read, write } from "../mesh/data.js";
+import { live, poll, read } from "../mesh/data.js";
 import { avatar, canChat, showUnavailable } from "../mesh/page.js";
 import { href } from "../shell/router.js";
 import { badge, emptyState } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { icon } from "../ui/icons.js";
-import { composer } from "./composer.js";
-import { addTurn, conversations, newId } from "./conversations.js";
-import { chatTurn } from "./turn.js";
+import { Conversation } from "./conversation.js";
+import { conversations } from "./conversations.js";
 
 /** @import { Card, Registered } from "../mesh/types.js" */
 
@@ -32,9 +31,9 @@ export function mount(root, { path: [agent, id], signal }) {
   const main = h(
     "div",
     { class: "chat-main" },
-    agent && [header, ...conversation(agent, id ?? `chat-${newId()}`, signal, listRecent)],
+    agent && [header, ...new Conversation(agent, id, signal, listRecent).elements],
   );
-  root.append(h("div", { class: "chat" }, side, main));
+  root.append(h("div", { class: agent ? "chat open" : "chat" }, side, main));
   main.querySelector("textarea")?.focus();
 
   function listRecent() {
@@ -64,7 +63,7 @@ export function mount(root, { path: [agent, id], signal }) {
     if (agent) return sync(header, [cards.find(({ name }) => name === agent) ?? { name: agent }], () => "", heading);
     const how =
       "An agent with a model or a handler, or a flow, appears here once it is served, unless it sets expose_chat=False.";
-    const text = cards.length ? "Choose an agent or a flow on the left." : how;
+    const text = cards.length ? "Choose an agent or a flow." : how;
     sync(main, [text], String, () =>
       emptyState("chat", cards.length ? "Start a conversation" : "Nobody to chat with yet", text),
     );
@@ -91,41 +90,10 @@ function heading(card) {
   return h(
     "div",
     { class: "row" },
-    h("h2", {}, card.name),
+    h("a", { class: "button quiet square back", href: href("chat"), "aria-label": "All conversations" }, icon("back")),
+    h("h2", { class: "clip" }, card.name),
     card.replicas ? badge("Up", "good") : badge(card.capabilities ? "Down" : "Not open to chat", "bad"),
     h("span", { class: "muted clip spacer" }, card.description),
     h("a", { class: "button", href: href("chat", card.name) }, icon("plus"), "New chat"),
   );
-}
-
-/** @param {string} agent @param {string} id Its session's. @param {AbortSignal} signal @param {() => void} onTurn */
-function conversation(agent, id, signal, onTurn) {
-  const hint = emptyState(
-    "chat",
-    `Ask ${agent}`,
-    "Its calls and delegations show as they happen. You can leave and come back.",
-  );
-  const turns = h("div", { class: "turns" });
-  const scroller = h("div", { class: "transcript" }, turns);
-
-  /** The transcript follows the newest text, unless the reader has scrolled away. @param {() => void} draw */
-  function following(draw) {
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-    draw();
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  }
-
-  const known = conversations().find((each) => each.id === id)?.turns ?? [];
-  fill(turns, known.length ? known.map((turn) => chatTurn(turn, signal, following)) : hint);
-  const { element } = composer(`Message ${agent}`, async (prompt, turn) => {
-    await write("chat", { agent, prompt, id: turn, session_id: id });
-    addTurn(id, agent, turn, prompt);
-    if (signal.aborted) return;
-    history.replaceState(null, "", href("chat", agent, id));
-    hint.remove();
-    turns.append(chatTurn(turn, signal, following));
-    scroller.scrollTop = scroller.scrollHeight;
-    onTurn();
-  });
-  return [scroller, element];
 }

@@ -3,9 +3,10 @@
 import { codeBlock } from "../ui/code.js";
 import { badge, button } from "../ui/components.js";
 import { download, h } from "../ui/dom.js";
-import { asText } from "../ui/format.js";
+import { asText, moment } from "../ui/format.js";
+import { prose } from "./prose.js";
 
-/** @import { Failure, Part } from "./types.js" */
+/** @import { Decision, Failure, Part } from "./types.js" */
 
 /** @type {Record<string, [string, "" | "good" | "warn" | "bad" | "info"]>} */
 export const STATES = {
@@ -18,25 +19,36 @@ export const STATES = {
   rejected: ["Rejected", "bad"],
 };
 
-/** @param {string} state */
-export const stateBadge = (state) => badge(...(STATES[state] ?? ["Denied", "bad"]));
+/** Those that only a step has, and that of a run which is cleaning up. @type {typeof STATES} */
+const ALL_STATES = {
+  ...STATES,
+  denied: ["Denied", "bad"],
+  unknown: ["May have happened", "warn"],
+  canceling: ["Canceling", "warn"],
+};
 
 /** @param {string} state */
-export const toneOf = (state) => (state === "denied" ? "bad" : (STATES[state]?.[1] ?? ""));
+export const stateBadge = (state) => badge(...(ALL_STATES[state] ?? [state]));
 
-/** Text with Markdown's code and bold, and none of its links, images or HTML. @param {string} text */
-export function prose(text) {
-  const blocks = text.split(/^```.*\n?/m).map((block, index) => {
-    if (index % 2) return codeBlock(block.trimEnd());
-    const pieces = block.trim().split(/(`[^`\n]+`|(?<!\w)\*\*[^*\s][^*\n]*\*\*(?!\w))/);
-    const paragraph = h("p");
-    for (const [place, piece] of pieces.entries()) {
-      const marked = () => (piece[0] === "`" ? h("code", {}, piece.slice(1, -1)) : h("b", {}, piece.slice(2, -2)));
-      paragraph.append(place % 2 ? marked() : piece);
-    }
-    return block.trim() && paragraph;
-  });
-  return h("div", { class: "prose" }, blocks);
+/** @param {string} state */
+export const toneOf = (state) => ALL_STATES[state]?.[1] ?? "";
+
+/** @type {Record<string, string>} */
+const VERDICTS = {
+  approve: "Approved",
+  deny: "Denied",
+  reply: "Answered",
+  retry: "Run again",
+  result: "Settled with a result",
+  fail: "Settled as failed",
+  expire: "Expired",
+  withdraw: "No longer asked",
+};
+
+/** @param {Decision} decision */
+export function verdictLine({ verdict, reason, decided_by, decided_at }) {
+  const who = [VERDICTS[verdict], decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`];
+  return who.filter(Boolean).join(" ") + (reason ? `: ${reason}` : "");
 }
 
 /** Any value, exactly: characters that are invisible, or that reorder text, are spelled out. @param {unknown} value */

@@ -3,8 +3,7 @@
 import { ApiError, api } from "../shell/api.js";
 import { boot } from "../shell/boot.js";
 import { parseJson } from "../ui/json.js";
-
-/** @import { Summary } from "./types.js" */
+import { fromSnapshot } from "./snapshot.js";
 
 /** Whether the mesh can change, and be acted on. */
 export const live = boot.features.includes("mesh");
@@ -20,20 +19,6 @@ export async function read(name, query = {}, signal) {
 
 /** @param {"chat" | "cancel" | "answer"} name @param {unknown} body */
 export const write = (name, body) => api(`mesh/${name}`, body);
-
-/** @param {string} name @param {Record<string, string>} query */
-function fromSnapshot(name, { id, agent, state, search = "", window, by }) {
-  const { snapshot } = boot;
-  if (name === "run") return Object.hasOwn(snapshot.trees, id) && snapshot.trees[id];
-  if (name === "telemetry") return snapshot.telemetry[`${window} ${by}`];
-  if (name !== "runs") return snapshot[name];
-  /** @param {Summary} run */
-  const fits = (run) =>
-    (!agent || run.agent === agent) &&
-    (!state || run.state === state) &&
-    `${run.id} ${run.title}`.toLowerCase().includes(search.toLowerCase());
-  return { runs: snapshot.runs.filter(fits), next: null, searched_to: null };
-}
 
 /**
  * Call `load` now, and again after each pause for as long as the page is in sight. A slow load earns a longer pause.

@@ -1,3 +1,4 @@
+import { boot } from "../shell/boot.js";
 import { parseJson } from "../ui/json.js";
 import { live, poll, read, write } from "./data.js";
 import { hasEnded, Tree } from "./tree.js";
@@ -8,7 +9,8 @@ import { hasEnded, Tree } from "./tree.js";
 export class Run {
   /** @type {Task | undefined} */ task;
   /** @type {Tree | undefined} */ tree;
-  /** Why it could not be read. @type {Error | undefined} */ error;
+  /** Why it could not be read. @type {import("../shell/api.js").ApiError | undefined} */ error;
+  /** From when it has heard every token. @type {number | undefined} */ listeningSince;
   /** @type {WebSocket | undefined} */ #socket;
   #done = new AbortController();
   #caughtUp = false;
@@ -21,8 +23,11 @@ export class Run {
     this.signal = signal;
     this.onChange = onChange;
     signal.addEventListener("abort", () => this.#socket?.close());
+    const until = AbortSignal.any([signal, this.#done.signal]);
+    // Time passes with no event.
+    const ticker = setInterval(() => (until.aborted || !live ? clearInterval(ticker) : this.#changed()), 500);
     this.refresh = poll(
-      AbortSignal.any([signal, this.#done.signal]),
+      until,
       2000,
       () => this.#load(),
       (error) => {
@@ -41,9 +46,21 @@ export class Run {
     return state === "submitted" && root?.events.length ? "working" : state;
   }
 
-  /** Why it does not move, if that is known. */
-  get holdUp() {
-    return hasEnded(this.state) ? undefined : (this.error?.message ?? this.task?.status_message);
+  /** Whether nothing more will be heard of it, or of any task beneath it. */
+  get isOver() {
+    return this.#done.signal.aborted;
+  }
+
+  /** It is canceled, but its code or a descendant's has yet to stop. */
+  get isCanceling() {
+    return this.state === "canceled" && !this.isOver && Boolean(this.tree?.unfinished.size);
+  }
+
+  /** The time as this run's page sees it. */
+  get now() {
+    const latest = this.tree?.latest ?? 0;
+    if (hasEnded(this.state) && !this.isCanceling) return latest;
+    return Math.max(live ? Date.now() : Date.parse(boot.snapshot.taken_at), latest);
   }
 
   get requests() {
@@ -60,8 +77,10 @@ export class Run {
     if (this.tree) this.task = await read("task", query, this.signal);
     else {
       const { task, events } = await read("run", query, this.signal);
-      [this.task, this.tree, this.#caughtUp] = [task, new Tree(task), hasEnded(task.state)];
+      [this.task, this.tree] = [task, new Tree(task)];
       for (const event of events) this.tree.add(event);
+      // A task is shown as canceled while an effect in its tree may still give a result.
+      this.#caughtUp = hasEnded(task.state) && (!this.tree.unfinished.size || !live || "archive" in this.source);
     }
     const { root, latest } = this.tree;
     if (this.#caughtUp && hasEnded(this.task?.state)) {
@@ -79,15 +98,19 @@ export class Run {
   #follow(tree) {
     const query = new URLSearchParams({ id: this.id, after: tree.cursor });
     this.#socket = new WebSocket(`${location.origin.replace("http", "ws")}/api/mesh/events?${query}`);
+    this.#socket.onopen = () => {
+      this.listeningSince = Date.now();
+    };
     this.#socket.onmessage = ({ data }) => {
       /** @type {RunEvent} */
       const event = parseJson(data);
       tree.add(event);
-      if (event.payload.request_id || event.payload.answer) this.refresh();
+      const { type, step, payload } = event;
+      if (payload.request_id || payload.answer || type === "task.canceling" || step === "turn") this.refresh();
       this.#changed();
     };
     this.#socket.onclose = ({ code }) => {
-      [this.#socket, this.#caughtUp] = [undefined, code === 1000];
+      [this.#socket, this.listeningSince, this.#caughtUp] = [undefined, undefined, code === 1000];
       if (this.#caughtUp) this.refresh();
     };
   }

@@ -37,6 +37,16 @@ export class Span {
   /** @type {string | undefined} */ taskId;
   /** @type {string | undefined} */ systemPrompt;
   state = "working";
+  /** Whether it has begun, and may change the world. If it is cut short, its state is `unknown`. */
+  isEffect = false;
+  /** Whether it was under way when its run was canceled, or when its caller stopped waiting for it. */
+  isGivenUp = false;
+  /** Which try at a model call it is. */
+  attempt = 1;
+  /** Why the try before it failed. @type {Failure | undefined} */ earlierFailure;
+  /** The wait for the try after it. @type {Span | undefined} */ retryWait;
+  /** When a model's last token came. @type {number | undefined} */ heard;
+  /** When a wait ends. @type {number | undefined} */ due;
   /** What a model has said so far. */
   text = "";
   /** How many characters of that the worker has sent, counted as it counts them. */
@@ -69,7 +79,9 @@ export class Span {
 
   /** End it, and what is still open beneath it. @param {string} state @param {number} at */
   close(state, at) {
-    [this.state, this.end] = [state, at];
+    const isUnknown = this.isEffect && (state === "canceled" || this.failure?.code === "tool_timeout");
+    [this.state, this.end] = [isUnknown ? "unknown" : state, at];
+    this.isGivenUp ||= isUnknown;
     this.version++;
     for (const child of this.children) if (child.end === undefined) child.close("canceled", at);
   }
@@ -85,6 +97,11 @@ export class Tree {
   /** @type {Map<string, Span>} */ #tasks = new Map();
   /** @type {Map<string, Span>} */ #steps = new Map();
   /** The state of each member of a flow, by name. @type {Map<string, string>} */ members = new Map();
+  /** The ids of the tasks whose end has not been recorded. @type {Set<string>} */ unfinished = new Set();
+  /** The effects that are under way, or were given up on. @type {Set<Span>} */ effects = new Set();
+  /** The newest try at each model call that has no reply, by its task and scope. @type {Map<string, Span>} */
+  modelCalls = new Map();
+  /** @type {string | undefined} */ cleanupFailure;
   cursor = "";
   resumes = 0;
 
@@ -94,6 +111,7 @@ export class Tree {
     Object.assign(this.root, { taskId: task.id, state: "submitted", input: task.messages?.at(-1)?.parts });
     this.root.budget = task.context?.budget;
     this.#tasks.set(task.id, this.root);
+    this.unfinished.add(task.id);
     /** The time of the newest event. */
     this.latest = this.root.start;
   }
@@ -107,6 +125,48 @@ export class Tree {
     const span = this.#onTask(task, event, at) ?? this.#onStep(task, event, at) ?? task;
     span.events.push(event);
     span.version++;
+    this.#trackEffects(span, event);
+    this.#trackModelCalls(span, event);
+  }
+
+  /** @param {Span} span @param {RunEvent} event */
+  #trackEffects(span, { type, task_id, step, payload }) {
+    if (type === "task.canceling" && span === this.root) for (const each of this.effects) each.isGivenUp = true;
+    else if (type === "action.started") this.#setEffect(span, !payload.idempotent && !payload.child_id);
+    else if (type === "outcome.settled" && payload.answer.verdict === "retry" && span.parent)
+      this.#setEffect(span.parent, false);
+    else if (type === "action.repeating") {
+      // The same call again takes the earlier one's place, and settles it.
+      const earlier = this.#steps.get(`${task_id} ${payload.step}`);
+      const later = this.#steps.get(`${task_id} ${step?.replace(/\/repeats$/, "")}`);
+      if (earlier?.state !== "unknown" || !later) return;
+      this.#setEffect(earlier, false);
+      this.#setEffect(later, true);
+    } else if (span.isEffect && type in ENDINGS) {
+      span.isGivenUp ||= Boolean(payload.interrupted);
+      if (!span.isGivenUp) this.effects.delete(span);
+    }
+  }
+
+  /** @param {Span} span @param {boolean} isEffect */
+  #setEffect(span, isEffect) {
+    span.isEffect = isEffect;
+    if (isEffect) this.effects.add(span);
+    else this.effects.delete(span);
+  }
+
+  /** A retry is a new step in the same scope, after a sleep. @param {Span} span @param {RunEvent} event */
+  #trackModelCalls(span, { type }) {
+    if (span.kind !== "llm" && span.kind !== "clock") return;
+    const scope = span.id.replace(/[^ /]*$/, "");
+    const last = this.modelCalls.get(scope);
+    const failed = last?.failure?.attributes?.retryable ? last : undefined;
+    if (type === "llm.call.started") {
+      if (failed?.retryWait) Object.assign(span, { attempt: failed.attempt + 1, earlierFailure: failed.failure });
+      this.modelCalls.set(scope, span);
+    } else if (type === "timer.started" && failed && !failed.retryWait) {
+      failed.retryWait = Object.assign(span, { kind: "restore", name: `Wait for attempt ${failed.attempt + 1}` });
+    } else if (type === "llm.call.completed") this.modelCalls.delete(scope);
   }
 
   /** @param {Span} task @param {RunEvent} event @param {number} at */
@@ -138,7 +198,7 @@ export class Tree {
   }
 
   /** @param {Span} task @param {RunEvent} event @param {number} at */
-  #status(task, { payload, final }, at) {
+  #status(task, { task_id, payload, final }, at) {
     [task.state, task.start] = [payload.state, Math.min(task.start, at)];
     /** @type {Task["context"]} */
     const context = payload.submission?.task.context;
@@ -147,6 +207,8 @@ export class Tree {
       if (owner && budget) owner.budget = tightest(owner.budget, budget);
     }
     if (!final) return;
+    this.unfinished.delete(task_id);
+    this.cleanupFailure ??= payload.cleanup_failure;
     task.failure = payload.failure;
     task.close(payload.state, at);
   }
@@ -164,10 +226,14 @@ export class Tree {
       return made;
     };
     if (type === "action.requested") {
-      const delegated = payload.kind === "agent.call";
-      return open(ACTIONS[payload.kind] ?? "module", payload.name, delegated ? payload.payload.parts : payload.payload);
+      // A step's arguments are stored only if a person may be asked about it.
+      const given = payload.kind === "step" && !payload.capabilities ? undefined : payload.payload;
+      return open(ACTIONS[payload.kind] ?? "module", payload.name, payload.kind === "agent.call" ? given.parts : given);
     }
-    if (type === "timer.started") return open("clock", "Sleep", `until ${new Date(payload.due).toLocaleString()}`);
+    if (type === "timer.started") {
+      const due = new Date(payload.due);
+      return Object.assign(open("clock", "Sleep", `until ${due.toLocaleString()}`), { due: due.getTime() });
+    }
     if (type === "llm.call.started") {
       span = Object.assign(open("llm", `${payload.provider}:${payload.model}`), { text: "", offset: 0 });
       span.spend({ steps: 1, llm_calls: 1 });
@@ -179,8 +245,10 @@ export class Tree {
     } else if (span && type === "action.started") {
       Object.assign(span, { text: "", offset: 0 });
       span.spend({ steps: 1, tool_calls: Number(payload.kind === "tool.call") });
-      if (payload.child_id)
+      if (payload.child_id) {
         this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));
+        this.unfinished.add(payload.child_id);
+      }
     } else if (span?.request && payload.answer) {
       span.output = payload.answer;
       span.close(["deny", "expire"].includes(payload.answer.verdict) ? "denied" : "completed", at);
@@ -193,6 +261,7 @@ export class Tree {
   /** A delegated task's own ending says more than its caller's. @param {Span} span @param {RunEvent} event @param {number} at */
   #finish(span, { type, payload }, at) {
     if (span.taskId && span.end !== undefined) return;
+    if (payload.never_began) this.#setEffect(span, false);
     [span.output, span.failure] = [payload.result, payload.failure];
     span.close(ENDINGS[type], at);
     if (type !== "llm.call.completed") return;
@@ -219,6 +288,7 @@ export class Tree {
     if (!span || span.end !== undefined || payload.offset < span.offset) return;
     span.text += (payload.offset > span.offset ? "… " : "") + payload.text;
     span.offset = payload.offset + [...payload.text].length;
+    span.heard = Date.now();
     span.version++;
   }
 }

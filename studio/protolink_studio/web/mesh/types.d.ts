@@ -19,6 +19,7 @@ export interface Failure {
   code: string;
   message: string;
   traceback?: string;
+  attributes?: { retryable?: boolean };
 }
 export interface Request {
   kind: "approval" | "question" | "outcome";
@@ -28,6 +29,7 @@ export interface Request {
   created_at: string;
   expires_at?: string;
   prompt?: string;
+  reason?: string;
   idempotency_key?: string;
   action?: { kind: string; name: string; payload: unknown; capabilities?: string[]; artifacts?: Artifact[] };
 }
@@ -48,7 +50,24 @@ export interface Task {
   status_message?: string;
   failure?: Failure;
   requests?: Request[];
+  behind?: { id: string; needs_person: boolean };
 }
+export interface Decision {
+  verdict: string;
+  value?: unknown;
+  reason?: string;
+  decided_by?: string;
+  decided_at?: string;
+}
+export interface Remembered {
+  id: string;
+  created_at: string | null;
+  prompt: string;
+  said: string[];
+}
+export type Markup =
+  | string
+  | { tag: string; children: Markup[]; href?: string; title?: string; value?: string; align?: string; info?: string };
 export type Budget = Record<string, number>;
 export interface Summary {
   id: string;

@@ -1,7 +1,7 @@
 import { folded } from "../mesh/content.js";
 import { live, poll, read } from "../mesh/data.js";
 import { avatar, canChat, pageHeader, showUnavailable, stat } from "../mesh/page.js";
-import { href } from "../shell/router.js";
+import { choices, href, keepChoices } from "../shell/router.js";
 import { badge, button, emptyState, openDialog, searchBox } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, plural } from "../ui/format.js";
@@ -14,7 +14,11 @@ const SKILLS_SHOWN = 5;
 export function mount(root, { signal }) {
   /** @type {Registered[] | undefined} */
   let agents;
-  const search = searchBox("Find an agent or a skill", draw);
+  const search = searchBox("Find an agent or a skill", () => {
+    keepChoices(href("registry"), [["search", search.input.value]]);
+    draw();
+  });
+  search.input.value = choices().get("search") ?? "";
   const [stats, grid, empty] = [h("div", { class: "stats" }), h("div", { class: "agents" }), h("div")];
   const header = pageHeader("Registry", "The agents and flows of this mesh.", search.element);
   root.append(h("div", { class: "page stack" }, header, stats, grid, empty));

@@ -1,4 +1,5 @@
-import { exactly, folded, prose, showFailure, showParts, stateBadge } from "../mesh/content.js";
+import { exactly, folded, showFailure, showParts, stateBadge, verdictLine } from "../mesh/content.js";
+import { prose } from "../mesh/prose.js";
 import { h } from "../ui/dom.js";
 import { count, duration, moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
@@ -16,17 +17,6 @@ const LIMITS = {
   max_runtime_seconds: "Seconds",
 };
 
-/** @type {Record<string, string>} */
-const VERDICTS = {
-  approve: "Approved",
-  deny: "Denied",
-  reply: "Answered",
-  retry: "Run again",
-  result: "Settled with a result",
-  fail: "Settled as failed",
-  expire: "Expired",
-};
-
 /** @param {string} title @param {Child[]} content */
 const section = (title, ...content) => h("section", {}, h("h3", {}, title), ...content);
 
@@ -35,6 +25,7 @@ export function spanDetail(span, now) {
   const { kind, name, state, start, end, failure, usage } = span;
   const facts = [
     moment(start),
+    span.attempt > 1 && `attempt ${span.attempt}`,
     end !== undefined && state !== "note" && `took ${duration(end - start)}`,
     usage.llm_calls > 0 && `${count(usage.input_tokens)} tokens in, ${count(usage.output_tokens)} out`,
   ];
@@ -94,18 +85,21 @@ function ofModel({ text, output }) {
 }
 
 /** @param {Span} span */
-function ofStep({ input, output, request, state }) {
+function ofStep({ kind, input, output, request, state }) {
   if (!request) {
-    const given = typeof input === "string" ? h("p", {}, input) : input && section("Arguments", exactly(input));
+    const given = typeof input === "string" ? h("p", {}, input) : argumentsOf(kind, input);
     return [given, state === "completed" && output !== undefined && section("Result", exactly(output))];
   }
-  const { verdict, value, reason, decided_by, decided_at } = output ?? {};
   const previews = request.action?.artifacts?.flatMap(({ parts }) => showParts(parts, exactly));
-  const who = [VERDICTS[verdict], decided_by && `by ${decided_by}`, decided_at && `at ${moment(decided_at)}`]
-    .filter(Boolean)
-    .join(" ");
   return [
     section("Asked", request.action ? (previews ?? exactly(request.action.payload)) : prose(input)),
-    output && section("Answer", h("p", {}, who, reason && `: ${reason}`), value !== undefined && exactly(value)),
+    output && section("Answer", h("p", {}, verdictLine(output)), "value" in output && exactly(output.value)),
   ];
+}
+
+/** @param {Span["kind"]} kind @param {object} [input] */
+function argumentsOf(kind, input) {
+  if (input && Object.keys(input).length) return section("Arguments", exactly(input));
+  const words = input ? "None." : kind === "module" && "Not stored, since this step declares no capabilities.";
+  return words && section("Arguments", h("p", { class: "muted" }, words));
 }

@@ -2,7 +2,7 @@ import { STATES, stateBadge } from "../mesh/content.js";
 import { live, poll, read } from "../mesh/data.js";
 import { showUnavailable } from "../mesh/page.js";
 import { hasEnded } from "../mesh/tree.js";
-import { href, navigate } from "../shell/router.js";
+import { choices, here, href, keepChoices, navigate } from "../shell/router.js";
 import { button, emptyState, searchBox, table } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { duration, moment } from "../ui/format.js";
@@ -12,15 +12,25 @@ import { duration, moment } from "../ui/format.js";
 /** @typedef {{runs: Summary[], next: string | null, searched_to: string | null}} Page */
 
 const PAGE = 50;
-/** Where each list was left, so that Back from a run returns there. @type {Map<string, {filters: Record<string, string>, pages: string[]}>} */
-const places = new Map();
+/** Each list's address when it was left, by its plain one. @type {Map<string, string>} */
+const leftAt = new Map();
+
+/** @param {Record<string, string>} source */
+const plainAddress = (source) => (source.archive ? href("runs", "archive") : href("runs"));
+
+/** The way back from a run, with the filters that led to it. @param {Record<string, string>} source */
+export const lastList = (source) => leftAt.get(plainAddress(source)) ?? plainAddress(source);
+
+/** The filters and the pages that the address holds. @param {string} agent The one that its path names, if any. */
+function placeInAddress(agent) {
+  const kept = choices();
+  const filters = Object.fromEntries(["search", "agent", "state", "children"].map((key) => [key, kept.get(key) ?? ""]));
+  return { filters: agent ? { ...filters, agent, children: "1" } : filters, pages: kept.getAll("before") };
+}
 
 /** The runs, with their filters and pages. @param {string} firstAgent @param {Record<string, string>} source @param {AbortSignal} signal */
 export function runList(firstAgent, source, signal) {
-  const key = JSON.stringify([firstAgent, source]);
-  // Delegated tasks are most of some agents' work.
-  const place = places.get(key) ?? { filters: { agent: firstAgent, children: firstAgent && "1" }, pages: [] };
-  places.set(key, place);
+  const place = placeInAddress(firstAgent);
   let [current, typing] = [new AbortController(), 0];
   /** @type {Page} */
   let shown = { runs: [], next: null, searched_to: null };
@@ -29,7 +39,7 @@ export function runList(firstAgent, source, signal) {
     clearTimeout(typing);
     typing = setTimeout(filter, 250);
   });
-  const agent = h("select", { "aria-label": "Agent", onchange: filter });
+  const agent = h("select", { "aria-label": "Agent", onchange: chooseAgent });
   const states = Object.entries(STATES).map(([value, [label]]) => new Option(label, value));
   const state = h("select", { "aria-label": "State", onchange: filter }, new Option("Any state", ""), states);
   const children = h("input", { type: "checkbox", onchange: filter, checked: Boolean(place.filters.children) });
@@ -63,7 +73,14 @@ export function runList(firstAgent, source, signal) {
     ).value = place.filters.agent;
   }
 
+  /** Delegated tasks are most of some agents' work. */
+  function chooseAgent() {
+    children.checked = Boolean(agent.value);
+    filter();
+  }
+
   function filter() {
+    if (signal.aborted) return; // typing's timer may fire after the page is left
     const [text, all] = [search.input.value.trim(), children.checked ? "1" : ""];
     place.filters = { search: text, agent: agent.value, state: state.value, children: all };
     turnTo([]);
@@ -73,6 +90,8 @@ export function runList(firstAgent, source, signal) {
   function turnTo(pages) {
     const until = takeOver();
     place.pages = pages;
+    keepChoices(plainAddress(source), [...Object.entries(place.filters), ...pages.map((page) => ["before", page])]);
+    leftAt.set(plainAddress(source), here());
     card.ariaBusy = "true";
     reach.hidden = true;
     newer.disabled = older.disabled = true;
@@ -155,7 +174,7 @@ export function runList(firstAgent, source, signal) {
   }
 
   turnTo(place.pages);
-  const delegated = live && !source.archive && h("label", { class: "row" }, children, "Delegated tasks");
+  const delegated = h("label", { class: "row" }, children, "Delegated tasks");
   return [
     h("div", { class: "row filters" }, search.element, agent, state, delegated),
     exact,
@@ -169,7 +188,8 @@ export function runList(firstAgent, source, signal) {
 
 /** @param {Summary} run @param {string} section */
 function row({ id, agent, state, title, created_at, updated_at }, section) {
-  const address = href("runs", section, id);
+  // A snapshot holds a delegated task only inside its run.
+  const address = href("runs", section, live ? id : id.split("~")[0]);
   const cells = [
     stateBadge(state),
     h("a", { href: address, class: "clip", title: id }, title || id),

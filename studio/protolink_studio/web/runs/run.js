@@ -1,16 +1,18 @@
+import { confirmCancel } from "../mesh/cancel.js";
 import { stateBadge } from "../mesh/content.js";
 import { live } from "../mesh/data.js";
+import { showNotices } from "../mesh/notices.js";
 import { showUnavailable, stat } from "../mesh/page.js";
-import { showRequests } from "../mesh/requests.js";
+import { RequestList } from "../mesh/requests.js";
 import { Run } from "../mesh/run.js";
 import { hasEnded } from "../mesh/tree.js";
-import { boot } from "../shell/boot.js";
 import { href } from "../shell/router.js";
-import { button, confirm } from "../ui/components.js";
+import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, duration, moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { spanDetail } from "./detail.js";
+import { lastList } from "./list.js";
 import { summary, Timeline } from "./timeline.js";
 
 /** @import { Task } from "../mesh/types.js" */
@@ -19,33 +21,23 @@ import { summary, Timeline } from "./timeline.js";
 export function runPage(id, source, signal) {
   const run = new Run(id, signal, draw, source);
   const timeline = new Timeline(draw);
-  const [title, state, notice, missing] = [
+  const [title, state, notices, missing] = [
     h("div", { class: "spacer clip" }),
     h("span"),
-    h("div", { class: "notice warn" }),
+    h("div", { class: "notices" }),
     h("div"),
   ];
-  const [stats, requests, detail] = [
-    h("div", { class: "stats" }),
-    h("div", { class: "stack" }),
-    h("aside", { class: "card" }),
-  ];
-  const cancel = button(
-    "Cancel run",
-    async () => {
-      const effect = "It ends with all the tasks that it has started. What they have done so far stays on record.";
-      if (await confirm("Cancel this run?", effect, "Cancel run", "danger", "Keep it")) await run.cancel();
-    },
-    { icon: "stop" },
-  );
-  const list = source.archive ? href("runs", "archive") : href("runs");
+  const [stats, detail] = [h("div", { class: "stats" }), h("aside", { class: "card" })];
+  const requests = new RequestList(run.refresh);
+  const cancel = button("Cancel run", () => confirmCancel(run), { icon: "stop" });
+  const list = lastList(source);
   const back = h("a", { class: "button quiet square", href: list, "aria-label": "All runs" }, icon("back"));
   const body = h(
     "div",
     { class: "stack", hidden: true },
-    notice,
     stats,
-    requests,
+    requests.element,
+    notices,
     h("div", { class: "run-panes" }, timeline.element, detail),
   );
   cancel.hidden = true;
@@ -53,13 +45,11 @@ export function runPage(id, source, signal) {
   function draw() {
     const { task, tree, error } = run;
     if (!task || !tree) return error && showUnavailable(missing, "This run", error);
-    const { root } = tree;
-    const clock = live ? Date.now() : Date.parse(boot.snapshot.taken_at);
-    const now = hasEnded(run.state) ? tree.latest : Math.max(clock, tree.latest);
+    const [{ root }, { now }] = [tree, run];
     if (body.hidden) fill(title, h("h1", { class: "clip" }, summary(root) || task.agent), byline(task, source));
     [body.hidden, missing.hidden, cancel.hidden] = [false, true, !live || hasEnded(run.state)];
-    fill(state, stateBadge(run.state));
-    fill(notice, run.holdUp).hidden = !run.holdUp;
+    fill(state, stateBadge(run.isCanceling ? "canceling" : run.state));
+    showNotices(notices, run);
     const { llm_calls, tool_calls, input_tokens, output_tokens } = root.usage;
     fill(
       stats,
@@ -69,7 +59,7 @@ export function runPage(id, source, signal) {
       stat("Tokens", count(input_tokens + output_tokens), `${count(input_tokens)} in · ${count(output_tokens)} out`),
       stat("Resumes", count(tree.resumes)),
     );
-    showRequests(requests, run.requests, run.refresh);
+    requests.show(run.requests);
     timeline.draw(root, now);
     const version = (/** @type {typeof root} */ span) => JSON.stringify([span.version, span.usage, span.budget]);
     sync(
@@ -81,8 +71,6 @@ export function runPage(id, source, signal) {
     );
   }
 
-  const ticker = setInterval(() => run.tree && !hasEnded(run.state) && draw(), 500);
-  signal.addEventListener("abort", () => clearInterval(ticker));
   return h(
     "div",
     { class: "page wide stack" },

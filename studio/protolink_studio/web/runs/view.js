@@ -1,6 +1,6 @@
 import { live, poll, read } from "../mesh/data.js";
 import { pageHeader, showUnavailable } from "../mesh/page.js";
-import { showRequests } from "../mesh/requests.js";
+import { RequestList } from "../mesh/requests.js";
 import { boot } from "../shell/boot.js";
 import { href } from "../shell/router.js";
 import { emptyState } from "../ui/components.js";
@@ -30,24 +30,34 @@ export async function mount(root, { path: [section = "", name], signal }) {
     tab(["inbox"], "Inbox", waiting),
     boot.features.includes("archive") && tab(["archive"], "Archive"),
   );
-  const [requests, rest] = [h("div", { class: "stack" }), h("div")];
+  const [requests, rest] = [new RequestList(() => refresh(), { links: true }), h("div")];
   const subtitle = {
     inbox: "Approvals, questions and unknown outcomes, from any depth of any run.",
     archive: "Finished runs in the run store.",
   }[section];
-  const header = pageHeader("Runs", subtitle ?? (live ? "Every task, newest first." : "The newest tasks."), tabs);
-  const body = section === "inbox" ? [requests, rest] : runList(name ?? "", source, signal);
+  const only = `Only the newest ${boot.snapshot?.runs?.length} runs are in this file. Older ones cannot be found here.`;
+  const header = pageHeader(
+    "Runs",
+    subtitle ?? (boot.snapshot?.has_older_runs ? only : "Every task, newest first."),
+    tabs,
+  );
+  const body = section === "inbox" ? [requests.element, rest] : runList(name ?? "", source, signal);
   root.append(h("div", { class: "page stack" }, header, body));
 
   async function loadInbox() {
     const inbox = await read("inbox", {}, signal);
     fill(waiting, inbox.total > 0 && count(inbox.total));
     if (section !== "inbox") return;
-    showRequests(requests, inbox.requests, refresh, { links: true });
+    requests.show(inbox.requests);
     const more = inbox.total - inbox.requests.length;
     fill(
       rest,
-      more > 0 && h("p", { class: "muted" }, `${count(more)} newer ones follow as these are answered.`),
+      more > 0 &&
+        h(
+          "p",
+          { class: "muted" },
+          `${count(more)} newer ones ${live ? "follow as these are answered" : "are not in this file"}.`,
+        ),
       !inbox.total &&
         emptyState("inbox", "Nothing waits for you", "When a task needs an approval or an answer, it appears here."),
     );
@@ -56,6 +66,6 @@ export async function mount(root, { path: [section = "", name], signal }) {
     signal,
     1500,
     loadInbox,
-    (error) => requests.firstChild || showUnavailable(rest, "The inbox", error),
+    (error) => requests.element.firstChild || showUnavailable(rest, "The inbox", error),
   );
 }

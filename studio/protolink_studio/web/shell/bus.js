@@ -20,8 +20,10 @@ export function busStatus() {
   }
 
   if (boot.snapshot?.status) {
-    const { status, taken_at } = boot.snapshot;
-    show("Snapshot", "info", `A snapshot of ${status.url}, taken at ${moment(taken_at)}. It does not change.`, status);
+    const { status, taken_at, runs, has_older_runs } = boot.snapshot;
+    const held = has_older_runs ? ` It holds only the newest ${runs.length} runs.` : "";
+    const text = `A snapshot of ${status.url}, taken at ${moment(taken_at)}. It does not change.${held}`;
+    show("Snapshot", "info", text, status);
   } else if (boot.features.includes("mesh")) {
     const stale = "What you see may be out of date. Trying again…";
     poll(new AbortController().signal, 1000, async () => {

@@ -13,6 +13,18 @@ export function href(...path) {
   return `${boot.served ? "" : "#"}/${path.map(encodeURIComponent).join("/")}`;
 }
 
+/** The address that is open, as `href` gives it, with its query. */
+export const here = () => (boot.served ? location.pathname + location.search : location.hash);
+
+/** A view's choices, which it keeps in its address so that Back and a reload find them. */
+export const choices = () => new URLSearchParams(here().split("?").slice(1).join("?"));
+
+/** @param {string} address @param {string[][]} pairs Those with an empty value are left out. */
+export function keepChoices(address, pairs) {
+  const query = String(new URLSearchParams(pairs.filter(([, value]) => value)));
+  history.replaceState(null, "", query ? `${address}?${query}` : address);
+}
+
 /** @param {string} address As `href` gives it. */
 export function navigate(address) {
   history.pushState(null, "", address);
@@ -27,7 +39,10 @@ export function startRouter(views, outlet, onChange) {
     current.abort();
     current = new AbortController();
     const { signal } = current;
-    const [name, ...path] = (boot.served ? location.pathname : location.hash.slice(1)).split("/").filter(Boolean);
+    const [name, ...path] = here()
+      .replace(/^#|\?.*/g, "")
+      .split("/")
+      .filter(Boolean);
     const view = views.find((each) => each.name === name) ?? views[0];
     const root = h("div", { class: `view view-${view.name}` });
     outlet.replaceChildren(root);
@@ -43,7 +58,7 @@ export function startRouter(views, outlet, onChange) {
   addEventListener("popstate", show);
   document.addEventListener("click", (event) => {
     const address = /** @type {Element} */ (event.target).closest("a:not([download], [target])")?.getAttribute("href");
-    const ours = views.some((view) => `${address}/`.startsWith(`${href(view.name)}/`));
+    const ours = views.some((view) => `${address?.split("?")[0]}/`.startsWith(`${href(view.name)}/`));
     if (!address || !ours || event.metaKey || event.ctrlKey || event.shiftKey) return;
     event.preventDefault();
     navigate(address);

@@ -3,7 +3,7 @@ import { pageHeader, showUnavailable, stat } from "../mesh/page.js";
 import { href } from "../shell/router.js";
 import { emptyState, table } from "../ui/components.js";
 import { fill, h, styled, sync } from "../ui/dom.js";
-import { count, duration, moment, period, plural } from "../ui/format.js";
+import { count, duration, moment, money, percent, period, plural } from "../ui/format.js";
 import { Chart } from "./chart.js";
 
 /** @import { Figures, Report } from "../mesh/types.js" */
@@ -19,9 +19,7 @@ const latency = (seconds) => (seconds === null ? "–" : duration(seconds * 1000
 const tokens = ({ input_tokens, output_tokens }) => input_tokens + output_tokens;
 /** Empty unless a model has prices. @param {Figures} figures */
 const cost = (figures) =>
-  Object.entries(figures.cost)
-    .map(([currency, amount]) => `${amount < 1 ? Number(amount.toPrecision(2)) : amount.toFixed(2)} ${currency}`)
-    .join(" + ");
+  Object.entries(figures.cost).map(([currency, amount]) => h("span", { class: "amount" }, money(amount, currency)));
 
 /** The address holds the choice: telemetry/WINDOW/GROUP/NAME. @type {import("../shell/router.js").Mount} */
 export function mount(root, { path: [window = "1h", by = "agent", only = ""], signal }) {
@@ -85,14 +83,14 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
       );
     const none = "Charts appear once a task or a model call has ended. A longer window may hold some.";
     fill(empty, body.hidden && emptyState("telemetry", "Nothing in this window", none));
-    const share = total.count ? `${Number(((100 * total.failures) / total.count).toPrecision(2))}%` : "";
+    const share = total.count ? percent(total.failures, total.count) : "";
     fill(
       stats,
       stat(units, count(total.count)),
       stat("Failures", count(total.failures), share),
       stat("Median latency", latency(total.p50), `95th percentile ${latency(total.p95)}`),
       stat("Tokens", count(tokens(total)), `${count(total.input_tokens)} in · ${count(total.output_tokens)} out`),
-      cost(total) && stat("Cost", cost(total), "Of the models that have prices"),
+      cost(total).length > 0 && stat("Cost", cost(total), "Of the models that have prices"),
     );
     // By name, so that a series keeps its colour when another overtakes it.
     const names = report.series.flatMap(({ name }) => name ?? []).sort();

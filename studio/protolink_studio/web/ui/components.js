@@ -1,5 +1,6 @@
 import { h } from "./dom.js";
 import { icon } from "./icons.js";
+import { steady, unsettle } from "./steady.js";
 
 /** @import { Child } from "./dom.js" */
 /** @import { IconName } from "./icons.js" */
@@ -71,13 +72,12 @@ export function reporting(action) {
 export function openDialog(title, body, size = "") {
   const close = iconButton("close", "Close", () => dialog.close());
   const header = h("header", {}, h("h2", {}, title), close);
+  const onclose = () => {
+    dialog.remove();
+    unsettle();
+  };
   /** @type {HTMLDialogElement} */
-  const dialog = h(
-    "dialog",
-    { class: `dialog ${size}`, "aria-label": title, onclose: () => dialog.remove() },
-    header,
-    body,
-  );
+  const dialog = h("dialog", { class: `dialog ${size}`, "aria-label": title, onclose }, header, body);
   document.body.append(dialog);
   dialog.showModal();
   return dialog;
@@ -86,7 +86,7 @@ export function openDialog(title, body, size = "") {
 /** @param {string} title @param {Child} body @param {string} action @param {Tone} [tone] @param {string} [refusal] @returns {Promise<boolean>} */
 export function confirm(title, body, action, tone = "primary", refusal = "Cancel") {
   const cancel = button(refusal, () => dialog.close());
-  const accept = button(action, () => dialog.close("yes"), { tone });
+  const accept = steady(button(action, () => dialog.close("yes"), { tone }));
   const dialog = openDialog(title, [h("div", { class: "dialog-body" }, body), h("footer", {}, cancel, accept)]);
   cancel.focus();
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes")));

@@ -9,6 +9,20 @@ export const count = (value) => (value < 1e5 ? value.toLocaleString("en") : comp
 /** @param {number} amount @param {string} noun */
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
+/** Two digits, or as many as it takes not to call a part the whole. @param {number} part @param {number} whole */
+export function percent(part, whole) {
+  let digits = 2;
+  const rounded = () => Number(((100 * part) / whole).toPrecision(digits));
+  while (part < whole && rounded() === 100) digits++;
+  return `${rounded().toLocaleString("en", { maximumSignificantDigits: digits })}%`;
+}
+
+/** Cents, or two digits of what is less than one. @param {number} amount @param {string} currency */
+export function money(amount, currency) {
+  const digits = amount < 1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 };
+  return `${amount.toLocaleString("en", digits)} ${currency}`;
+}
+
 /** @param {number} ms */
 export function duration(ms) {
   /** @type {[number, string][]} */

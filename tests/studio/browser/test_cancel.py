@@ -1,0 +1,83 @@
+"""A cancel undoes nothing, and the page does not pretend that it does."""
+
+import pytest
+from playwright.async_api import expect
+
+from protolink_bus import Agent
+from tests.studio.browser.bank import Bank, call
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
+
+
+def front():
+    agent = Agent("front")
+
+    @agent.handler
+    async def pass_on(task, run):
+        return (await run.call("bank", task.prompt)).result
+
+    return agent
+
+
+@pytest.mark.parametrize("agent", ["bank", "front"])
+async def test_a_payment_under_way_may_have_happened_and_then_shows_its_result(studio, bus, until, agent):
+    page, bank, notices = studio.page, Bank(), studio.page.locator(".notices")
+    await bus.serve(bank.agent, front())
+    await studio.visit(f"chat/{agent}", bus=bus.settings)
+    await page.get_by_label(f"Message {agent}").fill("pay A")
+    await page.keyboard.press("Enter")
+    await until(lambda: bank.moved)
+    await studio.press("Stop")
+    for _ in ("as it happens", "after a reload"):
+        await expect(notices).to_have_text("“pay” had begun, and may have happened. Waiting for its result.")
+        await expect(page.locator(".status")).to_have_text("Canceling")
+        await page.reload()
+    await expect(notices).to_contain_text("Waiting")
+    bank.may_finish.set()
+    await expect(notices).to_have_text("“pay” had begun, and went through all the same. Its result: Receipt A")
+    await page.get_by_role("link", name="Open run").click()
+    await expect(page.locator(".page-header .badge")).to_have_text("Canceled")
+    await expect(notices).to_contain_text("Its result: Receipt A")
+
+
+async def test_a_payment_that_gives_no_result_stays_unknown(studio, bus, until):
+    page, bank = studio.page, Bank()
+    await bus.serve(bank.agent, cleanup_timeout=0.2)
+    task_id = await bus.client.submit("bank", call("pay", "A"))
+    await until(lambda: bank.moved)
+    await studio.visit(f"runs/task/{task_id}", bus=bus.settings)
+    await studio.press("Cancel run")
+    await expect(page.locator("dialog")).to_contain_text("A cancel may come too late for “pay”.")
+    await studio.press("Cancel run")
+    await expect(page.locator(".notices")).to_contain_text("“pay” had begun, and may have happened. No result came.")
+    await studio.press("Next failure")
+    await expect(page.locator(".span-detail .badge")).to_have_text("May have happened")
+    bank.may_finish.set()
+
+
+async def test_stopping_a_run_with_an_unknown_outcome_warns_first(studio, bus):
+    page = studio.page
+    await bus.serve(Bank().agent)
+    await studio.visit("chat/bank", bus=bus.settings)
+    await page.get_by_label("Message bank").fill("wire A")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("button", name="It ran")).to_be_enabled()
+    await studio.press("Stop")
+    await expect(page.locator("dialog")).to_contain_text("The outcome of “wire” is unknown.")
+    await studio.press("Keep it")
+    assert len(await bus.client.inbox()) == 1
+    await page.get_by_role("link", name="Open run").click()
+    await studio.press("Cancel run")
+    await expect(page.locator("dialog")).to_contain_text("The outcome of “wire” is unknown.")
+    await studio.press("Cancel run")
+    await expect(page.locator(".notices")).to_have_text("“wire” had begun, and may have happened. No result came.")
+
+
+async def test_a_payment_that_had_not_begun_is_only_canceled(studio, bus):
+    page = studio.page
+    await bus.serve(Bank().agent)
+    task = await bus.client.send_task("bank", call("refund", "A"))
+    await bus.client.cancel_task(task.id)
+    await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
+    await expect(page.locator(".span[data-state=canceled] b")).to_have_text(["bank", "refund", "Approval"])
+    await expect(page.locator(".notices")).to_be_empty()
