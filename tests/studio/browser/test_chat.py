@@ -1,11 +1,12 @@
 """A conversation reads the same in any browser, with nothing left out."""
 
+import asyncio
 import re
 
 import pytest
 from playwright.async_api import expect
 
-from protolink_bus import Agent, MockLLM, Task
+from protolink_bus import Agent, MockLLM, Run, Task
 from protolink_bus.llm import LLM, ChatMessage, Reply, ToolCall
 from protolink_studio.mesh import take_snapshot
 from protolink_studio.page import static_page
@@ -90,7 +91,7 @@ async def test_what_was_said_before_a_call_and_the_users_reply_stay(studio, bus)
     page, agent = studio.page, Agent("painter", llm=Chatty())
 
     @agent.tool(idempotent=True)
-    async def choose(run) -> str:
+    async def choose(run: Run) -> str:
         return await run.ask("Which colour?")
 
     await bus.serve(agent)
@@ -143,3 +144,18 @@ async def test_markdown_is_drawn_whole_with_html_as_text(studio, bus, tmp_path, 
     await expect(prose.locator("a")).to_have_attribute("href", "https://example.com/terms")
     await expect(prose.locator("a")).to_have_attribute("rel", re.compile("noopener"))
     await expect(prose.locator("td strong")).to_have_text("20")
+
+
+async def test_markdown_is_drawn_as_it_streams_and_stop_can_be_pressed(studio, bus):
+    class Endless(LLM):
+        async def generate(self, request, on_token):
+            while True:
+                on_token("**more**\n\n")
+                await asyncio.sleep(0.05)
+
+    await bus.serve(Agent("poet", llm=Endless()))
+    await bus.client.submit("poet", turn("Go"))
+    await studio.visit("chat/poet/ours", bus=bus.settings)
+    await expect(studio.page.locator(".answer[aria-busy=true] strong").nth(40)).to_be_attached()
+    await studio.page.get_by_role("button", name="Stop").click()
+    await expect(studio.page.locator(".answer .notice")).to_contain_text("canceled")

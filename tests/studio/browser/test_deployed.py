@@ -43,12 +43,12 @@ async def test_an_open_page_lives_through_a_failover(studio, tmp_path, lost):
 
             victim = cluster.leader("journal") if "leader" in lost else next(filter(serves_dashboard, "abc"))
             cluster.servers[victim].kill()
-            await client.send_task("bank", Task.create_tool_call("refund", {"order": "C"}))  # the cluster is back
+            await client.submit("bank", Task.create_infer("refund C", session_id="ours"))
+            await expect(page.locator(".status")).to_have_text(["Waiting for you", "Waiting for its turn"])
             await expect(page.locator(".bus-light")).to_have_text("Live")
-            await expect(page.locator(".notices")).to_be_empty()
             await approve.click()
-            await expect(page.locator(".answer")).to_have_text("Refunded A. Refunded B.")
-            await expect(page.locator(".step b")).to_have_text(["refund", "Approval"] * 2)
+            await expect(page.locator(".answer").first).to_have_text("Refunded A. Refunded B.")
+            await expect(page.locator(".step b")).to_have_text(["refund", "Approval"] * 3)
             await expect(page.locator(".verdict").last).to_contain_text("Typed before")
     assert sorted(bank.moved) == ["A", "B"]
 

@@ -62,7 +62,7 @@ function blocksOf(root, open) {
   const unplaced = new Map(open);
   for (const row of root.walk()) {
     const { span } = row;
-    if (span.parent === root && span.text && makesCalls(span)) blocks.push({ key: span.id, text: span.text });
+    if (span.parent === root && span.text.trim() && makesCalls(span)) blocks.push({ key: span.id, text: span.text });
     if (span === root || span.kind === "llm" || span.kind === "restore") continue;
     const rows = blocks.at(-1)?.rows;
     if (rows) rows.push(row);

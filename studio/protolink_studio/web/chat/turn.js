@@ -8,7 +8,7 @@ import { href } from "../shell/router.js";
 import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { asText, duration, plural } from "../ui/format.js";
-import { steady } from "../ui/steady.js";
+import { letDrift, steady } from "../ui/steady.js";
 import { saying, transcript } from "./transcript.js";
 
 /** @import { Span } from "../mesh/tree.js" */
@@ -24,7 +24,7 @@ export function chatTurn(id, signal, around) {
   const [answer, status] = [h("div", { class: "answer stack", "aria-live": "polite" }), h("span", { class: "status" })];
   const words = changingProse();
   const cancel = () => (unknownOutcomes(run).length ? confirmCancel(run) : run.cancel());
-  const stop = steady(button("Stop", cancel, { icon: "stop", tone: "quiet" }), { drifts: true });
+  const stop = steady(button("Stop", cancel, { icon: "stop", tone: "quiet" }));
   const link = h("a", { href: href("runs", "task", id) }, "Open run");
   stop.hidden = link.hidden = true;
 
@@ -44,6 +44,7 @@ export function chatTurn(id, signal, around) {
     fill(status, ended && !run.isCanceling ? spent(root) : doing(run));
     status.classList.toggle("busy", !ended || run.isCanceling);
     [stop.hidden, link.hidden] = [ended, false];
+    letDrift(stop, state === "working" && !run.task?.behind);
   }
 
   /** What was made along the way is folded, so that the answer stands out. @param {Span} root */

@@ -11,6 +11,8 @@ import { live } from "./data.js";
 const TAGS = new Set("p em strong s code blockquote ul ol li hr table thead tbody tr th td".split(" "));
 /** One line that no parser would change. */
 const PLAIN = /^(?![\d\s+-])[\p{L}\p{N} ,.;:?!'"()%+/-]*$/u;
+/** The server parses no more. */
+const LONGEST = 100_000;
 const KEPT = 100;
 
 /** The latest texts, or all of a snapshot's. Null for one to show as it is. @type {Map<string, Markup[] | null>} */
@@ -39,12 +41,13 @@ export function changingProse() {
 
   async function catchUp() {
     busy = true;
-    do {
-      const [text, start] = [wanted, performance.now()];
+    for (let text = ""; text !== wanted; ) {
+      text = wanted;
+      const start = performance.now();
       const tree = await parse(text);
       if (wanted.startsWith(text)) draw(text, tree);
       await new Promise((resolve) => setTimeout(resolve, 50 + 3 * (performance.now() - start)));
-    } while (shown !== wanted);
+    }
     busy = false;
   }
 
@@ -65,6 +68,7 @@ export function changingProse() {
 
 /** @param {string} text @returns {Promise<Markup[] | null>} */
 async function parse(text) {
+  if (text.length > LONGEST) return null;
   try {
     const tree = await api("mesh/markdown", { text });
     parsed.set(text, tree);

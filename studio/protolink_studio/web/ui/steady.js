@@ -16,15 +16,22 @@ let pressed;
 
 /**
  * Make a button refuse the pointer for a moment after it appears or moves. The keyboard is not affected.
- * One that `drifts` with streaming text would never stand still, so it waits after other buttons' clicks instead.
- * @param {HTMLButtonElement} button @param {{drifts?: boolean}} [options]
+ * @param {HTMLButtonElement} button
  */
-export function steady(button, { drifts = false } = {}) {
-  button.dataset.steady = drifts ? "drifts" : "";
+export function steady(button) {
+  button.dataset.steady = "";
   button.ariaDisabled = "true";
   changes.observe(document.body, { childList: true, subtree: true });
   timer ||= setInterval(review, 100);
   return button;
+}
+
+/**
+ * A button below streaming text would never stand still. While it drifts, it waits after others' clicks instead.
+ * @param {HTMLButtonElement} button @param {boolean} drifts
+ */
+export function letDrift(button, drifts) {
+  button.dataset.steady = drifts ? "drifts" : "";
 }
 
 /** Start the wait again, as when a dialog uncovers the page. @param {string} [selector] */
