@@ -54,7 +54,7 @@ async def tour(page, base, folder):
     await page.goto(f"{base}chat/concierge")
     await page.get_by_label("Message concierge").fill(PROMPT)
     await page.keyboard.press("Enter")
-    await shoot("chat", "light", ".diff")
+    await shoot("chat", "light", ".request .primary:enabled:not([aria-disabled])")
     await page.get_by_role("button", name="Approve").click()
     await page.locator(".answer[aria-busy=false]").wait_for()
     await page.get_by_role("link", name="Open run").click()

@@ -1,5 +1,7 @@
 """A cancel undoes nothing, and the page does not pretend that it does."""
 
+import asyncio
+
 import pytest
 from playwright.async_api import expect
 
@@ -81,3 +83,29 @@ async def test_a_payment_that_had_not_begun_is_only_canceled(studio, bus):
     await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
     await expect(page.locator(".span[data-state=canceled] b")).to_have_text(["bank", "refund", "Approval"])
     await expect(page.locator(".notices")).to_be_empty()
+
+
+async def test_a_payment_that_its_code_gave_up_on_is_unknown_until_the_same_call_settles_it(studio, bus, until):
+    page, bank = studio.page, Bank()
+
+    async def impatient(task, run):
+        attempt = asyncio.ensure_future(run.tool("pay", order="A"))
+        await run.ask("Give up?")
+        attempt.cancel()
+        await run.ask("Again?")
+        return await run.tool("pay", order="A")
+
+    agent = Agent("bank", tools=list(bank.agent.tools.values()))
+    agent.handler(impatient)
+    await bus.serve(agent)
+    task = await bus.client.send_task("bank", "Go")
+    await until(lambda: bank.moved)
+    await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
+    await bus.client.reply(task.id, "Yes")
+    await expect(page.locator(".notices")).to_contain_text("“pay” had begun, and may have happened.")
+    await expect(page.locator(".request").last).to_contain_text("Again?")
+    bank.may_finish.set()
+    await bus.client.reply(task.id, "Yes")
+    await expect(page.locator(".page-header .badge")).to_have_text("Completed")
+    await expect(page.locator(".notices")).to_be_empty()
+    assert bank.moved == ["A"]
