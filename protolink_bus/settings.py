@@ -29,6 +29,7 @@ class Settings:
     inbox_prefix: str = _setting("_INBOX", "where replies go, for users with an inbox of their own")
     stream_replicas: int | None = _setting(None, "copies of new streams: 3 on a cluster, else 1", int)
     max_bytes: int | None = _setting(None, "the size of a new mesh, shared out among its streams", int)
+    max_payload: int | None = _setting(None, "bytes in a message: the server's, or 64 KiB behind a leaf node", int)
     outage_timeout: float = _setting(30.0, "seconds that a client rides out an outage, and anyone a refusal", float)
     max_concurrency: int = _setting(100, "tasks that a worker runs at once for each agent", int, worker=True)
     lease: float = _setting(10.0, "seconds of a worker's silence before a takeover", float, worker=True)
@@ -66,6 +67,8 @@ class Settings:
             raise UsageError(f"A namespace is 1 to 32 letters, digits and hyphens, not {values['namespace']!r}.")
         if not re.fullmatch(r"[\w-]{1,100}", values.get("domain", "-")):
             raise UsageError(f"A domain is a name of letters, digits, _ and -, not {values['domain']!r}.")
+        if values.get("max_payload", 4096) < 4096:
+            raise UsageError(f"max_payload is at least 4096 bytes, not {values['max_payload']}.")
         return cls(**values)
 
 

@@ -61,11 +61,12 @@ event(
 )
 event(
     "task.continued",
-    "The task's code starts again on this `task`, and replays start here. It carries on what may have happened.",
+    "The code starts again on this `task`, and replays start here. A call of what is `unsettled` needs approval.",
     round=int,
     task=Task,
     retries=optional(bool),
     may_have_happened=optional(list[PossibleEffect]),
+    unsettled=optional(list[str]),
 )
 event("worker.returned", "A worker that the task was taken from lives, so that was no crash.", replica=str)
 event("journal.long", "A replay has this much to read: use `run.continue_as_new`.", events=int, bytes=int)

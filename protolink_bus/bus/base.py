@@ -16,8 +16,6 @@ Listener = Callable[[str, bytes, str], None]
 
 EVERYTHING = ">"
 """Selects a whole stream. Under any other filter, each page costs the server a count of all that follows it."""
-MARGIN = 0.1
-"""The share of a store's limit that is kept for work which has been accepted."""
 
 
 class Stream(NamedTuple):
@@ -115,8 +113,8 @@ class Bus(ABC):
         """The time by the clock that stamps the stream's messages."""
         return time.time()
 
-    async def spare(self, enough: int) -> float:
-        """The bytes that the store can take before only its margin is left. From `enough` up, it need not be exact."""
+    async def spare(self, enough: int, margin: float) -> float:
+        """The bytes that the store can take until that share of it is left. From `enough` up, it need not be exact."""
         return math.inf
 
     @abstractmethod
@@ -177,6 +175,10 @@ class Bus(ABC):
     @abstractmethod
     async def bounds(self, stream: str) -> tuple[int, int]:
         """The first and the last sequence."""
+
+    async def count(self, stream: str, subject: str) -> int:
+        """How many subjects match."""
+        return len(await self.subjects(stream, subject))
 
     @abstractmethod
     async def size(self, stream: str) -> Size: ...

@@ -1,6 +1,7 @@
 """Following stored messages. A live message only says when to look; what is read always comes from the store."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -60,10 +61,10 @@ class Mirror:
         self._begun = self._finished = 0
         self._reading = asyncio.Lock()
         self._notifier = Notifier()
-        self._is_in_doubt = False
+        self._is_in_doubt, self._checked_at = False, time.monotonic()
         self.behind = True
         """Something was announced that is not read yet."""
-        bus.on_reconnect.add(self._doubt)
+        bus.on_reconnect.add(self.doubt)
 
     async def follow(self, subject: str, owner: Background) -> None:
         await self._bus.subscribe(subject, self._notify)
@@ -74,7 +75,7 @@ class Mirror:
         self.behind = self._again = True
         self._notifier.notify()
 
-    def _doubt(self) -> None:
+    def doubt(self) -> None:
         self._is_in_doubt = True
         self._notify()
 
@@ -85,15 +86,23 @@ class Mirror:
             if self._finished > begun:
                 return
             self._begun, self._again = self._begun + 1, False
-            while self._is_in_doubt:
-                await self._check()
-            async for message in self._bus.scan(self._stream, self._subject, self._newest.seq if self._newest else 0):
-                self._newest = message
-                self._apply(message)
+            before = self._newest
+            await self._read()
+            # A stream that another process has made anew shows only in that nothing more comes.
+            if before and self._newest is before and time.monotonic() > self._checked_at + 1:
+                self._is_in_doubt = True
+                await self._read()
             self.behind, self._finished = self._again, self._begun
 
+    async def _read(self) -> None:
+        while self._is_in_doubt:
+            await self._check()
+        async for message in self._bus.scan(self._stream, self._subject, self._newest.seq if self._newest else 0):
+            self._newest = message
+            self._apply(message)
+
     async def _check(self) -> None:
-        newest, self._is_in_doubt = self._newest, False
+        newest, self._is_in_doubt, self._checked_at = self._newest, False, time.monotonic()
         try:
             is_there = newest is None or newest.is_same(await self._bus.get(self._stream, newest.seq))
         except BaseException:

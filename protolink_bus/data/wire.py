@@ -164,3 +164,7 @@ class Heartbeat(Struct, omit_defaults=True):
     """The digest of each card that it serves."""
     held: dict[str, int] | None = None
     """How many queue messages it holds for each agent that has any. A worker of release 0.1.0 does not say."""
+    tools: dict[str, list[str]] = {}
+    """The names of an agent's tools, while the registry has another card for it."""
+    lacks_room: bool = False
+    """It has lately put tasks back, since the store is nearly full."""

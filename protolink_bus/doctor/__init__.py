@@ -22,8 +22,9 @@ async def diagnose(*, monitor_url: str | None = None, stuck_after: float = 900, 
         streams = await server.read_streams(mesh)
         vitals = await server.read_vitals(monitor_url) if monitor_url else None
         found = [server.version(mesh, streams), server.sync(mesh, vitals), *server.streams(mesh, streams)]
-        found += await _as_allowed("limits", server.limits(mesh, vitals))
-        if all(streams.get(each.name, True) for each in mesh.subjects.streams):
+        has_streams = all(streams.get(each.name, True) for each in mesh.subjects.streams)
+        found += await _as_allowed("limits", server.limits(mesh, vitals, has_streams))
+        if has_streams:
             found += await _as_allowed("clock", server.clock(mesh))
             found += await _as_allowed("permissions", server.permissions(mesh))
             found += await _as_allowed("queues", work.queues(mesh))

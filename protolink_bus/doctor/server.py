@@ -11,7 +11,14 @@ import msgspec
 from protolink_bus.bus.nats.api import NO_STREAM, NOT_ENABLED
 from protolink_bus.bus.nats.connection import api_prefix
 from protolink_bus.doctor.finding import Finding
-from protolink_bus.errors import BusUnavailableError, ConflictError, PermissionDeniedError, StoreFullError, UsageError
+from protolink_bus.errors import (
+    BusError,
+    BusUnavailableError,
+    ConflictError,
+    PermissionDeniedError,
+    StoreFullError,
+    UsageError,
+)
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import SIGNALS
 
@@ -141,7 +148,7 @@ async def clock(mesh: Mesh) -> list[Finding]:
     return [Finding("clock", "warning", f"{said} A worker's timers and expiries here would be off by that much.")]
 
 
-async def limits(mesh: Mesh, vitals: Info | None) -> list[Finding]:
+async def limits(mesh: Mesh, vitals: Info | None, has_streams: bool) -> list[Finding]:
     account = await _ask(mesh, "INFO")
     stores = [
         ("The account", tier["storage"], tier["limits"]["max_storage"])
@@ -157,9 +164,20 @@ async def limits(mesh: Mesh, vitals: Info | None) -> list[Finding]:
     if not vitals:
         said = f"{account['storage'] / 2**20:,.1f} MiB are in use. A client cannot see the server's `max_file_store`."
         found.append(Finding("limits", "unknown", f"{said} Give its monitor URL."))
+    if has_streams and await _refuses_new_work(mesh):
+        found.append(
+            Finding("limits", "problem", "The store refuses new tasks: its room is kept for those that it has.")
+        )
     small = mesh.bus.max_payload < 60_000
     said = f"A message holds {mesh.bus.max_payload:,} bytes." + " A card with many tools may not fit." * small
     return [*found, Finding("limits", "warning" if small else "ok", said)]
+
+
+async def _refuses_new_work(mesh: Mesh) -> bool:
+    with suppress(BusError):  # another check tells of a mesh that cannot be used
+        await mesh.bus.ensure(mesh.subjects.streams)
+        return await mesh.room.left_after(0) < 0
+    return False
 
 
 async def permissions(mesh: Mesh) -> list[Finding]:

@@ -27,6 +27,9 @@ async def queues(mesh: Mesh) -> list[Finding]:
         elif card and card.outdated_replicas:
             said = f"{name!r} has replicas that serve another card than the newest. Is a roll-out unfinished?"
             found.append(Finding("queues", "warning", said, card.outdated_replicas))
+        elif not (card and card.replicas) and (await mesh.queues.backlog(name, signals=True)).pulls:
+            said = f"A worker reads the queue of {name!r}, and has stored no heartbeat. Is the store full?"
+            found.append(Finding("queues", "problem", said))
         elif not (card and card.replicas) and waiting[name]:
             said = f"No worker is up for {name!r}. Tasks and signals in its queue: {waiting[name]:,}."
             found.append(Finding("queues", "problem", said))
@@ -78,7 +81,9 @@ async def tasks(mesh: Mesh, stuck_after: float) -> list[Finding]:
     if page:
         return [*found, Finding("tasks", "unknown", f"Only the oldest {seen:,} messages of the queues were examined.")]
     return found or [
-        Finding("tasks", "ok", f"None is stuck or blocked. Requests open for a person: {len(requests):,}.")
+        Finding(
+            "tasks", "ok", f"None in the queues is stuck or blocked. Requests open for a person: {len(requests):,}."
+        )
     ]
 
 

@@ -13,7 +13,7 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import ActionStart, Notes, RunEvent
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.requests import InboxRequest, PossibleEffect
+from protolink_bus.data.requests import ApprovalRequest, InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission, Summary
 
@@ -40,6 +40,8 @@ class History:
     """That of a round after the first."""
     carried_effects: Sequence[PossibleEffect] = ()
     """Those of earlier rounds that may have happened."""
+    unsettled: frozenset[str] = frozenset()
+    """Their names, and those of children that had begun any, until a person has approved another such call."""
     size = artifacts_at = 0
     """The bytes of this round's entries, and the newest entry that adds or withdraws an artifact."""
     is_long = is_parked = False
@@ -169,6 +171,7 @@ class History:
         effects = msgspec.convert(payload.get("may_have_happened", []), list[PossibleEffect])
         self.round, self.input = msgspec.convert(payload["round"], int), msgspec.convert(payload["task"], Task)
         self.carried_effects, self.round_at, self.round_began = effects, self.seq or 1, event.sequence
+        self.unsettled = msgspec.convert(payload.get("unsettled", []), frozenset[str])
         self.size, self.is_long, self.crashed, self.stalls = 0, False, (), 0
         self.had_requests = True  # for all that a reader from here on can know
         if self.forgets_rounds:
@@ -257,7 +260,10 @@ class History:
 
     def _closed(self, event: RunEvent) -> None:
         self._opened_at.pop(event.step or "", None)
-        self.requests.pop(event.step or "", None)
+        request = self.requests.pop(event.step or "", None)
+        is_decision = self.unsettled and event.type == "approval.decided"
+        if is_decision and isinstance(request, ApprovalRequest) and event.payload["answer"]["verdict"] == "approve":
+            self.unsettled -= {request.action.name}
         self.crashed, self.stalls = (), 0
 
 

@@ -154,7 +154,7 @@ class Queues:
         return await self._bus.backlog(self._stream, _consumer(agent, signals)) or Backlog(0, 0)
 
     async def count(self, agent: str) -> int:
-        return len(await self._bus.subjects(self._stream, self._submissions(agent)))
+        return await self._bus.count(self._stream, self._submissions(agent))
 
     async def taken(self, agent: str, delivered: int) -> AsyncIterator[str]:
         """The ids of the tasks that were delivered, and are still in the queue."""

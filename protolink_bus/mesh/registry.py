@@ -68,6 +68,9 @@ class Registry:
             self._rebuild()
         return self._view
 
+    def doubt(self) -> None:
+        self._mirror.doubt()
+
     async def require(self, agent: str) -> None:
         """Raise unless an agent of this name is registered, whether or not it is up."""
         if agent in self._cards if self._following else self._confirmed.get(agent, 0) > time.monotonic():
@@ -89,9 +92,25 @@ class Registry:
         live = (beat for name, (beat, expires) in self._beats.items() if name != replica and expires > time.monotonic())
         return any(agent in beat.agents for beat in live)
 
+    async def others_may_have(self, agent: str, replica: str, tools: set[str]) -> bool:
+        """For a replica that lacks them. Those with the newest card are waited for, even while they are down."""
+        if (card := (await self.cards()).get(agent)) is None:
+            return False
+        is_outdated = replica in card.outdated_replicas
+        if is_outdated and tools <= {each.id for each in card.skills}:
+            return True
+        if is_outdated and len(card.replicas) > len(card.outdated_replicas):  # a card need not list its tools
+            return True
+        beats = (self._beats[each][0] for each in card.outdated_replicas if each != replica and each in self._beats)
+        # One that has only just become outdated has not listed its tools yet. Release 0.1.0 never does.
+        return any(tools <= set(each.tools.get(agent, tools)) for each in beats if each.held is not None)
+
     def held(self, agent: str) -> int:
         """How many messages its replicas last said that they hold."""
         return sum((beat.held or {}).get(agent, 0) for beat, _ in self._beats.values())
+
+    def lacks_room(self, agent: str) -> bool:
+        return any(beat.lacks_room and agent in beat.agents for beat, _ in self._beats.values())
 
     async def has_card(self, agent: str) -> bool:
         stored = await self._bus.last(self._stream, self._key("cards", agent[:200]))

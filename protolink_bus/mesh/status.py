@@ -81,6 +81,8 @@ async def queue_depth(mesh: Mesh, agent: str) -> int:
     card = (await mesh.registry.cards()).get(agent)
     if not (card and card.replicas):
         return backlog.waiting + backlog.taken
+    if mesh.registry.lacks_room(agent):  # what its workers have put back counts as taken
+        return backlog.waiting + max(backlog.taken - mesh.registry.held(agent), 0)
     # The server hands those out first, so they wait only while no replica has a slot.
     if backlog.pulls or backlog.taken <= mesh.registry.held(agent):
         return backlog.waiting

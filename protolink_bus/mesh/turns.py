@@ -108,7 +108,9 @@ class Turns:
             while line.turns and line.turns[0][0] < before:
                 number, task = line.turns[0]
                 is_signed_in = await self._bus.last(self._stream, f"{stem}.{number}.{task}")
-                if is_signed_in and not await self._ended(agent, untoken(task)):
+                # A turn's journal is older than its record here, so with none the server has lost the task.
+                head = await self._journals.head(untoken(task), agent) if is_signed_in else None
+                if head and not head.state.ended:
                     return untoken(task)
                 heapq.heappop(line.turns)
             if not line.turns:  # the server finds a subject's first message without a search

@@ -43,7 +43,8 @@ def start(
     child_id: str | None = None,
 ) -> Awaitable[None]:
     """Get leave to run the step's action, pay for it, and store that it starts."""
-    if task.context.limits or task.earlier or task.agent.policy or f"{step.key}/approval" in task.history.steps:
+    is_judged = task.context.limits or task.earlier or task.agent.policy or task.history.unsettled
+    if is_judged or f"{step.key}/approval" in task.history.steps:
         return _start_with_leave(task, step, idempotent, preview, resumes, child_id)
     return _store_start(task, step, idempotent, resumes, child_id)
 
@@ -146,7 +147,7 @@ async def _authorize(task: RunningTask, step: OpenStep, idempotent: bool, previe
         effects.append(await verdict if inspect.isawaitable(verdict) else verdict)
         if effects[-1] not in EFFECTS:
             raise DeniedError(f"The policy gave {effects[-1]!r}, which is none of {', '.join(EFFECTS)}.")
-    if repeated := task.earlier and task.earlier.repeats_effect(step.key, action.kind, action.name, idempotent):
+    if repeated := _why_a_repeat(task, step, idempotent):
         effects.append("require_approval")
     effect = strictest(effects)
     if effect == "deny":
@@ -167,7 +168,7 @@ async def _authorize(task: RunningTask, step: OpenStep, idempotent: bool, previe
             shown = msgspec.structs.replace(action, artifacts=_previews(await preview() if preview else None))
         made = ApprovalRequest(action=shown, **requests.envelope(task, key, action.digest, agent.approval_timeout))
         if repeated:
-            made.reason = "This is a retry, and an earlier attempt has run this, or begun to. It would run again."
+            made.reason = repeated
         return made, await decide(agent.approval_handler, made, f"the handler of {agent.name}")
 
     answer = await requests.ask(task, step, key, request)
@@ -176,6 +177,15 @@ async def _authorize(task: RunningTask, step: OpenStep, idempotent: bool, previe
     if answer.verdict != "approve" or answer.digest != action.digest:
         by = f" by {answer.decided_by}" if answer.decided_by else ""
         raise DeniedError(f"{action.name!r} was denied{by}{f': {answer.reason}' if answer.reason else '.'}")
+
+
+def _why_a_repeat(task: RunningTask, step: OpenStep, idempotent: bool) -> str | None:
+    action = step.action
+    if task.earlier and task.earlier.repeats_effect(step.key, action.kind, action.name, idempotent):
+        return "This is a retry, and an earlier attempt has run this, or begun to. It would run again."
+    if action.name in task.history.unsettled:
+        return "An earlier round gave up on a call of this name, which may have happened. This one may repeat it."
+    return None
 
 
 def _previews(shown: Any) -> list[Artifact]:

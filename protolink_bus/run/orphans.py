@@ -29,7 +29,7 @@ async def find(task: RunningTask, step: OpenStep, agent: str) -> str | None:
         orphan = child_id(history.task_id, key)
         if key in history.started and not await task.mesh.cancels.find([orphan]):  # it is sent in the background
             await task.mesh.cancels.send(agent, Cancel(orphan, REASON))
-        if await _has_begun_effects(task.mesh, orphan, agent):
+        if await has_begun_effects(task.mesh, orphan, agent):
             return key
         key = history.repeats.get(key)
     return None
@@ -53,10 +53,10 @@ async def any_effect_given_up(task: RunningTask) -> bool:
     if any(each.step in canceled for each in outcomes.possible_effects(task)):
         return True
     children = (start for start in canceled.values() if "child_id" in start)
-    return any([await _has_begun_effects(task.mesh, each["child_id"], each["name"]) for each in children])
+    return any([await has_begun_effects(task.mesh, each["child_id"], each["name"]) for each in children])
 
 
-async def _has_begun_effects(mesh: Mesh, task_id: str, agent: str) -> bool:
+async def has_begun_effects(mesh: Mesh, task_id: str, agent: str) -> bool:
     """Of a task that has been cancelled, and those beneath it."""
     deadline, pause = now() + GRACE, 0.005
     while (history := await mesh.journals.load(task_id, agent)) and _may_begin_more(history):
@@ -66,7 +66,7 @@ async def _has_begun_effects(mesh: Mesh, task_id: str, agent: str) -> bool:
     for event in history.events if history else ():
         start = event.payload if event.type == "action.started" else event.payload.get("start")  # or it was reused
         if start and "child_id" in start:
-            if await _has_begun_effects(mesh, start["child_id"], start["name"]):
+            if await has_begun_effects(mesh, start["child_id"], start["name"]):
                 return True
         elif start and not start["idempotent"]:
             return True

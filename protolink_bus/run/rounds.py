@@ -27,12 +27,18 @@ async def continue_as_new(task: RunningTask, given: Task) -> None:
         await repeats.wait_until(lambda: not steps.cancelled() - {step})
         if other := next((each for each in steps.open() if each is not step), None):
             raise UsageError(f"continue_as_new is refused while the step {other.name!r} is open. Await or cancel it.")
-        for start in list(task.history.started.values()):
+        history, cut_short = task.history, outcomes.possible_effects(task)
+        unsettled = history.unsettled | {each.name for each in cut_short[len(history.carried_effects) :]}
+        for start in list(history.started.values()):
             if "child_id" in start:  # no later round will know of it
                 await task.mesh.cancels.send(start["name"], Cancel(start["child_id"], orphans.REASON))
-        marker = {"round": task.history.round + 1, "task": input}
-        if cut_short := outcomes.possible_effects(task):
+                if await orphans.has_begun_effects(task.mesh, start["child_id"], start["name"]):
+                    unsettled |= {start["name"]}
+        marker = {"round": history.round + 1, "task": input}
+        if cut_short:
             marker["may_have_happened"] = to_json(cut_short, "The effects")
+        if unsettled:
+            marker["unsettled"] = sorted(unsettled)
         return marker
 
     await _continue(task, prepare)

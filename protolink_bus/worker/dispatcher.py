@@ -15,6 +15,7 @@ from protolink_bus.data.wire import Cancel, JournalEntry, Notice, Submission, Wa
 from protolink_bus.engine.execution import Execution, Exit
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
+from protolink_bus.mesh.room import ROOM_PAUSE
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.worker import endings
 from protolink_bus.worker.intake import Intake
@@ -57,7 +58,9 @@ class Dispatcher:
     def _is_new(self, message: Queued) -> bool:
         """For a first delivery: most likely it has no journal, and the fence will tell if it has."""
         body = message.body
-        return type(body) is Submission and message.task_id not in self._running and not self._lacks_tool(body.task)
+        if type(body) is not Submission or message.task_id in self._running or self._lacks_tool(body.task):
+            return False
+        return body.parent is not None or self._mesh.room.begin(len(message.data))
 
     async def _handle(self, delivery: Delivery, is_first: bool) -> None:
         if not await self._route(delivery, is_first, has_slot=True):
@@ -137,6 +140,9 @@ class Dispatcher:
 
     async def _consult_journal(self, message: Queued, head: JournalEntry | None) -> bool:
         task_id, body, intake = message.task_id, message.body, self.intake
+        if head is None and not await self._has_room(message):
+            intake.give_back(message, ROOM_PAUSE)
+            return False
         history = await self._mesh.journals.current_round(task_id, message.agent) or History(task_id, message.agent)
         submission = history.submission if history.events else body
         if not isinstance(submission, Submission) or history.has_done(message.seq, message.time):
@@ -146,7 +152,7 @@ class Dispatcher:
             intake.ack(message)
         elif history.holder not in (0, head.holder if head else 0) or task_id in self._running:
             intake.retry(message)  # somebody has claimed it meanwhile
-        elif not history.round and await self._is_for_newer_code(submission.task):
+        elif not history.round and await self._is_for_other_code(submission.task):
             intake.retry(message)
         else:
             return self._execute(history, message)
@@ -158,14 +164,22 @@ class Dispatcher:
                 return True
         return False
 
-    async def _is_for_newer_code(self, task: Task) -> bool:
-        """Whether it calls a tool that we lack, and that the replicas which serve the newest card may have."""
-        if not self._lacks_tool(task) or not (card := (await self._mesh.registry.cards()).get(self.agent.name)):
+    async def _is_for_other_code(self, task: Task) -> bool:
+        """Whether it calls a tool that we lack, and that a replica with another card may have."""
+        if not self._lacks_tool(task) or await self._mesh.cancels.any_in_tree(task.id):
             return False
-        if self.environment.replica not in card.outdated_replicas or await self._mesh.cancels.any_in_tree(task.id):
-            return False
-        missing = {tool_name(part) for part in task.messages[-1].parts} - {None, *self.served.tools}
-        return missing <= {each.id for each in card.skills} or len(card.replicas) > len(card.outdated_replicas)
+        names = (tool_name(part) for part in task.messages[-1].parts if part.type == "tool_call")
+        missing = {name for name in names if name and name not in self.served.tools}
+        return bool(missing) and await self._mesh.registry.others_may_have(
+            self.agent.name, self.environment.replica, missing
+        )
+
+    async def _has_room(self, message: Queued) -> bool:
+        """A child is part of a tree that has begun, and a canceled task only ends."""
+        is_root = isinstance(message.body, Submission) and message.body.parent is None
+        if not is_root or await self._mesh.room.may_begin(len(message.data)):
+            return True
+        return self._mesh.cancels.possible(message.task_id)
 
     def _execute(self, history: History, message: Queued) -> bool:
         if not self.intake.is_open:

@@ -136,7 +136,9 @@ class AgentProgram:
     async def _call_on_abort(self, on_abort: Any) -> None:
         """Whatever it does, the task ends."""
         history, environment = self._task.history, self._served.environment
-        done = (each for each in history.steps.values() if each.type == "action.completed")
+        earlier = history.round and await self._task.mesh.journals.load(history.task_id, history.agent)
+        steps = earlier.steps | history.steps if earlier else history.steps
+        done = (each for each in steps.values() if each.type == "action.completed")
         results = {each.payload["name"]: each.payload["result"] for each in sorted(done, key=lambda e: e.sequence)}
 
         async def call() -> None:

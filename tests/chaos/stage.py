@@ -11,7 +11,7 @@ from typing import Any
 import nats
 
 from protolink_bus import AgentClient
-from protolink_bus.bus.base import MARGIN
+from protolink_bus.mesh.room import MARGIN
 from tests.chaos import agents
 from tests.chaos.proxy import Proxy
 from tests.nats_server import free_port

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from protolink_bus import Agent, MockLLM, Task
+from protolink_bus import Agent, MockLLM, Task, Tool
 from tests.crash.checks import types
 from tests.processes import gate, is_open, record
 
@@ -65,6 +65,21 @@ async def test_an_old_replica_leaves_a_new_tool_to_one_that_has_it(serve, client
     assert (await client.cancel_task(canceled)).state == "canceled"
     await serve(version("old", "added"))
     assert (await client.wait(kept)).result == "done"
+
+
+async def test_an_old_replica_that_restarts_in_a_deploy_fails_no_call_and_leaves_no_card(serve, client, until):
+    def version(number, *tools):
+        return Agent("a", version=number, tools=[Tool(lambda: "done", name=name) for name in tools])
+
+    async def is_second():
+        return (await client.get_agent_card("a")).version == "2"
+
+    await serve(version("2", "old", "added"), lease=0.5)
+    restarted = await serve(version("1", "old"))
+    assert set(await asyncio.gather(*(client.ask("a", Task.create_tool_call("added")) for _ in range(20)))) == {"done"}
+    assert (await client.send_task("a", Task.create_tool_call("none"), timeout=30)).state == "failed"
+    await restarted.stop()
+    await until(is_second)
 
 
 def cruncher():

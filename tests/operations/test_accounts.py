@@ -83,7 +83,9 @@ async def test_an_account_that_is_too_small_says_so(tmp_path, config, cause):
 @pytest.mark.parametrize("has_own_jetstream", [False, True])
 async def test_a_mesh_works_through_a_leaf_node(tmp_path, until, has_own_jetstream):
     port = free_port()
-    hub = NatsServer(tmp_path / "hub", f"jetstream {{ domain: hub }}\nleafnodes {{ listen: 127.0.0.1:{port} }}")
+    hub = NatsServer(
+        tmp_path / "hub", f"jetstream {{ domain: hub }}\nleafnodes {{ listen: 127.0.0.1:{port} }}\nmax_payload: 64KB"
+    )
     config = f'leafnodes {{ reconnect: 1, remotes: [{{url: "nats://127.0.0.1:{port}"}}] }}\n'
     config += "jetstream { domain: edge }" if has_own_jetstream else ""
     with hub, NatsServer(tmp_path / "leaf", config, jetstream=has_own_jetstream) as leaf:

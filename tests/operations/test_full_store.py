@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 import pytest
 
 from protolink_bus import Agent, AgentClient, Task, Worker
+from protolink_bus.doctor import diagnose
 from protolink_bus.errors import NotFoundError, StoreFullError
 from tests.contract.mixed import clerk, echo
 from tests.nats_server import NatsServer
@@ -19,7 +20,7 @@ def small(tmp_path):
 
 async def fill(client):
     """Submit until not even a small task fits, as a client that keeps no margin. Gives the tasks' texts by id."""
-    accepted, room = {}, client.mesh.queues._room
+    accepted, room = {}, client.mesh.room
     room.take = lambda size: True
     for size in 20_000, 1:
         with pytest.raises(StoreFullError, match="no room"):
@@ -75,6 +76,35 @@ async def test_all_that_a_cluster_has_accepted_can_finish(tmp_path):
             stack.enter_context(server)
         await asyncio.to_thread(cluster.wait_until_whole)
         await fill_and_drain({"url": cluster.url}, 20_000)
+
+
+async def test_trees_that_store_far_more_than_was_guessed_drain_too(tmp_path, until):
+    agent, ended = Agent("fan"), []
+
+    @agent.handler
+    async def handle(task, run):
+        if task.prompt == "root":
+            await asyncio.gather(*(run.call("fan", f"child {number}") for number in range(5)))
+            await run.step("note", ended.append, task.id)
+
+    with NatsServer(tmp_path, "jetstream { max_file_store: 1MB }") as server:
+        async with Worker(agent, url=server.url):
+            pass
+        async with AgentClient(server.url) as client:
+            accepted = []
+            with pytest.raises(StoreFullError):
+                for _ in range(10_000):
+                    accepted.append(await client.submit("fan", "root"))
+            assert "problem" in {each.status for each in await diagnose(url=server.url) if each.check == "limits"}
+
+            async def all_are_done_or_counted():
+                return ended and await client.queue_depth("fan") == len(accepted) - len(ended) > 0
+
+            async with Worker(agent, url=server.url, lease=2):
+                await until(all_are_done_or_counted)
+            async with Worker(agent, url=server.url, retention=0.5):
+                await until(lambda: len(ended) == len(accepted), 100)
+    assert sorted(ended) == sorted(accepted)
 
 
 async def fill_and_drain(settings, size):

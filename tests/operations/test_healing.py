@@ -15,7 +15,7 @@ from protolink_bus.doctor import diagnose
 from protolink_bus.errors import ConflictError, NotFoundError, WorkerError
 from protolink_bus.health import Health
 from tests.cli.shell import Shell
-from tests.crash.checks import parked
+from tests.crash.checks import drained, parked
 from tests.nats_server import NatsServer
 from tests.operations.cluster import VERSION
 
@@ -133,6 +133,31 @@ async def test_new_tasks_run_after_the_server_has_lost_its_newest_writes(server,
         released.set()
         assert {(await client.wait(id, timeout=30)).result for id in ids} == {"slow"}
         await assert_it_works(client, until)
+
+
+async def test_a_turn_whose_journal_was_lost_holds_up_no_other(server):
+    async with Worker(clerk(), url=server.url, linger=0), AgentClient(server.url) as client:
+        await parked(client, (await client.send_task("clerk", Task.create_infer("ask", session_id="s"))).id)
+        await drained(client)
+        await delete(server.url, "PROTOLINK_JOURNAL")
+        assert await client.ask("clerk", Task.create_infer("next", session_id="s"), timeout=30) == "next"
+
+
+async def test_all_notice_a_registry_that_another_process_has_made_anew(server, until):
+    async with Worker(clerk(), url=server.url, lease=2, linger=0), AgentClient(server.url) as client:
+        await assert_it_works(client, until)
+        async with await nats.connect(server.url) as link:
+            config = (await link.request("$JS.API.STREAM.INFO.KV_PROTOLINK_REGISTRY")).data
+            await delete(server.url, "KV_PROTOLINK_REGISTRY")
+            config = json.dumps(json.loads(config)["config"]).encode()
+            await link.request("$JS.API.STREAM.CREATE.KV_PROTOLINK_REGISTRY", config)
+        await until(lambda: client.mesh.registry.has_card("clerk"))
+        async with Worker(Agent("other"), url=server.url):
+
+            async def sees_both():
+                return len(await client.discover()) == 2
+
+            assert await until(sees_both)
 
 
 async def test_an_agent_that_was_removed_comes_back_with_its_worker(server, until):

@@ -119,6 +119,50 @@ async def test_what_was_given_up_is_not_forgotten(serve, client):
     assert (await client.get_tree(task.id))[1].state == "canceled"
 
 
+@pytest.mark.parametrize("through", ["step", "child"])
+async def test_what_an_earlier_round_gave_up_is_not_repeated_unasked(serve, client, through):
+    agent, bank, payments, begun = Agent("a"), Agent("bank"), [], asyncio.Event()
+
+    @bank.tool
+    async def pay():
+        payments.append(1)
+        begun.set()
+        if len(payments) == 1:
+            await asyncio.Event().wait()
+
+    @agent.handler
+    async def handle(task, run):
+        work = run.step("pay", pay) if through == "step" else run.call("bank", Task.create_tool_call("pay"))
+        if task.prompt == "1":
+            work = asyncio.ensure_future(work)
+            await run.step("watch", begun.wait, idempotent=True)
+            work.cancel()
+        else:
+            await work
+        return "done" if task.prompt == "3" else await run.continue_as_new(str(int(task.prompt) + 1))
+
+    await serve(agent, bank, linger=0)
+    (request,) = (await client.send_task("a", "1")).requests
+    assert (request.kind, "earlier round" in request.reason, payments) == ("approval", True, [1])
+    await parked(client, request.task_id)
+    await client.approve(request.id)
+    assert ((await client.wait(request.task_id)).result, payments) == ("done", [1, 1, 1])
+
+
+async def test_on_abort_gets_the_results_of_every_round(serve, client):
+    agent, seen = Agent("a"), []
+    agent.on_abort(lambda task_id, results: seen.append(results))
+
+    @agent.handler
+    async def handle(task, run):
+        await run.step(f"reserve {task.prompt}", str, task.prompt)
+        return await (run.continue_as_new("car") if task.prompt == "room" else run.ask("Well?"))
+
+    await serve(agent, linger=0)
+    await client.cancel_task((await client.send_task("a", "room")).id)
+    assert seen == [{"reserve room": "room", "reserve car": "car"}]
+
+
 async def test_a_cancel_ends_a_task_that_never_stops_continuing(serve, client, until):
     await serve((counter := Counter(10**9)).agent)
     task_id = await client.submit("a", "1")

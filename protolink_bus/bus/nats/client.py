@@ -73,6 +73,10 @@ class Client(nats.aio.client.Client):
     def clustered(self) -> bool:
         return bool(self._server_info.get("cluster"))
 
+    @property
+    def domain(self) -> str | None:
+        return self._server_info.get("domain")
+
     async def open(self, timeout: float, **options: Any) -> None:
         connecting = asyncio.create_task(self.connect(**options), context=Context())  # no task may own its loops
         try:

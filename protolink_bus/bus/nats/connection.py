@@ -19,6 +19,8 @@ from protolink_bus.bus.nats.client import Client, Message
 from protolink_bus.errors import BusUnavailableError, LoginError, PermissionDeniedError, TooLargeError, UsageError
 from protolink_bus.settings import Settings
 
+LEAF_PAYLOAD = 2**16
+"""A leaf node does not tell the limit of its hub, which drops the whole link for a message past it."""
 CONNECT_TIMEOUT = 2.0
 REPLY_TIMEOUT = 3.0
 MAX_SUBJECT = 3900
@@ -108,6 +110,9 @@ class Connection:
         self.background.keep(self._expire_requests())
 
     def _on_max_payload(self, size: int) -> None:
+        settings = self._settings
+        is_behind_leaf = settings.domain and self.client.domain != settings.domain
+        size = min(size, settings.max_payload or (LEAF_PAYLOAD if is_behind_leaf else size))
         self.max_payload = size - 512  # the server counts headers too, and hangs up on an excess
 
     def send(self, subject: str, data: bytes, reply: str = "", fence: int | None = None) -> None:

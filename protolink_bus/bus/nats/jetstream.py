@@ -44,6 +44,8 @@ class NatsBus(Bus):
         self._loop = asyncio.get_running_loop()
         self._is_patient, self._has_domain = patient, bool(settings.domain)
         self._pullers: list[Puller] = []
+        self._without_room: set[asyncio.Future[int]] = set()
+        """The appends that wait for a full store."""
         self._batched: set[str] = set()
         self._no_batches_until = 0.0
         self._clock = (0.0, -math.inf)
@@ -66,7 +68,7 @@ class NatsBus(Bus):
 
     @property
     def is_working(self) -> bool:
-        return super().is_working and not any(each.is_broken for each in self._pullers)
+        return super().is_working and not (self._without_room or any(each.is_broken for each in self._pullers))
 
     async def ensure(self, streams: Sequence[Stream]) -> None:
         await self._streams.ensure(streams)
@@ -166,7 +168,7 @@ class NatsBus(Bus):
         response: _Acknowledgement | None,
     ) -> None:
         """See an append through that was refused or got no answer."""
-        attempts, unsure, warned = self._api.attempts(), False, False
+        attempts, unsure = self._api.attempts(), False
         try:
             while response is None or response.error:
                 error = response and response.error
@@ -178,9 +180,9 @@ class NatsBus(Bus):
                     if following or (expected and not await self.get(stream, expected)):
                         raise ConflictError(f"Somebody else wrote to {subject} first.")
                 elif error and error.err_code in FULL and self._is_patient:
-                    if not warned:
+                    if not self._without_room:
                         log().warning("the store is full; waiting for room", cause=error.description)
-                    warned = True
+                    self._without_room.add(stored)
                 elif error and (error.code not in (429, 503) or error.err_code in FULL):
                     raise error.exception()
                 else:
@@ -196,6 +198,8 @@ class NatsBus(Bus):
         except (BusError, ConflictError, TooLargeError) as problem:
             if not stored.done():
                 stored.set_exception(problem)
+        finally:
+            self._without_room.discard(stored)
 
     async def _get(self, stream: str, selector: dict[str, Any]) -> Stored | None:
         """Ask the leader, whose answer is never stale."""
@@ -258,6 +262,9 @@ class NatsBus(Bus):
             if not page or len(found) >= response.total:
                 return found
 
+    async def count(self, stream: str, subject: str) -> int:
+        return (await self._info(stream, {"subjects_filter": subject, "offset": 2**31 - 1})).total
+
     async def _info(self, stream: str, body: Any = None) -> Response:
         return await self._streams.call(f"STREAM.INFO.{stream}", stream, body)
 
@@ -270,8 +277,8 @@ class NatsBus(Bus):
         limit = info.config["max_bytes"]
         return Size(info.state["messages"], info.state["bytes"], limit if limit > 0 else math.inf)
 
-    async def spare(self, enough: int) -> float:
-        return await self._space.spare(enough)
+    async def spare(self, enough: int, margin: float) -> float:
+        return await self._space.spare(enough, margin)
 
     async def delete(self, stream: str, seq: int) -> None:
         await self._streams.call(f"STREAM.MSG.DELETE.{stream}", stream, {"seq": seq, "no_erase": True}, NO_MESSAGE)

@@ -6,7 +6,6 @@ more than it has. So we ask for such streams, in a way that it must refuse in an
 
 import math
 
-from protolink_bus.bus.base import MARGIN
 from protolink_bus.bus.nats.api import NO_PEERS, NO_SPACE, Api, decode
 from protolink_bus.bus.nats.streams import Streams
 from protolink_bus.data.values import encode
@@ -20,7 +19,7 @@ class Space:
         self._api, self._streams = api, streams
         self._may_ask = self._may_probe = True
 
-    async def spare(self, enough: int) -> float:
+    async def spare(self, enough: int, margin: float) -> float:
         """The bytes left before the margin. Any number from `enough` up is as good as another."""
         if not self._may_ask:
             return math.inf
@@ -35,8 +34,8 @@ class Space:
         if (limit := account.limits.get("max_storage", -1)) > 0:
             limit /= 1 if whole.tiers else copies  # a tier's limit is for each copy
         else:
-            limit = await self._server_limit(used, int((used + enough) / (1 - MARGIN)))
-        return float(limit * (1 - MARGIN) - used)
+            limit = await self._server_limit(used, int((used + enough) / (1 - margin)))
+        return float(limit * (1 - margin) - used)
 
     async def _server_limit(self, used: int, enough: int) -> float:
         try:
