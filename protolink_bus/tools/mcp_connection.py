@@ -1,13 +1,14 @@
 """Requests to an MCP server, over sessions that are made again when they die. This module imports `mcp`."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 import httpx2
-from mcp import Client
+from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
 from protolink_bus.errors import OutcomeUnknownError, ToolError
@@ -29,8 +30,11 @@ _NO_REPLY = (
     "Unexpected content type",
     "server answered a request with 202",
 )
-# A proxy may give these after it has passed the request on, whatever their body says.
-_FROM_PROXY = (408, 499, 502, 503, 504)
+# A gateway passes on, as an error of its own, that it has had no reply that it could read.
+_NO_REPLY_CODES = (types.PARSE_ERROR, types.REQUEST_TIMEOUT)
+_NO_REPLY_WORDS = re.compile(r"\btimed.?out\b|\bconnection (closed|lost|reset)\b", re.IGNORECASE)
+# A proxy may give these, like any 5xx, after it has passed the request on, whatever their body says.
+_FROM_PROXY = (408, 499)
 
 
 class _RepeatableError(ToolError):
@@ -195,16 +199,18 @@ def _verdict(error: MCPError, heard: list[httpx2.Response], is_gone: bool, idemp
     """Whether the call was not begun, has failed, or may have run."""
     if not heard and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
         return _RepeatableError(f"{what} was not called, since there is no connection: {error}.")
-    is_from_proxy = any(each.status_code in _FROM_PROXY for each in heard)
-    is_reply = not (is_from_proxy or isinstance(error, ConnectionClosedError) or error.message.startswith(_NO_REPLY))
-    if heard and not is_from_proxy and all(each.is_client_error for each in heard):
+    is_broken = any(each.is_server_error or each.status_code in _FROM_PROXY for each in heard)
+    is_reply = not (isinstance(error, ConnectionClosedError) or error.message.startswith(_NO_REPLY))
+    details = [error.message[:1000]] if is_reply else []
+    if heard and not is_broken and all(each.is_client_error for each in heard):
         status, wait = heard[-1].status_code, heard[-1].headers.get("retry-after")
         kind = UnauthorizedError if status == 401 else _RepeatableError if is_gone else ToolError
-        details = [error.message[:1000]] if is_reply else []
         details += [f"Retry-After: {wait[:40]}"] if wait else []
         return kind(" ".join([f"{what} was refused with HTTP {status}, and did not run.", *details]))
-    if is_reply:
+    if is_reply and not (is_broken or error.code in _NO_REPLY_CODES or _NO_REPLY_WORDS.search(error.message)):
         return ToolError(f"{what} failed: {error}")
     if idempotent:
-        return _RepeatableError(f"{what} keeps losing its connection.")
-    return OutcomeUnknownError(f"{what} lost its connection in mid-call, and may have run.")
+        said = "keeps giving no result" if is_reply else "keeps losing its connection"
+        return _RepeatableError(" ".join([f"{what} {said}.", *details]))
+    said = "gave no result" if is_reply else "lost its connection in mid-call"
+    return OutcomeUnknownError(" ".join([f"{what} {said}, and may have run.", *details]))

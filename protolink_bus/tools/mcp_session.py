@@ -16,6 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeou
 
 from protolink_bus.errors import ToolError
 from protolink_bus.scrubbing import hide
+from protolink_bus.tools.mcp_text import ENCODING, mend_body
 from protolink_bus.tools.mcp_wire import tolerate
 
 if TYPE_CHECKING:
@@ -148,12 +149,15 @@ class Session:
         server = self._server
         if not server.url:
             process = StdioServerParameters(
-                command=str(server.command), args=server.args, env=server.env, cwd=server.cwd
+                command=str(server.command), args=server.args, env=server.env, cwd=server.cwd, encoding=ENCODING
             )
             return stdio_client(process, errlog=sys.__stderr__ or sys.stderr)  # A notebook's stderr is not a file.
         timeout = httpx2.Timeout(30, read=None)
         http = httpx2.AsyncClient(
-            headers=self._headers, verify=self._tls or True, timeout=timeout, event_hooks={"response": [_collect]}
+            headers=self._headers,
+            verify=self._tls or True,
+            timeout=timeout,
+            event_hooks={"response": [_collect, mend_body]},
         )
         await stack.enter_async_context(http)
         return streamable_http_client(

@@ -61,11 +61,15 @@ def _tolerant(draft: Any) -> Any:
     return extend(draft, tolerant)  # type: ignore[no-untyped-call]
 
 
-def _judge(draft: Any, name: str, keyword: Keyword, validator: Any, rule: Any, *rest: Any) -> list[ValidationError]:
+def _judge(
+    draft: Any, name: str, keyword: Keyword, validator: Any, rule: Any, value: Any, schema: Any
+) -> list[ValidationError]:
+    if value is None and schema.get("nullable") is True:  # OpenAPI's way to allow null
+        return []
     in_branch = _in_branch.get()
     token = _in_branch.set(in_branch or name in _BRANCHING)
     try:
-        errors = list(keyword(validator, rule, *rest) or ())
+        errors = list(keyword(validator, rule, value, schema) or ())
         # A rule such as `"required": "name"` raises nothing, and yet means something else to its author.
         is_own = any(not each.schema_path and not each.context for each in errors)
         if is_own and not _is_well_formed(draft, msgspec.json.encode({name: rule})):

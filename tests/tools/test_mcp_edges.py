@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import gzip
+import json
 import sys
 
 import pytest
@@ -28,10 +30,8 @@ def calling(*tools):
     return MockLLM([*({"type": "tool_call", "tool": each, "args": {}} for each in tools), "Done."])
 
 
-def rpc_error(status, message):
-    return web.json_response(
-        {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": message}}, status=status
-    )
+def rpc_error(status, message, code=-32000):
+    return web.json_response({"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": message}}, status=status)
 
 
 async def never(request, params):
@@ -168,6 +168,47 @@ async def test_with_no_reply_from_the_server_the_outcome_is_unknown(remote, resp
         with pytest.raises(OutcomeUnknownError):
             await use(tools, "t")
     assert len(remote.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message", "outcome"),
+    [
+        (500, -32603, "Internal", OutcomeUnknownError),
+        (200, -32001, "Request timed out", OutcomeUnknownError),
+        (200, -32000, "Connection closed", OutcomeUnknownError),
+        (200, -32700, "Undecodable", OutcomeUnknownError),
+        (200, -32602, "No such account", ToolError),
+    ],
+)
+async def test_an_error_is_a_failure_only_if_it_tells_how_the_call_ended(remote, status, code, message, outcome):
+    remote.on["tools/call"] = rpc_error(status, message, code)
+    async with remote.source().open() as tools:
+        with pytest.raises(outcome, match=message):
+            await use(tools, "t")
+    assert len(remote.calls) == 1
+
+
+HALVES, MENDED = "a\udc00 é 😀 \\ud83d \ud83d", "a\ufffd é 😀 \\ud83d \ufffd"
+
+
+@pytest.mark.parametrize("form", ["json", "gzip", "events"])
+async def test_half_a_character_costs_no_result(remote, form):
+    async def answer(request, params):
+        body = json.dumps({"jsonrpc": "2.0", "id": (await request.json())["id"], "result": said(HALVES)}).encode()
+        if form == "events":
+            return web.Response(body=b"data: " + body + b"\r\n\r\n", content_type="text/event-stream")
+        body, headers = (gzip.compress(body), {"Content-Encoding": "gzip"}) if form == "gzip" else (body, {})
+        return web.Response(body=body, headers=headers, content_type="application/json")
+
+    remote.on["tools/call"] = answer
+    async with remote.source().open() as tools:
+        assert await use(tools, "t") == MENDED
+
+
+async def test_half_a_character_from_a_process_costs_no_result():
+    script = PROCESS.replace("str(os.getpid())", f"{HALVES!a} * 20_000")  # many reads of the pipe
+    async with MCPServer(sys.executable, ["-c", script, ""]).open() as tools:
+        assert await use(tools, "pid") == MENDED * 20_000
 
 
 async def test_one_call_s_refusal_is_not_taken_for_another_s(remote):
