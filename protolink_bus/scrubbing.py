@@ -35,16 +35,21 @@ def hide(
     owner: object, *secrets: str | None, urls: Iterable[str | None] = (), named: Mapping[str, str] | None = None
 ) -> None:
     """Scrub these for as long as `owner` lives, with the credentials in `urls` and among the headers in `named`."""
-    found = [each for each in secrets if each]
-    for name, value in (named or {}).items():
-        if _CREDENTIAL_NAME.search(name[-20:]):
-            found += [value, *value.split()[-1:]]  # also without its scheme, such as "Bearer"
-    for url in [*urls, *(named or {}).values()]:
-        found += _credentials_in(url or "")
-    if forms := _forms(found):
+    if forms := _forms(filter(None, secrets)) | credentials(urls, named or {}):
         if id(owner) not in _held:
             weakref.finalize(owner, _held.pop, id(owner), None)
         _held[id(owner)] = forms.union(_held.get(id(owner), ()))
+
+
+def credentials(urls: Iterable[str | None], named: Mapping[str, str]) -> frozenset[str]:
+    """Those in the URLs and among the headers, in each form that text may give them."""
+    found: list[str] = []
+    for name, value in named.items():
+        if _CREDENTIAL_NAME.search(name[-20:]):
+            found += [value, *value.split()[-1:]]  # also without its scheme, such as "Bearer"
+    for url in [*urls, *named.values()]:
+        found += _credentials_in(url or "")
+    return _forms(found)
 
 
 class Scrubber:

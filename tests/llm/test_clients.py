@@ -103,6 +103,32 @@ async def test_a_clients_retries_and_redirects_are_off_and_its_token_stays_secre
     assert len(server.seen) == 2
 
 
+@pytest.mark.parametrize("in_stream", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda url: azure(url, lambda: "made-up-1"),
+        lambda url: openai.AsyncAzureOpenAI(azure_endpoint=url, api_version="v9", azure_ad_token="made-up-2"),
+        lambda url: openai.AsyncOpenAI(base_url=url, api_key="k", default_headers={"X-Api-Key": "made-up-3"}),
+        lambda url: openai.AsyncOpenAI(base_url=url, api_key="k", default_query={"key": "made-up-4"}),
+        lambda url: anthropic.AsyncAnthropic(base_url=url, api_key="k", default_headers={"X-Auth": "made-up-5"}),
+    ],
+)
+async def test_what_a_client_sent_to_log_in_is_masked(make, in_stream):
+    async def api(request):
+        [secret] = [
+            each.split()[-1] for each in [*request.headers.values(), *request.query.values()] if "made-" in each
+        ]
+        said = f"Bad {secret} for {request.headers['Accept']}"
+        return sse([{"type": "error", "error": {"message": said}}]) if in_stream else error(401, said)
+
+    async with serve(api) as server, make(server.url) as client:
+        llm = create_llm(type(client).__module__.partition(".")[0], client=client)
+        with pytest.raises(ModelError, match=r"Bad \[hidden\] for application/json") as raised:
+            await llm.respond(asking())
+    assert "made-up" not in "".join(traceback.format_exception(raised.value))
+
+
 async def test_a_login_that_fails_says_why(fake):
     def log_in():
         raise RuntimeError("Run az login.")

@@ -32,7 +32,7 @@ _PASSING = re.compile(
     re.IGNORECASE,
 )
 _RATE_LIMIT = re.compile(r"rate.?limit|too.?many.?requests|throttl|resource_exhausted", re.IGNORECASE)
-# What a user's client fetches for itself is not known here, but has these forms.
+# A gateway may quote a token of its own.
 _TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+|\bya29\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
 _NO_NAMES = ("", "error", "none", "null")
 _LARGER_THAN_THE_RATE = "Request too large"  # OpenAI's 429 for more tokens than a minute allows
@@ -71,7 +71,7 @@ def to_model_error(error: Exception, source: str, address: str, secrets: list[st
     if status < 300:
         status = _status_in(detail) or _status_in(body)
     said = str(detail.get("message") or detail if isinstance(detail, dict) else detail)
-    for secret in secrets:
+    for secret in sorted(secrets, key=len, reverse=True):  # one may be a part of another
         said = said.replace(secret, "[hidden]")
     said = _TOKEN.sub("[hidden]", said)
     message = f"{source} at {address} answered {status or 'with an error'}: {said[:1000]}"

@@ -19,6 +19,7 @@ from protolink_bus.llm.chat import ChatMessage, Meter, Reply, Request
 from protolink_bus.llm.errors import SchemaUnsupportedError, UnparsedCallError
 from protolink_bus.llm.pause import shared_pause
 from protolink_bus.llm.per_loop import PerLoop
+from protolink_bus.llm.providers import logins
 from protolink_bus.llm.providers.draft import BAD_CALL, Draft
 from protolink_bus.llm.providers.failures import raise_if_error, to_model_error
 from protolink_bus.llm.providers.history import ANY_CALL_ID, portable, wire_name
@@ -72,6 +73,7 @@ class RemoteLLM(LLM):
             self._check_client(options)
             options["base_url"] = str(self._client.base_url)
             hide(self, *self._client_secrets())
+            logins.watch(self._client)
         url = options.pop("base_url", None) or own_url
         if not url:
             raise UsageError(f"{self.provider} needs a base_url.")
@@ -88,7 +90,7 @@ class RemoteLLM(LLM):
                 raise UsageError(f"The {name} for {self.provider} has a character that an HTTP header cannot hold.")
         hide(self, self._key, urls=[self.base_url], named=self._headers)
         words = [self._key, parts.password or "", *" ".join(self._headers.values()).split()]
-        self._secrets = sorted({word for word in words if len(word) > 3} - {"Bearer"}, key=len, reverse=True)
+        self._secrets = [word for word in words if len(word) > 3 and word != "Bearer"]
 
         self._has_timeout = "timeout" in options
         self.timeout = check_seconds("timeout", options.pop("timeout", 600.0))
@@ -136,8 +138,9 @@ class RemoteLLM(LLM):
         body = self._body(request)
         draft = Draft(on_token, frozenset(tool.name for tool in request.tools), request.meter or Meter())
         try:
-            async with aclosing(self._translated(self._events(client, body))) as events:
-                await self._read(events, body, draft)
+            with logins.one_call():
+                async with aclosing(self._translated(self._events(client, body))) as events:
+                    await self._read(events, body, draft)
         except UnparsedCallError:
             draft.stopped, draft.problem = True, BAD_CALL
         except (LookupError, TypeError, AttributeError) as error:
@@ -154,7 +157,7 @@ class RemoteLLM(LLM):
             raise self._translate(error) from None
 
     def _translate(self, error: Exception) -> ModelError:
-        return to_model_error(error, self.source, self._address, self._secrets + self._client_secrets())
+        return to_model_error(error, self.source, self._address, self._secrets + self._client_secrets() + logins.sent())
 
     def _client_secrets(self) -> list[str]:
         """As they are now: a client may renew them."""
