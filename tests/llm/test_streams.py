@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from itertools import count, pairwise
 
 import pytest
@@ -61,12 +62,11 @@ def argument_pieces(args, rng):
 def chat_stream(text, calls, rng):
     ids, names = rng.choice(["first", "late", "each", "changing", "none"]), rng.choice(["once", "cut", "each", "last"])
     fresh, streams, whole = count(), [], []
-    # With one index for all, only the ids and the order tell calls apart.
-    one_index = ids in ("first", "each") and names != "last" and rng.random() < 0.4
+    # With one index for all, only their arguments tell calls apart.
+    differ = len(set(map(json.dumps, calls))) == len(calls)
+    one_index = differ and ids in ("first", "each") and names != "last" and rng.random() < 0.6
     for number, (name, args) in enumerate(calls):
         parts = [{"arguments": part} for part in argument_pieces(args, rng)]
-        if ids == "changing" and names == "each":  # a second whole call with an id of its own would be a second call
-            parts = [{"arguments": part} for part in cut(json.dumps(args), rng)]
         functions = {
             "once": [{"name": name, "arguments": ""}, *parts],
             "cut": [*({"name": part} for part in cut(name, rng)), *parts],
@@ -79,15 +79,26 @@ def chat_stream(text, calls, rng):
                 piece["id"] = f"c{number}"
             elif ids == "changing":
                 piece["id"] = f"x{next(fresh)}"
+        if names == "once" and ids != "none":  # each with the name, and an id of its own
+            empty, again = ({"index": pieces[0]["index"], "id": f"y{next(fresh)}"} for _ in range(2))
+            pieces = [empty | {"function": {"name": name, "arguments": "{}"}}] * rng.randint(0, 1) + pieces
+            pieces += [again | {"function": {"name": name, "arguments": json.dumps(args)}}] * rng.randint(0, 1)
         streams.append(pieces)
         whole.append({"id": f"c{number}", "function": {"name": name, "arguments": json.dumps(args)}})
     pieces = [piece for each in streams for piece in each] if one_index else interleaved(streams, rng)
     events = [*(chunk(content=part) for part in cut(text, rng)), *(chunk(tool_calls=[piece]) for piece in pieces)]
     closing = chunk("tool_calls")
-    ending = rng.choice(["plain", "message", "only message", "delta"])
+    ending = rng.choice(["plain", "message", "only message", "last in message", "delta", "after the end"])
     if "message" in ending:
         closing["choices"][0]["message"] = {"content": text, "tool_calls": whole}
-    elif ending == "delta" and ids != "changing":
+        if ending == "last in message" and differ:
+            closing["choices"][0]["message"]["tool_calls"] = whole[-1:]
+    elif ending == "after the end":
+        events.append(closing)
+        first = rng.choice([0, len(calls)])
+        again = [each | {"index": first + n, "id": f"z{n}"} for n, each in enumerate(whole)]
+        closing = chunk("tool_calls", tool_calls=again)
+    elif ending == "delta":
         closing = chunk("tool_calls", tool_calls=[each | {"index": n} for n, each in enumerate(whole)])
     events = [] if ending == "only message" else events
     for empty in rng.choices([{}, {"choices": []}, {"choices": [None]}, chunk(), chunk(tool_calls=[{}])], k=2):
@@ -108,21 +119,32 @@ def responses_stream(text, calls, rng):
     events = list(interleaved(streams, rng)) if has_deltas else []
     for index, item in enumerate(items if has_items else ()):
         events += [{"type": "response.output_item.done", "output_index": index, "item": item}] * rng.randint(1, 2)
+    if events and len(set(map(json.dumps, calls))) == len(calls) and rng.random() < 0.4:
+        items = items[-1:]
+    if rng.random() < 0.2:
+        events = [*events[: rng.randint(0, len(events))], {"type": "response.created"}, *events]
     closing = {"type": "response.completed", "response": {"status": "completed", "output": items * has_closing}}
     return [{}, *events, *[closing] * rng.randint(1, 2)]
 
 
 def messages_stream(text, calls, rng):
+    """The message may come twice, with new ids, and the first may break off anywhere."""
+    first = one_message(text, calls, rng, "x")
+    return rng.choice([[], first, first[: rng.randrange(len(first))]]) + one_message(text, calls, rng, "c")
+
+
+def one_message(text, calls, rng, prefix):
     deltas = ({"type": "text_delta", "text": part} for part in cut(text, rng))
     streams, again = [list(block_events(0, {"type": "text", "text": ""}, *deltas))], []
     for index, (name, args) in enumerate(calls, 1):
-        block = {"type": "tool_use", "id": f"c{index}", "name": name, "input": rng.choice([{}, args])}
+        block = {"type": "tool_use", "id": f"{prefix}{index}", "name": name, "input": rng.choice([{}, args])}
         parts = rng.choice([[""], [], argument_pieces(args, rng)]) if block["input"] else argument_pieces(args, rng)
         deltas = ({"type": "input_json_delta", "partial_json": part} for part in parts)
         streams.append(list(block_events(index, block, *deltas)))
         if rng.random() < 0.3:
             again += block_events(rng.choice([index, index + 10]), block | {"input": args})
-    return [*interleaved(streams, rng), *again, {"type": "message_delta", "delta": {"stop_reason": "tool_use"}}]
+    start = {"type": "message_start", "message": {"content": []}}
+    return [start, *interleaved(streams, rng), *again, {"type": "message_delta", "delta": {"stop_reason": "tool_use"}}]
 
 
 def ollama_stream(text, calls, rng):
@@ -170,16 +192,22 @@ def test_many_more_streams_of_chat_completions():
 @pytest.mark.parametrize(
     ("pieces", "calls"),
     [
-        ([(0, "a", "ship", A), (0, "b", "ship", A)], [A, A]),
+        ([(0, "a", "ship", A), (0, "b", "ship", A)], [A]),
+        ([(0, "a", "ship", A), (0, "b", "ship", B)], [A, B]),
+        ([(0, "a", "ship", A), (1, "b", "ship", A)], [A, A]),
+        ([(0, "a", "ship", A, None, 1), (0, "b", "ship", A, None, 1)], [A, A]),
+        ([(0, "a", "ship", "{}"), (1, "b", "ship", A)], ["{}", A]),
+        ([(0, "a", "ship", A[:5]), (0, "b", None, A[5:]), (0, "c", "ship", A)], [A]),
+        ([(0, "a", "ship", "null"), (0, None, None, A)], [A]),
         ([(0, None, "ship", A), (1, None, "ship", A)], [A, A]),
-        ([(0, "a", "ship", "{}"), (0, "b", "ship", A)], ["{}", A]),
-        ([(0, "a", "now", ""), (0, "b", "now", "")], ["{}", "{}"]),
+        ([(0, "a", "ship", "{}"), (0, "b", "ship", A)], [A]),
+        ([(0, "a", "now", ""), (0, "b", "now", "")], ["{}"]),
         ([(0, "a", "ship", ""), (0, "b", "ship", A), (0, "c", "ship", "")], [A]),
         ([(0, "a", "ship", "", None, 1), (0, "b", "ship", A, None, 1)], ["{}", A]),
         ([(None, None, "now", "", None, 1), (None, None, "now", "", None, 1)], ["{}", "{}"]),
         ([(0, "a", "ship", A), (1, "a", "ship", B)], [A, B]),
         ([(0, None, "now", ""), (0, None, "ship", A)], ["{}", A]),
-        ([(0, "a", "ship", A), (0, "b"), (0, None, "ship"), (0, None, None, A)], [A, A]),
+        ([(0, "a", "ship", A), (0, "b"), (0, None, "ship"), (0, None, None, B)], [A, B]),
         ([(0, "a", "ship", A[:4]), (0, "b", "ship", B[:4]), (0, "a", None, A[4:]), (0, "b", None, B[4:])], [A, B]),
         ([(0, "a", "ship", ""), (1, None, None, A[:4]), (2, None, None, A[4:])], [A]),
         ([(0, "a", "ship", "{'order': 'A',}"), (0, "b", "ship", "{order: 'B'}")], [A, B]),
@@ -195,6 +223,32 @@ def test_many_more_streams_of_chat_completions():
 def test_what_is_two_calls_what_is_one_and_what_is_unclear(pieces, calls):
     found = assemble([Piece(*each) for each in pieces], NAMES)
     assert [call.args for call in found] == [each and json.loads(each) for each in calls]
+
+
+def test_a_name_with_each_piece_and_no_id_costs_no_more_for_a_long_call():
+    parts = ['{"code":"', *["}", "{"] * 50_000, '"}']
+    began = time.process_time()
+    [call] = assemble([Piece(0, None, "ship", part) for part in parts], NAMES)
+    assert call.args == {"code": "}{" * 50_000} and time.process_time() - began < 3
+
+
+@pytest.mark.parametrize(
+    ("closing", "calls"), [([("z", B)], [B]), ([("b", "{}")], [A]), ([("a", A), ("b", B)], [A, B])]
+)
+async def test_a_closing_message_corrects_a_call_and_does_not_double_it(fake, model, closing, calls):
+    listed = [{"id": id, "function": {"name": "ship", "arguments": args}} for id, args in [("a", A), *closing]]
+    last = {"choices": [{"delta": {}, "message": {"tool_calls": listed[1:]}, "finish_reason": "tool_calls"}]}
+    fake.script = [[chunk(tool_calls=listed[:1]), last]]
+    reply = await model("vllm").respond(asking("Go.", *TOOLS))
+    assert [call.args for call in reply.message.tool_calls] == list(map(json.loads, calls))
+
+
+@pytest.mark.parametrize("first_ends", [False, True])
+async def test_a_message_that_was_given_up_runs_nothing(fake, model, first_ends):
+    first, second = (one_message(each, [("ship", {"order": each})], random.Random(0), each) for each in "AB")
+    fake.script = [(first if first_ends else first[:-1]) + second]
+    reply = await model("anthropic").respond(asking("Go.", *TOOLS))
+    assert [call.args["order"] for call in reply.message.tool_calls] == (["A", "B"] if first_ends else ["B"])
 
 
 async def test_a_closing_message_does_not_complete_a_stream_that_was_cut_off(fake, model):

@@ -78,11 +78,20 @@ class AnthropicLLM(RemoteLLM):
         parts: dict[tuple[int, str], list[str]] = {}
         pieces: list[Piece] = []
         usage: dict[str, int] = {}
+        starts = telling = 0
 
         def begin(index: int, block: Json) -> None:
-            blocks[index] = block
+            nonlocal telling
+            if telling != starts and index in blocks:  # a second message, in place of the first
+                if not draft.stopped:  # it was given up, and its calls may come again in other words
+                    pieces.clear()
+                blocks.clear()
+                parts.clear()
+                draft.begin_again()
+            blocks[index], telling = block, starts
             if block["type"] == "tool_use":
-                pieces.append(Piece(index, block.get("id"), block.get("name"), block.get("input") or None))
+                given = block.get("input") or None
+                pieces.append(Piece(index, block.get("id"), block.get("name"), given, telling=telling))
             draft.write(block.get("text"))
 
         async for event in events:
@@ -101,6 +110,7 @@ class AnthropicLLM(RemoteLLM):
                     begin(event["index"], event["content_block"])
                 case "message_start" | "message_delta" | "message_stop" | "message":
                     message = event.get("message", event)  # a server that does not stream sends it bare
+                    starts += event["type"] == "message_start"
                     if not blocks and message.get("stop_reason"):
                         for index, block in enumerate(message.get("content") or ()):
                             begin(index, block)

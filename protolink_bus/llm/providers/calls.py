@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from protolink_bus.data.surrogates import mend
 from protolink_bus.llm.lenient_json import load_object, load_strict_object
+from protolink_bus.llm.providers.nesting import Nesting
 
 Json = dict[str, Any]
 
@@ -28,12 +29,18 @@ class Piece:
     """What the server wants back with the call."""
     event: int | None = None
     """Calls that one event lists are separate, even with no id or index to say so."""
+    telling: int = 0
+    """It changes when the server has ended its reply, or begins it again. What follows may be a repeat."""
+    is_done: bool = False
+    """The server has called it finished, so `{}` does not stand in for arguments that are yet to come."""
 
 
 @dataclass
 class DraftCall:
     index: Any = None
     event: int | None = None
+    telling: int = 0
+    is_done: bool = False
     ids: dict[str, None] = field(default_factory=dict)
     """All that it has had, the first one first."""
     name: str = ""
@@ -41,6 +48,7 @@ class DraftCall:
     extra: Json | None = None
     args: Json | None = None
     """Once it is assembled. None if they are not one JSON object."""
+    nesting: Nesting = field(default_factory=Nesting)
 
     @property
     def id(self) -> str:
@@ -55,16 +63,9 @@ class DraftCall:
             return True
         if last.rstrip()[-1:] not in "}":
             return True
-        if _extends(last, self.fragments[0]) and _only_object(last):  # it holds all of the text
+        if _extends(last, self.fragments[0]) and _only_object(last) is not None:  # it holds all of the text
             return False
-        so_far = "".join(self.fragments).rstrip()
-        try:
-            _values(so_far)
-        except json.JSONDecodeError as error:
-            return error.pos == len(so_far) or error.msg.startswith("Unterminated")
-        except (ValueError, RecursionError):
-            return True
-        return False
+        return self.nesting.is_open(self.fragments)
 
     def may_be(self, other: "DraftCall") -> bool:
         """Whether nothing that the server said tells the two apart."""
@@ -73,6 +74,15 @@ class DraftCall:
         if None not in (self.index, other.index):
             return bool(self.index == other.index)
         return self.event is None or self.event != other.event
+
+    def stands_beside(self, other: "DraftCall") -> bool:
+        """Whether the two are surely separate. An id alone does not show that: servers make up new ones."""
+        if self.may_be(other) or self.telling != other.telling:
+            return False
+        if self.is_done and self.index is None and not _equal(self.args, other.args):
+            return True
+        is_one_event = self.event is not None and self.event == other.event
+        return is_one_event or (None not in (self.index, other.index) and self.index != other.index)
 
 
 def assemble(pieces: Sequence[Piece], tools: Collection[str] = ()) -> list[DraftCall]:
@@ -96,14 +106,44 @@ def assemble(pieces: Sequence[Piece], tools: Collection[str] = ()) -> list[Draft
 
 
 def restated(earlier: list[DraftCall], later: list[DraftCall]) -> list[DraftCall]:
-    """A server's later list of all the calls replaces its earlier one, which only fills the gaps."""
+    """A server's later list of calls corrects its earlier one, but may leave out some that were complete."""
     if not later or not all(call.name for call in later):
         return earlier or later
-    for old, new in zip(earlier, later, strict=False):
-        if old.name == new.name and len(earlier) == len(later):
+    pairs, unpaired = _pair(earlier, later)
+    for number, new in pairs.items():
+        if (old := earlier[number]).name == new.name:
             new.ids, new.extra = new.ids or old.ids, new.extra or old.extra
             new.args = old.args if new.args == {} else new.args
-    return later
+    omitted = {
+        number: old
+        for number, old in enumerate(earlier)
+        if number not in pairs and old.args is not None and not any(_covers(new, old) for new in later)
+    }
+    return [call for _, call in sorted((pairs | omitted).items())] + unpaired if omitted else later
+
+
+def _pair(earlier: list[DraftCall], later: list[DraftCall]) -> tuple[dict[int, DraftCall], list[DraftCall]]:
+    """The later calls by the place of the earlier one that each restates, and the rest. The surest signs go first."""
+    signs: list[Callable[[DraftCall, DraftCall], bool]] = [
+        lambda old, new: old.name == new.name and _equal(old.args, new.args),
+        lambda old, new: new.id in old.ids,
+        lambda old, new: old.name == new.name,
+    ]
+    pairs: dict[int, DraftCall] = {}
+    for is_same in signs:
+        left, later = later, []
+        for new in left:
+            found = (number for number, old in enumerate(earlier) if number not in pairs and is_same(old, new))
+            if (number := next(found, None)) is None:
+                later.append(new)
+            else:
+                pairs[number] = new
+    return pairs, later
+
+
+def _covers(call: DraftCall, other: DraftCall) -> bool:
+    """Whether the other says nothing that this one does not."""
+    return call.name == other.name and (other.args == {} or _equal(call.args, other.args))
 
 
 def _split(pieces: Sequence[Piece], tools: Collection[str]) -> list[DraftCall]:
@@ -115,14 +155,14 @@ def _split(pieces: Sequence[Piece], tools: Collection[str]) -> list[DraftCall]:
     for position, piece in enumerate(pieces):
         call = named.get((piece.index, piece.id)) or newest.get(piece.index)
         if call is None or _begins_another(piece, call, tools, last_seen.get(call.id, 0) > position):
-            calls.append(call := DraftCall(piece.index, piece.event))
+            calls.append(call := DraftCall(piece.index, piece.event, piece.telling, piece.is_done))
         newest[piece.index] = call
         if piece.id:
             call.ids[piece.id], named[piece.index, piece.id] = None, call
         if piece.name:
             call.name = piece.name if _repeats_name(piece.name, call.name, tools) else call.name + piece.name
         if isinstance(piece.arguments, str):
-            if piece.arguments.strip() or (piece.arguments and call.fragments):
+            if piece.arguments.strip() not in ("", "null") or (piece.arguments and call.fragments):
                 call.fragments.append(piece.arguments)
         elif piece.arguments is not None:
             call.fragments.append(json.dumps(piece.arguments, ensure_ascii=False))
@@ -142,6 +182,8 @@ def _begins_another(piece: Piece, call: DraftCall, tools: Collection[str], id_co
         return True
     if piece.name == call.name and (piece.id in call.ids or not call.fragments):  # the name with each piece
         return has_new_id and not piece.arguments and call.name in tools
+    if piece.name == call.name and not has_new_id and call.fragments == ["{}"]:  # the arguments are yet to come
+        return False
     if call.name not in tools and _begins_a_name(piece.name, tools) and piece.name.startswith(call.name):
         return False
     is_rest_of_name = _begins_a_name(call.name + piece.name, tools) and not (call.name in tools and call.fragments)
@@ -201,25 +243,23 @@ def _equal(one: Json | None, other: Json | None) -> bool:
 def _without_repeats(calls: list[DraftCall]) -> list[DraftCall]:
     kept: list[DraftCall] = []
     for call in calls:
-        for earlier in reversed(kept):
-            if earlier.name == call.name and _merge(earlier, call):
-                break
-        else:
+        namesakes = [earlier for earlier in reversed(kept) if earlier.name == call.name]
+        namesakes.sort(key=lambda earlier: call.id not in earlier.ids)
+        if not any(_merge(earlier, call) for earlier in namesakes):
             kept.append(call)
     return kept
 
 
 def _merge(earlier: DraftCall, call: DraftCall) -> bool:
     """Take `call` into the earlier one of its name, if it is that one again."""
-    may_be = earlier.may_be(call)
+    if earlier.stands_beside(call):
+        return False
     same_place = earlier.index == call.index and (call.event is None or call.event != earlier.event)
-    if may_be and (_equal(earlier.args, call.args) or call.args == {}):
+    if _covers(earlier, call):
         pass
-    elif earlier.args == {} and (may_be or (same_place and call.fragments and not earlier.fragments)):
+    elif earlier.args == {}:
         earlier.args, earlier.fragments = call.args, call.fragments
-    elif same_place and earlier.fragments and not call.fragments:
-        pass  # a last piece, from a server that gives each the name and a new id
-    elif may_be and same_place and earlier.ids and call.ids:
+    elif same_place and earlier.may_be(call) and earlier.ids and call.ids:
         earlier.args = None  # one call with two sets of arguments
     else:
         return False

@@ -55,8 +55,8 @@ class ChunkReader:
         self._details: list[Json] = []
         self._extra: Json | None = None
         self._pieces: list[Piece] = []
-        self._chunks = 0
-        self._has_deltas = False
+        self._chunks = self._endings = 0
+        self._has_deltas = self._has_just_ended = False
         self._whole: Json = {}
         """The newest `message`, which repeats or replaces the deltas."""
 
@@ -65,6 +65,8 @@ class ChunkReader:
         if usage := chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
             self._read_usage(usage)
         for choice in filter(None, (chunk.get("choices") or ())[:1]):
+            self._endings += self._has_just_ended
+            self._has_just_ended = bool(choice.get("finish_reason"))
             self._read_reason(choice.get("finish_reason") or "")
             self._has_deltas |= choice.get("delta") is not None
             if not self._has_deltas:
@@ -126,6 +128,7 @@ class ChunkReader:
             self._read_reasoning_detail(detail)
         self._extra = delta.get("extra_content") or self._extra
         for piece in self._calls_in(delta):
+            piece.telling = self._endings
             self._pieces.append(piece)
             draft.count(piece.arguments)
 

@@ -26,13 +26,23 @@ class Draft:
     stopped: bool = False
     problem: str | None = None
     refusal: str | None = None
+    _shown: bytes = b""
+    """The text that has gone out live, and that a reply which began again has not yet caught up with: `_units`."""
 
     def write(self, text: str | None) -> None:
         if text:
             self.texts.append(text)
             self.count(text)
-            if self.on_token:
+            if shown := self._shown:
+                units = _units(text)
+                self._shown = shown[len(units) :] if shown.startswith(units) else b""
+                text = "" if self._shown else units.removeprefix(shown).decode("utf-16-le", "surrogatepass")
+            if self.on_token and text:
                 self.on_token(text)
+
+    def begin_again(self) -> None:
+        """The server sends its reply anew. Text that it repeats does not go out live twice."""
+        self._shown, self.texts, self.stopped = _units("".join(self.texts)) + self._shown, [], False
 
     def restate(self, whole: str) -> None:
         """The server has sent all of the text so far. Only what is new in it is written."""
@@ -65,3 +75,8 @@ class Draft:
         return Reply(
             message, used.input_tokens, used.output_tokens, problem, used.cached_tokens, used.cache_write_tokens
         )
+
+
+def _units(text: str) -> bytes:
+    """In this form a character is the same whether it came whole or in halves."""
+    return text.encode("utf-16-le", "surrogatepass")

@@ -102,6 +102,9 @@ class OpenAILLM(OpenAISDKLLM):
         async for event in events:
             index = event.get("output_index")
             match event.get("type"):
+                case "response.created" if not draft.stopped:  # what came before it was given up
+                    pieces, done = [], []
+                    draft.begin_again()
                 case "response.output_text.delta":
                     draft.write(event.get("delta"))
                 case "response.refusal.delta":
@@ -132,12 +135,14 @@ class OpenAILLM(OpenAISDKLLM):
             draft.native["items"] = state
 
 
-def _piece(index: Any, item: Json, event: int | None = None) -> Piece:
-    return Piece(index, item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"), event=event)
+def _piece(index: Any, item: Json, is_done: bool = False) -> Piece:
+    id = item.get("call_id") or item.get("id")
+    return Piece(index, id, item.get("name"), item.get("arguments"), is_done=is_done)
 
 
 def _calls(items: list[tuple[Any, Json]], draft: Draft) -> list[DraftCall]:
-    return assemble([_piece(index, item, 0) for index, item in items if item["type"] == "function_call"], draft.tools)
+    pieces = [_piece(index, item, is_done=True) for index, item in items if item["type"] == "function_call"]
+    return assemble(pieces, draft.tools)
 
 
 def _state(items: list[Json], draft: Draft) -> list[Json]:
