@@ -1,9 +1,10 @@
 """Getting the model's next reply, even when its server refuses the conversation as it stands.
 
 Servers word their refusals as they like, so the cause is found by experiment: what is served once it is left out?
+A server may also fail for a moment, whatever it is sent. So nothing goes until the unchanged request is refused again.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
@@ -20,6 +21,8 @@ from protolink_bus.memory.conversations import Turn
 from protolink_bus.run.run import Run
 
 _MAX_SHRINKS = 4
+_ROUNDS, _ROUNDS_IF_SHORT = 2, 4
+"""How often a sample must be served and the whole request then refused, before the history is blamed."""
 _PROBE = "This is only a test of the connection. Call no tool, and reply with the one word OK."
 
 
@@ -62,19 +65,20 @@ class Asker:
                 error = raised
             if not (_is_too_long(error) or may_be_about_content(error)):
                 raise error
-            # An outage is the likelier cause of a 500, and must not cost the conversation its files.
-            if not (has_tried_less or _is_too_long(error) or (error.retryable and not is_history)):
-                has_tried_less = True
-                try:
-                    if reply := await self._ask_with_less():
+            try:
+                # An outage is the likelier cause of a 500, and must not cost the conversation its files.
+                if not (has_tried_less or _is_too_long(error) or (error.retryable and not is_history)):
+                    has_tried_less = True
+                    if reply := await self._ask_with_less(error):
                         return reply
-                except ContextOverflowError as overflow:
-                    error = overflow
+                if not (isinstance(error, ContextOverflowError) or is_history):
+                    if reply := await self._test_history(error):
+                        return reply
+                    is_history = True
+                    continue  # a second refusal in a row, which a server that fails every other request never gives
+            except ContextOverflowError as overflow:
+                error = overflow
             is_overflow = isinstance(error, ContextOverflowError)
-            if not (is_overflow or is_history):
-                if not (is_history := await self._is_sample_served()):
-                    raise error
-                continue  # the server may only just have come round
             # What is refused for another cause than its length may be among the newest messages.
             keep = is_overflow or shrinks < 2
             if (shrinks := shrinks + 1) > _MAX_SHRINKS or not await self._shrink(is_overflow, keep):
@@ -88,18 +92,20 @@ class Asker:
     def _has_history(self) -> bool:
         return self._transcript.has_past or self._transcript.settled > 0
 
-    async def _ask_with_less(self) -> Reply | None:
+    async def _ask_with_less(self, error: ModelError) -> Reply | None:
         """Leave out one kind of thing at a time, and then all of them. What helps is left out from now on."""
-        new_files = self._transcript.has_new_files
-        if new_files and (reply := await self._try((), new_files=True)):  # a picture, for a model that cannot see
+        new_files = self._transcript.has_new_files  # such as a picture, for a model that cannot see
+        is_recovering = self._has_history and self._run.patched(RECOVERY)
+        extras = await self._run._record("refused", self._extras) if is_recovering else []
+        trials: list[tuple[list[Extra], bool]] = [([], True)] if new_files else []
+        trials += [([extra], False) for extra in extras]
+        trials += [(extras, new_files)] if len(trials) > 1 else []
+        if trials and not error.retryable and (reply := await self._control(error)):
             return reply
-        if not (self._has_history and self._run.patched(RECOVERY)):
-            return None
-        extras = await self._run._record("refused", self._extras)
-        for extra in extras:
-            if reply := await self._try([extra], new_files=False):
+        for trial in trials:
+            if reply := await self._try(self._transcript.lighter(*trial), error):
                 return reply
-        return await self._try(extras, new_files) if len(extras) + new_files > 1 else None
+        return None
 
     async def _extras(self) -> Any:
         """Those that the request has in what has had an answer."""
@@ -114,18 +120,43 @@ class Asker:
         }
         return [extra for extra in get_args(Extra) if present[extra]]
 
-    async def _try(self, extras: Collection[Extra], new_files: bool) -> Reply | None:
-        lighter = self._transcript.lighter(extras, new_files)
+    async def _try(self, lighter: Turn, refusal: ModelError) -> Reply | None:
+        reply = overflow = None
         try:
             reply = await self._ask(lighter)
         except ModelError as error:
             if _is_too_long(error):  # so it has come past the first refusal
-                self._transcript.adopt(lighter)
+                overflow = error
             elif may_be_about_content(error):
                 return None
-            raise
+            else:
+                raise
+        if whole := await self._control(refusal):
+            return whole
         self._transcript.adopt(lighter)
+        if overflow:
+            raise overflow
         return reply
+
+    async def _control(self, refusal: ModelError) -> Reply | None:
+        """The reply to the unchanged request, or None if that is still refused."""
+        if not self._run.patched(RECOVERY):
+            return None
+        try:
+            return await self._ask(self._transcript.turn, retries=not refusal.retryable)  # it has had its retries
+        except ModelError as error:
+            if _is_too_long(error) or not may_be_about_content(error):
+                raise
+        return None
+
+    async def _test_history(self, refusal: ModelError) -> Reply | None:
+        """The reply if the server comes round, or None if the history is at fault. Else it raises the refusal."""
+        for _ in range(_ROUNDS_IF_SHORT if self._compactor.is_short else _ROUNDS):
+            if not await self._is_sample_served():
+                raise refusal
+            if reply := await self._control(refusal):
+                return reply
+        return None
 
     async def _is_sample_served(self) -> bool:
         """If the request is refused even without its history, no summary of that would help."""
@@ -136,12 +167,12 @@ class Asker:
                 return bool(await self._run._call_model(self._llm, request, retries=False))
         return False
 
-    async def _ask(self, turn: Turn) -> Reply:
+    async def _ask(self, turn: Turn, retries: bool = True) -> Reply:
         async def with_past() -> Request:
             return self._request([self._system, *await self._transcript.earlier(turn), *turn.shown()])
 
         asked = with_past if self._transcript.has_past else self._request([self._system, *turn.shown()])
-        return await self._run._call_model(self._llm, asked, self._output, self._transcript.streamed)
+        return await self._run._call_model(self._llm, asked, self._output, self._transcript.streamed, retries)
 
     def _request(self, messages: Sequence[ChatMessage]) -> Request:
         return Request(list(messages), self._tools(), self._output.schema if self._output else None, self._number)

@@ -51,6 +51,11 @@ class Compactor:
         estimate = self._setup.overhead + self._prompt_size() + self._history_size()
         self._scale = min(max(reply.input_tokens / estimate, 1), 8)
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the history is too small to overflow anything."""
+        return self._history_size() < _SHORT_TURN
+
     async def fit(self) -> None:
         if self._history_size() > (room := self._room()):
             await self._compact(partial(self._cut, room, room))
@@ -122,7 +127,7 @@ class Compactor:
         text = "\n\n".join(map(_line, as_text(Request(old))))
         limit = int(min(max(room * CHARS_PER_TOKEN / 4, _MIN_CHARS), _MAX_SUMMARY_CHARS))
         usual = piece = max(int((self._setup.window or room) / self._scale * CHARS_PER_TOKEN / 2), _MIN_CHARS)
-        done, is_up = 0, False
+        done, is_up, suspect = 0, False, None
         while done < len(text):
             so_far = f"The summary so far:\n{shorten(summary, limit)}\n\nWhat followed:\n" if summary else ""
             asked = so_far + text[done : done + piece]
@@ -139,6 +144,9 @@ class Compactor:
                     limit, piece = max(min(limit, len(so_far)) // 2, _MIN_CHARS), usual
                 elif isinstance(error, ContextOverflowError):
                     raise
+                elif suspect != done:  # the server may have failed for a moment, so they get a second try
+                    suspect = done
+                    await self._ask("user: Hello.", limit)
                 else:  # it refuses these very words
                     done, piece = done + piece, usual
                 continue

@@ -179,8 +179,10 @@ async def test_a_picture_in_a_result_is_attached_if_the_model_takes_it(client, s
     def look(messages):
         if not sees and messages[-1].attachments:
             raise ModelError("It takes no images.")
+        served.append(messages)
         return "ok"
 
+    served = []
     picture = Part.file(b"png", "image/png")
     painter = Agent("painter")
     painter.handler(lambda task, run: Message.agent("Here.", picture))
@@ -190,6 +192,7 @@ async def test_a_picture_in_a_result_is_attached_if_the_model_takes_it(client, s
     agent.tool(lambda: as_mcp if source == "mcp" else picture, name="draw")
     await serve(agent, painter)
     assert await client.ask("a", "go") == "ok"
-    result = llm.calls[-1][-1]
+    [[*_, result]] = served
+    assert len(llm.calls) == (2 if sees else 5)  # refused twice before the lighter form, and once after
     assert list(result.attachments) == ([Attachment("image/png", b"png")] if sees else [])
     assert picture.content not in result.content and ("is not shown" in result.content) != sees

@@ -142,6 +142,48 @@ async def test_a_server_that_refuses_everything_costs_the_conversation_nothing(c
     assert not any(turn.summary or turn.dropped for turn in await client.export_conversation("a", "s"))
 
 
+@pytest.mark.parametrize(
+    ("status", "pattern", "has_picture"),
+    [
+        *((status, "F", True) for status in (400, 403, 404)),
+        (404, "FF", True),
+        (404, "F.F.F.F", True),
+        (500, "FF.F.F.FF", True),
+        (403, "F.F", False),
+        (404, "F.F.F.F.F.F.F", False),
+        (404, "F.F.FFF", False),
+        (500, "FF.FF", False),
+    ],
+)
+async def test_a_server_that_flaps_costs_the_conversation_nothing(client, serve, api, status, pattern, has_picture):
+    """It fails at each F, whatever it is sent."""
+    await serve(api.agent())
+    await client.ask("a", showing(*[Part.file(b"picture", "image/png")] * has_picture))
+    turns = iter(pattern)
+    api.refuses = lambda text: next(turns, ".") == "F" and status
+    await client.send_task("a", "And?", **session())
+    api.refuses = lambda text: None
+    await client.ask("a", "Again.", **session())
+    assert "I am Ann." in api.requests[-1] and ("cGljdHVyZQ==" in api.requests[-1]) == has_picture
+    assert not any(turn.summary or turn.dropped for turn in await client.export_conversation("a", "s"))
+
+
+async def test_one_refusal_costs_one_more_call_and_no_tools_file(client, serve, api):
+    api.result, turns = Part.file(b"picture", "image/png"), iter(".F")
+    api.refuses = lambda text: next(turns, ".") == "F" and 400
+    await serve(api.agent())
+    assert await client.ask("a", "call 1") == "ok"
+    assert len(api.requests) == 3 and "cGljdHVyZQ==" in api.requests[-1]
+
+
+async def test_a_summary_skips_no_words_for_one_failure(client, serve, api):
+    await serve(api.agent())
+    await client.ask("a", "I am Ann.", **session())
+    blips = iter([400])
+    api.refuses = lambda text: next(blips, None) if "Summarize" in text else "I am Ann." in text and 403
+    assert await client.ask("a", "And?", **session()) == "ok" and "She is Ann." in api.requests[-1]
+
+
 async def test_a_prompt_with_a_dead_link_fails_and_the_past_keeps_its_own(client, serve, api):
     await serve(api.agent())
     await client.ask("a", showing(Part.uri(LINK)))
