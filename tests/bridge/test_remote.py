@@ -342,6 +342,12 @@ ANSWERS = {
     "sentences": ([[WORKING, *says("One.", "Two."), done("Three.")]], ["One.", "Two.", "Three."]),
     "the last one again": ([[WORKING, *says("One.", "Two."), done("Two.")]], ["One.", "Two."]),
     "tokens": ([[WORKING, *says("It", " is", " 1", "0", "0", "."), old_status("completed")]], ["It is 100."]),
+    "tokens with no spaces": ([[WORKING, *says("合计", "是", "1", "00", "元"), done()]], ["合计是100元"]),
+    "sentences with no spaces": ([[WORKING, *says("合计100。", "5件"), done()]], ["合计100。", "5件"]),
+    "chunks with no spaces": (
+        [[WORKING, chunk(made("a", "是1")), chunk(made("a", "00"), True), chunk(made("a", "元"), True), done()]],
+        ["是100元"],
+    ),
     "tokens and their sum": ([[WORKING, *says("晴", "れ"), done("晴れ")]], ["晴れ"]),
     "a growing text": ([[WORKING, *says("It", "It is", "It is so."), done()]], ["It is so."]),
     "bare messages": ([[WORKING, ONE, TWO, done()]], ["One.", "Two."]),

@@ -2,11 +2,15 @@
 
 from itertools import groupby, pairwise
 
+import regex
 from msgspec.structs import replace
 
 from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.parts import from_a2a, text_of
 from protolink_bus import Artifact, Part
+
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…]\W*$")
 
 
 def artifacts_of(remote: a2a.Task) -> list[Artifact]:
@@ -46,9 +50,17 @@ def _pieces(messages: list[a2a.Message]) -> list[a2a.Part]:
     texts = [part.text for part in parts if part.text]
     if all(len(after) > len(before) and after.startswith(before) for before, after in pairwise(texts)):
         return [part for part in parts if not part.text or part.text == texts[-1]]  # each is the text so far
-    if len({each.message_id for each in messages}) == 1 or any(text[0] == " " or text[-1] == " " for text in texts):
-        return joined(parts)  # tokens
+    if len({each.message_id for each in messages}) == 1 or _are_tokens(texts):
+        return joined(parts)
     return parts  # whole sentences
+
+
+def _are_tokens(texts: list[str]) -> bool:
+    """A space at an edge shows it. In a script that has no spaces, a break inside a sentence does."""
+    if any(text[0] == " " or text[-1] == " " for text in texts):
+        return True
+    is_unspaced = any(map(_UNSPACED.search, texts)) and not any(" " in text for text in texts)
+    return is_unspaced and not all(_SENTENCE_END.search(text[-8:]) for text in texts[:-1])
 
 
 def _not_in(parts: list[Part], others: list[Part]) -> list[Part]:
