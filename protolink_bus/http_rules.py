@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
 
 from protolink_bus.errors import UsageError
@@ -21,6 +22,8 @@ def proxy_for(url: str) -> str | None:
     kind = target.scheme if target.scheme in proxies else "all"
     if kind not in proxies or proxy_bypass(target.netloc.rpartition("@")[2]) or proxy_bypass(target.hostname or ""):
         return None
+    if any(_is_in_range(target.hostname or "", each) for each in proxies.get("no", "").split(",")):
+        return None
     proxy = proxies[kind].strip()
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     with suppress(ValueError):
@@ -31,6 +34,14 @@ def proxy_for(url: str) -> str | None:
     raise UsageError(
         f"To reach {target.hostname}, ${kind.upper()}_PROXY must be like http://HOST:PORT, or $NO_PROXY must list it."
     )
+
+
+def _is_in_range(host: str, entry: str) -> bool:
+    """The models' HTTP client takes ranges such as 10.0.0.0/8 in `NO_PROXY`, and urllib does not."""
+    try:
+        return ip_address(host) in ip_network(entry.strip(), strict=False)
+    except ValueError:
+        return False
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

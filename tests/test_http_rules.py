@@ -42,3 +42,12 @@ def test_retry_after_is_seconds_or_a_date():
     assert 500 < retry_after({"retry-after": formatdate(time.time() + 600, usegmt=True)}) <= 600
     for junk in "", "soon", "nan", "1e999", "Sun, 06 Nov 99999999999 08:49:37 GMT":
         assert retry_after({"retry-after": junk}) is None
+
+
+@pytest.mark.parametrize(
+    ("host", "is_direct"), [("10.1.2.3:4318", True), ("[fd00::1]", True), ("11.0.0.1", False), ("a.test", False)]
+)
+def test_no_proxy_may_list_ranges(monkeypatch, host, is_direct):
+    monkeypatch.setenv("http_proxy", "http://proxy.test:1")
+    monkeypatch.setenv("no_proxy", "b.test, 10.0.0.0/8,fd00::/8")
+    assert proxy_for(f"http://{host}/") == (None if is_direct else "http://proxy.test:1")
