@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from protolink_bus.data import typed
 from protolink_bus.data.classes import Classes, UnknownClassError
 from protolink_bus.data.objects import runs_code
+from protolink_bus.data.surrogates import mend_json
 from protolink_bus.data.values import copy_json, encode, encode_checked, is_json, restore, to_json, without_surrogates
 from protolink_bus.errors import UsageError
 
@@ -37,10 +38,12 @@ def record(value: Any, kind: Any, name: str) -> Any:
     try:
         result = to_json(value, what)
     except UsageError:
+        is_typed = kind is not Any and kind is not Recorded
+        if is_typed and (mended := _mended_copy(value, kind)) is not None:
+            return record(mended, kind, name)
         if (mended := without_surrogates(value)) is None:
             raise
         result = to_json(mended, what)
-        is_typed = kind is not Any and kind is not Recorded
         return Typed(result, [_LOST, "its text has a lone surrogate"]) if is_typed else result
     if kind is Any or kind is Recorded or value is None or (type(value) is kind and kind in (str, int, bool)):
         return result
@@ -82,6 +85,17 @@ def as_fields(recorded: Any) -> dict[str, Any]:
 def from_fields(result: Any, form: list[Any] | None) -> Any:
     """A copy, so that nothing which the code does to it changes the record."""
     return copy_json(result) if form is None else Typed(copy_json(result), form)
+
+
+def _mended_copy(value: Any, kind: Any) -> Any:
+    """With U+FFFD for each lone surrogate. None if it has none, or if the copy would differ in more than that."""
+    with suppress(Exception):  # the classes' own code runs here
+        form = typed.Writer().write(value)
+        if (mended := mend_json(form)) != form:
+            copy = typed.read(mended, Classes(kind))
+            if typed.Writer(to_compare=True).write(copy) == mend_json(typed.Writer(to_compare=True).write(value)):
+                return copy
+    return None
 
 
 def _is_plainly_enough(value: Any, result: Any, kind: Any) -> bool:

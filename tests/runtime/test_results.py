@@ -168,6 +168,19 @@ def test_a_value_comes_back_whatever_its_annotation_would_make_of_it(kind, value
     assert not isinstance(value, BaseModel) or vars(back) == vars(value)
 
 
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (str, str),
+        (dict[str, tuple[str, datetime]], lambda text: {text: (text, BERLIN)}),
+        (Approved | Declined, Declined),
+        (Page[str], lambda text: Page[str](items=[]).model_copy(update={"items": [text]})),
+    ],
+)
+def test_a_lone_surrogate_costs_one_character_and_no_type(kind, make):
+    assert again(make("caf\udce9"), kind) == make("caf\ufffd")
+
+
 def test_what_a_class_makes_for_itself_is_made_again():
     assert again(Guarded(1), Guarded)._lock.acquire(blocking=False)
     assert again(Account(at=BERLIN), Account).model_fields_set == {"at"}
