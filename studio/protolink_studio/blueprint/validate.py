@@ -14,13 +14,19 @@ from pydantic import ValidationError
 from protolink_bus.errors import suggest
 
 from .fields import JsonObject, Section
+from .key_shapes import mask_keys
 from .limits import MAX_BYTES, TOO_BIG, TOO_DEEP, breaches
 from .model import NODES, PAIRS, Blueprint, Edge, Node
 from .problems import MAX_PROBLEMS, BlueprintError, Location, Problem, locate
 from .secrets import leaks
+from .stray_keys import ignored, misspelt
+from .transitions import without_transitions
 
 Found = dict[Location, str]
 S = TypeVar("S", bound=Section)
+_SIGNS = {"`": "remove the Markdown fence around it"} | dict.fromkeys("/#", "JSON has no comments")
+_SIGNS |= dict.fromkeys("'\u201c\u201d", 'put text in straight double quotes (")')
+NO_NODES = "the blueprint has no nodes"
 
 
 def load_blueprint(path: str | PathLike[str]) -> Blueprint:
@@ -56,12 +62,8 @@ def parse_document(data: bytes) -> Any:
     except UnicodeDecodeError as error:
         raise BlueprintError([Problem(f"byte {error.start} is not UTF-8: save the file as UTF-8")]) from None
     except json.JSONDecodeError as error:
-        # Only a sign of what stands there, since the rest of the line might be a secret.
-        sign = error.doc[error.pos : error.pos + 1]
-        reason = f"{error.msg}, at {sign!r}" if sign else "it ends too soon"
-        raise BlueprintError(
-            [Problem(f"not valid JSON (line {error.lineno}, column {error.colno}): {reason}")]
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise BlueprintError([Problem(f"not valid JSON ({place}): {_syntax_fault(error)}")]) from None
     except ValueError as error:
         raise BlueprintError([Problem(f"not valid JSON: {error}")]) from None
 
@@ -69,6 +71,14 @@ def parse_document(data: bytes) -> Any:
 def screen_document(document: Any) -> JsonObject:
     """Refuse what is not even safe to show in the editor: a breach of the limits, or a secret."""
     _refuse(document, _screen(document))
+    return dict(document)
+
+
+def read_for_import(data: bytes) -> JsonObject:
+    """A file's JSON, if it may take the place of what is on the canvas. The editor takes out its secrets."""
+    _screen(document := parse_document(data))
+    if document.get("nodes") is None:
+        raise BlueprintError([Problem(NO_NODES)])
     return dict(document)
 
 
@@ -88,21 +98,35 @@ def validate_blueprint(document: Any) -> Blueprint:
     found.update(_bad_edges(edges, {node.id: node for node in nodes.values()}, set(node_ids.values())))
     _refuse(document, found)
     assert head is not None
-    return head.model_copy(update={"nodes": list(nodes.values()), "edges": list(edges.values())})
+    blueprint = head.model_copy(update={"nodes": list(nodes.values()), "edges": list(edges.values())})
+    blueprint._dropped = tuple(locate(document, *each) for each in islice(ignored(document), MAX_PROBLEMS))
+    return blueprint
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    """Only a sign of what stands there, since the rest of the line might be a secret."""
+    sign, before = error.doc[error.pos : error.pos + 1], error.doc[: error.pos].rstrip()
+    if not sign:
+        return "it ends too soon"
+    if sign in "]}" and before.endswith(","):
+        return f"remove the comma before {sign!r}"
+    return _SIGNS.get(sign) or f"{error.msg}, at {sign!r}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
     if len(result := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key[:100]!r} stands twice in one object")
+        raise ValueError(f"the key {mask_keys(key)[:100]!r} stands twice in one object")
     return result
 
 
 def _screen(document: Any) -> Found:
+    if isinstance(document, dict):
+        _refuse(document, dict(islice(breaches(document), MAX_PROBLEMS)))
+        _refuse(document, dict(islice(misspelt(document), MAX_PROBLEMS)))
     # Unknown keys are dropped, so some other JSON file would otherwise pass as an empty blueprint.
     if not isinstance(document, dict) or (document and document.keys().isdisjoint(Blueprint.model_fields)):
         raise BlueprintError([Problem("a blueprint is a JSON object, with nodes and edges")])
-    _refuse(document, dict(islice(breaches(document), MAX_PROBLEMS)))
     return dict(islice(leaks(document), MAX_PROBLEMS))
 
 
@@ -166,7 +190,7 @@ def _repeats(group: str, ids: dict[int, str]) -> Iterator[tuple[Location, str]]:
 
 def _bad_edges(edges: dict[int, Edge], nodes: dict[str, Node], ids: set[str]) -> Iterator[tuple[Location, str]]:
     first: dict[object, int] = {}
-    nesting: dict[tuple[str, str], int] = {}
+    sound: dict[int, Edge] = {}
     for index, edge in edges.items():
         at = ("edges", index)
         source, target = nodes.get(edge.source), nodes.get(edge.target)
@@ -179,8 +203,18 @@ def _bad_edges(edges: dict[int, Edge], nodes: dict[str, Node], ids: set[str]) ->
             yield at, f"repeats edges[{earlier}]"
         elif source and target and not _joinable(source, target):
             yield at, f"{source.label} ({_sort(source)}) cannot be joined to {target.label} ({_sort(target)})"
-        elif source and target and source.kind == target.kind == "flow":
-            nesting[edge.source, edge.target] = index
+        elif source and target:
+            sound[index] = edge
+    yield from _nested_in_itself(sound, nodes)
+
+
+def _nested_in_itself(edges: dict[int, Edge], nodes: dict[str, Node]) -> Iterator[tuple[Location, str]]:
+    lasting = {edge.id for edge in without_transitions(list(edges.values()), nodes)}
+    nesting = {
+        (edge.source, edge.target): index
+        for index, edge in edges.items()
+        if edge.id in lasting and nodes[edge.source].kind == nodes[edge.target].kind == "flow"
+    }
     sorter: TopologicalSorter[str] = TopologicalSorter()
     for outer, inner in nesting:
         sorter.add(inner, outer)
