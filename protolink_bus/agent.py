@@ -13,6 +13,7 @@ from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
 from protolink_bus.errors import UsageError
 from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.llm.chat import AGENT_HANDOFF
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.access import Answering
 from protolink_bus.options import check_count, check_known, check_seconds
@@ -55,6 +56,7 @@ class Agent:
 
     `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
     that it may call, and `never_calls` any that it may not. `called_by` names the only agents that may call it.
+    Its model may pass the conversation on to one of `handoffs`.
     `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
@@ -71,6 +73,7 @@ class Agent:
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
         delegates: Iterable["str | Agent"] | None = None,
+        handoffs: Iterable["str | Agent"] = (),
         never_calls: Iterable["str | Agent"] = (),
         called_by: Iterable["str | Agent"] | None = None,
         output: Any = None,
@@ -105,6 +108,7 @@ class Agent:
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
         self.delegates = None if delegates is None else _names(delegates)
+        self.handoffs = _names(handoffs)
         self.never_calls = _names(never_calls)
         self.called_by = None if called_by is None else _names(called_by)
         self.output = output
@@ -145,6 +149,8 @@ class Agent:
             problem = f"retrieval is one of {', '.join(RETRIEVAL)}, not {self.retrieval!r}"
         elif self.retrieval == "required" and not self.knowledge:
             problem = "retrieval is required, so it needs knowledge="
+        elif self.handoffs and (self.llm is None or self.name in self.handoffs):
+            problem = "handoffs names the other agents to which its model may pass a conversation, and needs llm="
         for option, (fits, wanted) in _KINDS.items():
             if (value := getattr(self, option)) is not None and not fits(value):
                 problem = f"{option} is {wanted}, not a {type(value).__name__}"
@@ -163,7 +169,7 @@ class Agent:
             self._add(self.tools, tool if isinstance(tool, Tool) else Tool(tool))
 
     def _add(self, tools: dict[str, Tool], tool: Tool) -> None:
-        if tool.name in tools or tool.name in RESERVED:
+        if tool.name in tools or tool.name in RESERVED or (self.handoffs and tool.name == AGENT_HANDOFF):
             raise UsageError(f"Agent {self.name!r} has a tool named {tool.name!r} already.")
         tools[tool.name] = tool
 

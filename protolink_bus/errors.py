@@ -34,6 +34,12 @@ class ConflictError(ProtolinkError):
     code = "conflict"
 
 
+class BusyError(ConflictError):
+    """A conversation has a turn that has not ended."""
+
+    code = "busy"
+
+
 class InvalidArgumentsError(UsageError):
     """A tool's arguments do not fit its schema. The tool did not run."""
 

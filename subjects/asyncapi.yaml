@@ -131,7 +131,16 @@ channels:
       topic: { $ref: "#/components/parameters/topic" }
       seq: { description: The sequence of its submission in the queue., x-pattern: '\d+' }
       root: { $ref: "#/components/parameters/root" }
-    messages: { body: { $ref: "#/components/messages/Mark" } }
+    messages: { body: { $ref: "#/components/messages/TurnMark" } }
+  steering:
+    address: protolink.v1.turns.{agent}.steered.{root}.{topic}
+    description: A task that may have taken the steering task `root`, as its journal will tell. The topic is that of its id.
+    x-stream: PROTOLINK_RECORDS
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+      root: { $ref: "#/components/parameters/root" }
+      topic: { $ref: "#/components/parameters/topic" }
+    messages: { body: { $ref: "#/components/messages/SteeringClaim" } }
 
   card:
     address: $KV.PROTOLINK_REGISTRY.cards.{agent}
@@ -253,6 +262,8 @@ components:
     Heartbeat: { payload: { $ref: "schemas/wire.json#/definitions/Heartbeat" } }
     Inquiry: { payload: { $ref: "schemas/wire.json#/definitions/Inquiry" } }
     Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
+    SteeringClaim: { payload: { $ref: "schemas/wire.json#/definitions/SteeringClaim" } }
+    TurnMark: { payload: { type: object, properties: { steers: { type: boolean } }, additionalProperties: false } }
     Mark: { payload: { type: object, maxProperties: 0 } }
     ObjectInfo: { payload: { type: object, required: [name, bucket, nuid, size, chunks, digest] } }
     Value:

@@ -68,6 +68,16 @@ event(
     may_have_happened=optional(list[PossibleEffect]),
     unsettled=optional(list[str]),
 )
+event("conversation.handed_off", "The conversation passes to another agent.", by=str, to=str, instant=bool)
+event(
+    "conversation.steered",
+    "The turn has taken in the steering task `task_id`, which will end with its answer.",
+    task_id=str,
+    message=int,
+    task=Task,
+    instant=bool,
+    reused=optional(bool),
+)
 event("worker.returned", "A worker that the task was taken from lives, so that was no crash.", replica=str)
 event("journal.long", "A replay has this much to read: use `run.continue_as_new`.", events=int, bytes=int)
 event("task.blocked", "The task cannot go on for now, and will be tried again.", reason=str, version=optional(str))
@@ -98,12 +108,13 @@ event(
 event("action.repeating", "The action is the same call as this `step`, which was given up on.", step=str)
 event(
     "action.started",
-    "Stored before the action begins. A delegation has `child_id`.",
+    "Stored before the action begins. A delegation has `child_id`, and a hand-off also `answers`.",
     kind=Kind,
     name=str,
     idempotent=bool,
     attempt=str,
     child_id=optional(str),
+    answers=optional(bool),
 )
 event(
     "action.completed",

@@ -10,6 +10,7 @@ from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import to_json
 from protolink_bus.errors import RejectedError, UsageError
+from protolink_bus.memory.conversations import REMEMBERS
 from protolink_bus.run.run import Run
 
 _ADAPTERS = {
@@ -18,7 +19,16 @@ _ADAPTERS = {
     "langgraph.Pregel": "langgraph",
 }
 """The modules beside this one, by the package and the name of the class that each takes."""
-_OF_OUR_LOOP = ("llm", "system_prompt", "override_system_prompt", "tools", "output", "knowledge", "max_iterations")
+_OF_OUR_LOOP = (
+    "llm",
+    "system_prompt",
+    "override_system_prompt",
+    "tools",
+    "handoffs",
+    "output",
+    "knowledge",
+    "max_iterations",
+)
 
 
 class Adapter(Protocol):
@@ -63,7 +73,8 @@ def wrap(
         raise UsageError("deps is a function of the task and the run: deps=lambda task, run: value.")
     if price is not None and not _is_price(price):
         raise UsageError('A price is for a million tokens: {"input": 2.5, "output": 10, "currency": "USD"}.')
-    agent_options["capabilities"] = {"has_llm": True, **agent_options.get("capabilities", {})}
+    remembers = agent_options.get("remember", True)
+    agent_options["capabilities"] = {"has_llm": True, REMEMBERS: remembers, **agent_options.get("capabilities", {})}
     agent = Agent(name, description, **agent_options)
     options = Options(
         frozenset(idempotent),

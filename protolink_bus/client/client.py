@@ -19,7 +19,7 @@ from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
 from protolink_bus.data.task import Task, TaskState, TaskSummary, check_state
 from protolink_bus.data.values import to_json
-from protolink_bus.data.wire import Cancel
+from protolink_bus.data.wire import Cancel, IfBusy
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
 from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
@@ -81,22 +81,30 @@ class AgentClient:
 
     # Tasks
 
-    async def submit(self, agent: str, task: Task | str, *, context: RunContext | None = None) -> str:
-        """Store a task, or a prompt, and give its id."""
+    async def submit(
+        self, agent: str, task: Task | str, *, context: RunContext | None = None, if_busy: IfBusy = "queue"
+    ) -> str:
+        """Store a task, or a prompt, and give its id. `if_busy` is for a conversation that has a turn under way."""
         task, new = prepare(task, context)
-        await submit(self.mesh, getattr(agent, "name", agent), task, new)
+        await submit(self.mesh, getattr(agent, "name", agent), task, new, if_busy=if_busy)
         return task.id
 
     async def send_task(
-        self, agent: str, task: Task | str, *, context: RunContext | None = None, timeout: float | None = None
+        self,
+        agent: str,
+        task: Task | str,
+        *,
+        context: RunContext | None = None,
+        timeout: float | None = None,
+        if_busy: IfBusy = "queue",
     ) -> Task:
         """`submit`, then `wait`."""
         if timeout is not None:
-            return await self.wait(await self.submit(agent, task, context=context), timeout=timeout)
+            return await self.wait(await self.submit(agent, task, context=context, if_busy=if_busy), timeout=timeout)
         mesh, agent = self.mesh, getattr(agent, "name", agent)
         task, new = prepare(task, context)
         heard = self._results.expect(task.id)
-        if await submit(mesh, agent, task, new, self._results.caller) and (outcome := await heard):
+        if await submit(mesh, agent, task, new, self._results.caller, if_busy) and (outcome := await heard):
             return outcome.applied(task, agent)
         return await self.wait(task.id)
 

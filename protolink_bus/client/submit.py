@@ -7,11 +7,12 @@ import msgspec
 
 from protolink_bus.background import Background
 from protolink_bus.bus.watch import POLL
+from protolink_bus.client import busy
 from protolink_bus.data.context import RunContext, merged
 from protolink_bus.data.ids import check_name, new_id, short_hash
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import canonical, encode, to_steady_json
-from protolink_bus.data.wire import Binding, Notice, Outcome, Submission
+from protolink_bus.data.wire import Binding, IfBusy, Notice, Outcome, Submission
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.status import locate, submitted
@@ -46,13 +47,19 @@ def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
     return prepared, new
 
 
-async def submit(mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None) -> bool:
+async def submit(
+    mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None, if_busy: IfBusy = "queue"
+) -> bool:
     """False if the task had been submitted before."""
+    session = "" if if_busy == "queue" else busy.session_for(task, if_busy)
     await mesh.registry.require(agent)
-    if new or await _bind(mesh, agent, task):
-        await mesh.queues.submit(agent, Submission(task, caller, opens=task._opens_conversation))
-        return True
-    return False
+    if is_new := new or await _bind(mesh, agent, task):
+        if if_busy == "reject":
+            await busy.refuse_if_busy(mesh, agent, session)
+        await mesh.queues.submit(agent, Submission(task, caller, opens=task._opens_conversation, if_busy=if_busy))
+    if if_busy == "interrupt":
+        await busy.interrupt(mesh, agent, session, task.id)
+    return is_new
 
 
 async def _bind(mesh: Mesh, agent: str, task: Task) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -20,10 +20,17 @@ Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _is_caller = re.compile(r"[\w=-]{1,200}\.\w{1,64}", re.ASCII).fullmatch
 
 
-class Parent(Struct):
+IfBusy = Literal["queue", "steer", "interrupt", "reject"]
+
+
+class Parent(Struct, omit_defaults=True):
     agent: Name
     step: str
     replica: Name
+    hands_off: bool = False
+    """The child holds the parent's conversation, and answers in its place."""
+    steered_up_to: Seq = 0
+    """It may take the steering messages that the root's queue has after this one."""
 
 
 class Retry(Struct, omit_defaults=True):
@@ -42,6 +49,7 @@ class Submission(Struct, omit_defaults=True):
     retry: Retry | None = None
     opens: bool = False
     """Its `session_id` is `ANYTHING/TASK_ID`, and nobody has seen that id before, so it need not wait for a turn."""
+    if_busy: IfBusy = "queue"
 
     def is_well_formed(self) -> bool:
         """Whether it is a new root or a new child throughout."""
@@ -72,6 +80,12 @@ class Binding(Struct):
 
     agent: str
     digest: str
+
+
+class SteeringClaim(Struct):
+    """A task that may have taken a steering message."""
+
+    task_id: str
 
 
 class Summary(Struct, omit_defaults=True):

@@ -96,6 +96,8 @@ class OpenStep(Struct, eq=False):
     """The types of the arguments that its action does not show."""
     first: str | None = None
     """If it repeats a call that was given up on: the key of the first of them."""
+    answers: bool = False
+    """Its child answers in its task's place."""
     needs_approval: bool = False
     """Whatever a policy would allow."""
     is_whole: bool = False

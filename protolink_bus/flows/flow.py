@@ -4,15 +4,17 @@ import inspect
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from msgspec import structs
 
 from protolink_bus.agent import OPTIONS, Agent
-from protolink_bus.data.content import Artifact
+from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.errors import UsageError
+from protolink_bus.flows.chat import Chat
 from protolink_bus.flows.guidance import Cards, profile
 from protolink_bus.flows.members import AgentNode, Node
 from protolink_bus.flows.mermaid import TERMINAL, Drawing, Figure
@@ -48,6 +50,7 @@ class Flow(Node):
     """
 
     llm: LLM | None = None
+    _is_router = False
 
     def __init__(
         self, *, name: str | None = None, description: str = "", inject_context: bool = True, **options: Any
@@ -101,6 +104,8 @@ class Flow(Node):
         remembers = run.context.in_conversation and isinstance(host, Agent) and host.remember and not run._is_in_step
         # Another agent's handler may yet change the output.
         visit = Visit.first(task, run).replace(last=host is self._agent, remembers=remembers)
+        if remembers and host is self._agent and self._has_router:
+            visit = visit.replace(chat=await Chat.open(run, visit.request))
         trail = visit.trail
         try:
             output = await self._walk(self._entered(visit))
@@ -108,6 +113,8 @@ class Flow(Node):
             for artifact in trail.artifacts.values():
                 run.artifact(artifact)
             raise
+        if visit.chat:
+            visit.chat.close(Message("agent", output.parts))
         artifacts = list(trail.artifacts.values())
         if artifacts and artifacts[-1].parts is output.parts:
             own = {key: value for key, value in artifacts[-1].metadata.items() if key != OUTPUT_OF}
@@ -121,6 +128,10 @@ class Flow(Node):
             artifacts=[*task.artifacts, *artifacts, result],
             metadata=task.metadata | ({DECISIONS: trail.decisions} if trail.decisions else {}),
         )
+
+    @cached_property
+    def _has_router(self) -> bool:
+        return any(isinstance(each, Flow) and each._is_router for each in self._nodes())
 
     async def _run(self, visit: Visit) -> Output:
         if self._has_own_task:

@@ -57,7 +57,12 @@ class AgentNode(Node):
     async def _run(self, visit: Visit) -> Output:
         task = visit.task() if self._tool is None else self._tool_call(self._tool, visit)
         place = as_text(list(visit.path)) if visit.remembers else False
+        chat = visit.chat if visit.is_routed and self._tool is None and visit.previous is None else None
+        if chat and place:
+            task.messages = [*await chat.unseen_by(self._label, str(place)), *task.messages]
         child = await visit.run.call(self._label, task, remember=place)
+        if chat and place:
+            chat.was_seen_by(str(place))
         made, said = child.artifacts[len(task.artifacts) :], child.messages[len(task.messages) :]
         visit.trail.add(visit.path[-1], made, said)
         visit.trail.decisions += child.metadata.get(DECISIONS, [])

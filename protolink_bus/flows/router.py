@@ -25,6 +25,8 @@ class Router(Flow):
     That member gets the original request. `default`, a key or a member, is taken if no valid key is named.
     """
 
+    _is_router = True
+
     def __init__(
         self,
         routes: Mapping[str, Member],
@@ -77,7 +79,7 @@ class Router(Flow):
             raise visit.blocked(f"{self!r} {problem}. It needs one of: {', '.join(self.routes)}.")
         visit.emit("workflow.routed", **decision)
         visit.trail.decisions.append(decision)
-        return await step.visit(visit.replace(previous=None), key)
+        return await step.visit(visit.replace(previous=None, is_routed=True), key)
 
     async def _decisions(self, visit: Visit) -> list[dict[str, Any]]:
         asked = [part for message in visit.request.messages for part in message.parts]
@@ -95,8 +97,13 @@ class Router(Flow):
     async def _ask(self, llm: LLM, visit: Visit, given: list[Part]) -> list[dict[str, Any]]:
         system = await look_ahead(visit.replace(guidance=""), lambda cards: f"You are {self._menu(cards)}")
         text = "\n\n".join(as_text(each.content) for each in given if each.type != "file")
-        messages = [ChatMessage("system", system or ""), ChatMessage("user", text)]
-        reply = await get_reply(visit.run, llm, Request(messages, call_number=visit.run._next_call_number()))
+        number = visit.run._next_call_number()
+
+        async def request() -> Request:
+            past = await visit.chat.recent() if visit.chat and visit.remembers else []
+            return Request([ChatMessage("system", system or ""), *past, ChatMessage("user", text)], call_number=number)
+
+        reply = await get_reply(visit.run, llm, request)
         answer = reply.message.content
         if (bare := answer.strip(" \n.\"'`*")).casefold() in self._keys:
             return [{"route_key": bare}]

@@ -11,6 +11,7 @@ from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import as_text, to_json
 from protolink_bus.errors import FlowError
+from protolink_bus.flows.chat import Chat
 from protolink_bus.functions import call_function
 from protolink_bus.run.run import Run
 
@@ -85,6 +86,9 @@ class Visit(Struct, frozen=True):
     """Whether this member's output will be the task's result, so that its tokens may be shown as that."""
     remembers: bool = False
     """Whether an agent here sees what it was asked in this place before, in the flow's conversation."""
+    chat: Chat | None = None
+    is_routed: bool = False
+    """A router has chosen this member, so it may have missed turns of that conversation."""
 
     @classmethod
     def first(cls, task: Task, run: Run) -> Self:

@@ -15,7 +15,7 @@ _UNKNOWN = "application/octet-stream"
 
 def opening(task: Task) -> list[ChatMessage]:
     """Its earlier messages, the artifacts that those do not repeat, and then the prompt."""
-    *earlier, prompt = [_said(each) for each in task.messages] or [ChatMessage("user")]
+    *earlier, prompt = [chat_message(each) for each in task.messages] or [ChatMessage("user")]
     prompt.role = "user"
     if not earlier and not task.artifacts:
         return [prompt]
@@ -30,7 +30,7 @@ def opening(task: Task) -> list[ChatMessage]:
     return [*earlier, prompt]
 
 
-def _said(source: Message) -> ChatMessage:
+def chat_message(source: Message) -> ChatMessage:
     """A caller's "system" message is a caller's text all the same, and a model's own messages carry no files."""
     message = _message(source.parts)
     if step := source.metadata.get("output_of"):

@@ -31,6 +31,7 @@ class Setup(Struct, omit_defaults=True):
     """The tokens that the system prompt and the tools take, if the window is known."""
     conversation: Bookmark | None = None
     past_tokens: int = 0
+    handoffs: tuple[str, ...] = ()
     known: tuple[int, ...] = ()
     """The task's earlier messages that the conversation holds already."""
     added: tuple[str, ...] = ()

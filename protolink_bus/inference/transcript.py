@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from protolink_bus.data.content import Message
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
+from protolink_bus.inference.opening import chat_message
 from protolink_bus.inference.results import without_files
 from protolink_bus.inference.setup import Setup
 from protolink_bus.inference.sizes import shorten, tokens
@@ -17,6 +19,8 @@ from protolink_bus.run.run import Run
 from protolink_bus.storage.base import MAX_VALUE_BYTES
 
 _NO_RESULT = "The turn ended before this call had a result. It may or may not have had its effect."
+STEERS = "steers"
+"""In the metadata of a steering message."""
 _SAMPLE_CHARS = 200
 _NO_ANSWER = "[This turn ended before the answer was complete.]"
 
@@ -34,6 +38,8 @@ class Transcript:
         """Those of the newest calls, while others are under way."""
         self.streamed: list[str] = []
         """The reply that is coming in."""
+        self.steering: list[ChatMessage] = []
+        """The messages that the user has sent while the turn ran."""
         self.answered = self.over = self.refused = False
         self._heard = 0
         """How many of the turn's messages a model has taken or written."""
@@ -71,6 +77,12 @@ class Transcript:
         self.turn.messages.append(message)
         self._heard = len(self.turn.messages)
         self.streamed = []
+
+    def hear(self, message: Message) -> None:
+        """One that has come since the prompt, from the user or from an agent that held the conversation."""
+        self.turn.messages.append(said := chat_message(message))
+        if message.metadata.get(STEERS):
+            self.steering.append(said)
 
     def follow(self, pieces: list[str]) -> None:
         self.streamed = pieces
@@ -111,6 +123,9 @@ class Transcript:
         if self.turn.summary is None:
             return self._past
         return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})
+
+    async def since(self, turn: int) -> list[ChatMessage]:
+        return (await self.past()).since(turn) if turn < self.bookmark.turns else []
 
     async def _read(self) -> Past:
         if self._place is None:

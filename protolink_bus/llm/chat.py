@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 AGENT_CALL = "agent_call"
 """Delegation is offered to a model as a tool of this name: {agent, action, prompt} or {agent, action, tool, args}."""
+AGENT_HANDOFF = "agent_handoff"
 
 
 Extra = Literal["links", "reasoning", "files"]

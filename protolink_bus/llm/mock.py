@@ -18,7 +18,7 @@ ScriptedReply = str | Mapping[str, Any] | Sequence[Any] | Script
 _CALLS_KEPT = 1000
 # What the runtime adds to a system prompt about other agents and routes. A keyword that names one is always in there.
 _ABOUT_OTHERS = re.compile(
-    r"^You can give work to these agents .*?(\n\n|\Z)"
+    r"^You can (give work to these agents|hand the conversation to) .*?(\n\n|\Z)"
     r"|^(You are one step of a flow|You are one of a committee"
     r"|Your output is the flow.s final answer|The keys of the routes are).*",
     re.MULTILINE | re.DOTALL,

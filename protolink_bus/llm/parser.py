@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
-from protolink_bus.llm.chat import AGENT_CALL, ChatMessage, Reply, Request, ToolCall
+from protolink_bus.llm.chat import AGENT_CALL, AGENT_HANDOFF, ChatMessage, Reply, Request, ToolCall
 from protolink_bus.llm.lenient_json import dump, load_object, load_strict_object, object_end
 
 EMPTY = "Your reply was empty. Answer, or call a tool."
@@ -219,6 +219,8 @@ def _action(value: dict[str, Any], request: Request) -> _Action | None:
         if args["action"] == "tool_call":
             args["args"] = _arguments(value)
         return [(AGENT_CALL, args)]
+    if kind == "handoff" and _offered(AGENT_HANDOFF, request):
+        return [(AGENT_HANDOFF, {"agent": value.get("agent")})]
     if not request.tools:
         return None
     # Models fall back on the shapes that they were trained on.

@@ -15,6 +15,9 @@ from protolink_bus.memory.home import AT_ONCE, Stamped, for_each, load
 from protolink_bus.mesh.subjects import topic
 from protolink_bus.storage import Storage
 
+REMEMBERS = "remembers"
+"""The capability on the card of an agent that keeps each turn that it is given."""
+
 
 class Turn(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
     """A prompt, and all that the model said and was told until it answered."""
@@ -33,6 +36,10 @@ class Turn(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
     skipped: int = 0
     dropped: dict[Extra, int] = {}
     """What the model's server refused here. It is not sent again with earlier turns, or this many first messages."""
+    holder: str | None = None
+    """The agent that it was handed to, which has the conversation from here on."""
+    seen_by: dict[str, int] = {}
+    """The delegates that were told this turn, each with the number of earlier turns that it had been told."""
 
     def shown(self) -> list[ChatMessage]:
         """The messages that a model still sees. The prompt is always among them."""
@@ -58,6 +65,14 @@ class Bookmark(Struct, omit_defaults=True):
     turns: int = 0
     summarized: int | None = None
     """The turn that holds the newest summary."""
+    holder: str | None = None
+    seen: dict[str, int] = {}
+    """How many of the turns each delegate has been told."""
+
+    def after(self, turn: Turn) -> "Bookmark":
+        seen = {name: count + 1 if count == self.turns else count for name, count in turn.seen_by.items()}
+        summarized = self.summarized if turn.summary is None else self.turns
+        return Bookmark(self.edition, self.turns + 1, summarized, turn.holder or self.holder, self.seen | seen)
 
 
 class _Head(Stamped):
@@ -71,6 +86,11 @@ class Past(NamedTuple):
 
     summary: str | None
     turns: dict[int, list[ChatMessage]]
+
+    def since(self, turn: int) -> list[ChatMessage]:
+        """With the summary, if that stands for any of them."""
+        summary = self.summary if turn < min(self.turns, default=turn + 1) else None
+        return [*recap(summary), *(each for number, some in self.turns.items() if number >= turn for each in some)]
 
 
 def recap(summary: str | None) -> list[ChatMessage]:
@@ -89,11 +109,12 @@ class Conversations:
         head, _ = await self._head(_head_key(session))
         return head.bookmark if head else Bookmark()
 
-    async def read(self, session: str, bookmark: Bookmark) -> Past:
+    async def read(self, session: str, bookmark: Bookmark, since: int = 0) -> Past:
         summary, start = None, 0
         if (number := bookmark.summarized) is not None:
             turn = await self._turn(_turn_key(session, bookmark, number))
             summary, start = (turn.summary, turn.start) if turn else (None, number + 1)  # it has expired
+        start = max(start, since)
         turns: dict[int, Turn] = {}
         for end in range(bookmark.turns, start, -AT_ONCE):  # newest first, so as to stop at those that have expired
             page = await self._turns(session, structs.replace(bookmark, turns=end), max(start, end - AT_ONCE))
@@ -117,7 +138,7 @@ class Conversations:
                 mark = head.bookmark
                 same = seen.edition == mark.edition
                 if seen.edition and not same:  # it was deleted, and must not live on in a summary
-                    turn = structs.replace(turn, summary=None, start=0, skipped=0)
+                    turn = structs.replace(turn, summary=None, start=0, skipped=0, holder=None, seen_by={})
                 # Even a first attempt looks: its worker may have been frozen here, and replaced.
                 since = await self._turns(session, mark, seen.turns if same else 0)
                 if any(each.id == turn.id for each in since.values()):
@@ -127,7 +148,7 @@ class Conversations:
                     await self._storage.put(key, encode(turn), expected=0)
                 except ConflictError:  # its writer has not moved the head yet, and may be dead
                     last = await self._turn(key) or Turn(task_id="", messages=[])
-                moved = Bookmark(mark.edition, mark.turns + 1, mark.summarized if last.summary is None else mark.turns)
+                moved = mark.after(last)
                 await self._storage.put(_head_key(session), encode(_Head(session, moved)), expected=revision)
                 if last.id == turn.id:
                     return

@@ -12,6 +12,7 @@ from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.queues import Queues
 from protolink_bus.mesh.registry import Registry
 from protolink_bus.mesh.room import Room
+from protolink_bus.mesh.steering import Steering
 from protolink_bus.mesh.subjects import Subjects
 from protolink_bus.mesh.turns import Turns
 from protolink_bus.settings import Settings
@@ -31,7 +32,8 @@ class Mesh:
         self.inbox = Inbox(link, subjects, self.queues, self.journals, self.cancels)
         self.ledger = Ledger(link, subjects)
         self.cursors = Cursors(link, subjects)
-        self.turns = Turns(link, subjects, self.queues, self.journals)
+        self.turns = Turns(link, subjects, self.queues, self.journals, self.cancels)
+        self.steering = Steering(link, subjects, self.journals)
 
     @classmethod
     async def connect(cls, settings: Settings, *, patient: bool = False) -> Self:

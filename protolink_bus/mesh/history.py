@@ -21,7 +21,7 @@ SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepar
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
 """The events that finish a step."""
 ARTIFACTS = frozenset({"task.artifact", "artifact.withdrawn"})
-NOTES = "replay.noted"
+NOTES, STEERED = "replay.noted", "conversation.steered"
 REQUESTS = {"approval": "approval.required", "question": "question.asked", "outcome": "outcome.unknown"}
 ANSWERS = {"approval": "approval.decided", "question": "question.answered", "outcome": "outcome.settled"}
 

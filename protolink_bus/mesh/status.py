@@ -14,7 +14,7 @@ from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import NotFoundError, PermissionDeniedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, lineage
-from protolink_bus.mesh.queues import Queued
+from protolink_bus.mesh.queues import Queued, session_of
 from protolink_bus.mesh.subjects import place
 
 CLEANING_UP = "It is canceled, and its clean-up has not finished."
@@ -33,10 +33,10 @@ async def locate(mesh: Mesh, task_id: str) -> History | Queued:
 
 
 def submitted(found: History | Queued) -> Task:
-    return _submission(found).task
+    return submission_of(found).task
 
 
-def _submission(found: History | Queued) -> Submission:
+def submission_of(found: History | Queued) -> Submission:
     submission = found.submission if isinstance(found, History) else found.body
     assert isinstance(submission, Submission)
     return submission
@@ -66,11 +66,23 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
             return _canceled(task, cancel)
     elif cancel and not (up and taken):
         return _canceled(task, cancel)
+    if up and not cancel and not (isinstance(found, History) and found.steps):
+        task.status_message = task.status_message or await _turn_before(mesh, found)
     if isinstance(found, History):
         task.requests = await mesh.inbox.requests(under=task_id)
         if task.requests or task.state is TaskState.INPUT_REQUIRED:
             task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
     return task
+
+
+async def _turn_before(mesh: Mesh, found: History | Queued) -> str | None:
+    if not (session := session_of(submission_of(found))):
+        return None
+    first = await mesh.turns.after(found.agent, session, 0)
+    if first is None or first.seq >= (found.queued_seq if isinstance(found, History) else found.seq):
+        return None
+    doing = "waits for a person" if await mesh.inbox.requests(first.task_id) else "has not ended"
+    return f"It waits for its turn in the conversation: task {first.task_id} {doing}."
 
 
 async def queue_depth(mesh: Mesh, agent: str) -> int:
@@ -104,7 +116,7 @@ def _canceled(task: Task, cancel: Cancel) -> Task:
 
 
 async def wake_parent(mesh: Mesh, task_id: str) -> None:
-    submission = _submission(await locate(mesh, task_id))
+    submission = submission_of(await locate(mesh, task_id))
     if parent := submission.parent:
         with suppress(PermissionDeniedError):  # then the child's worker does it, once one is up
             await mesh.queues.wake(parent.agent, lineage(submission.task)[-2], Wake(parent.step))

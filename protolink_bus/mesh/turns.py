@@ -13,10 +13,12 @@ import heapq
 import math
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from protolink_bus.bus import Bus
 from protolink_bus.data.wire import Submission, Wake
 from protolink_bus.errors import ConflictError
+from protolink_bus.mesh.cancels import Cancels
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.journals import Journals
 from protolink_bus.mesh.queues import Queues, session_of
@@ -24,6 +26,14 @@ from protolink_bus.mesh.subjects import ROOT, Subjects, token, topic, untoken
 
 TURN = "turn"
 """The key of the step that waits for the turn."""
+_STEERS = b'{"steers":true}'
+
+
+class Place(NamedTuple):
+    """A turn, with the sequence of its submission."""
+
+    seq: int
+    task_id: str
 
 
 def takes_turn(history: History) -> bool:
@@ -51,35 +61,77 @@ class _Line:
 
     def __init__(self, subject: str) -> None:
         self.turns: list[tuple[int, str]] = []
+        self.steering: set[tuple[int, str]] = set()
         self.read_to = 0
         self.lock = asyncio.Lock()
 
 
 class Turns:
-    def __init__(self, bus: Bus, subjects: Subjects, queues: Queues, journals: Journals) -> None:
-        self._bus, self._subjects, self._queues, self._journals = bus, subjects, queues, journals
+    def __init__(self, bus: Bus, subjects: Subjects, queues: Queues, journals: Journals, cancels: Cancels) -> None:
+        self._bus, self._subjects, self._queues = bus, subjects, queues
+        self._journals, self._cancels = journals, cancels
         self._stream = subjects.records_stream
         self._line = lru_cache(1024)(_Line)
         bus.on_reconnect.add(self._line.cache_clear)
 
-    async def sign_in(self, agent: str, session: str, seq: int, task_id: str) -> None:
+    async def sign_in(self, agent: str, session: str, seq: int, task_id: str, steers: bool = False) -> None:
+        """One that `steers` is also woken when the running turn begins to wait for a person."""
+        subject = f"{self._subject(agent, session)}.{seq}.{token(task_id)}"
         with suppress(ConflictError):
-            await self._bus.append(self._stream, f"{self._subject(agent, session)}.{seq}.{token(task_id)}", b"{}", 0)
+            await self._bus.append(self._stream, subject, _STEERS if steers else b"{}", 0)
+
+    async def wake_steering(self, agent: str, session: str) -> None:
+        line = self._line(stem := self._subject(agent, session))
+        async with line.lock:
+            await self._read(line, stem)
+        for number, task in list(line.steering):
+            if await self._bus.last(self._stream, f"{stem}.{number}.{task}"):
+                await self._queues.wake(agent, untoken(task), Wake(TURN))
+            else:
+                line.steering.discard((number, task))
+
+    async def after(self, agent: str, session: str, seq: int) -> Place | None:
+        """The first turn that was submitted after this one, and has neither ended nor been canceled."""
+        if not seq and (opener := await self._opener(agent, session)) and await self._goes_on(agent, opener.task_id):
+            return opener
+        while place := await self._following(agent, session, seq):
+            if await self._goes_on(agent, place.task_id):
+                return place
+            seq = place.seq
+        return None
+
+    async def _following(self, agent: str, session: str, seq: int) -> Place | None:
+        """The queue is read first, since a turn signs in before it leaves that."""
+        found = await self._bus.read(self._subjects.tasks_stream, self._submissions(agent, session), seq, 1)
+        places = [Place(each.seq, untoken(each.subject.split(".")[-2])) for each in found]
+        await self._first(agent, session, before=0 if seq else math.inf)
+        line = self._line(self._subject(agent, session))
+        places += (Place(number, untoken(task)) for number, task in line.turns if number > seq)
+        return min(places, default=None)
+
+    async def _goes_on(self, agent: str, task_id: str) -> bool:
+        return not (await self._ended(agent, task_id) or await self._cancels.find([task_id]))
 
     async def is_next(self, agent: str, session: str, seq: int) -> bool:
         """Whether every turn that was submitted before this one has ended."""
-        after, subject = 0, f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{topic(session)}.*.{ROOT}"
+        after, subject = 0, self._submissions(agent, session)
         while (found := await self._bus.read(self._subjects.tasks_stream, subject, after, 1)) and found[0].seq < seq:
             after = found[0].seq
             if (queued := await self._queues.read(found[0])) and not await self._ended(agent, queued.task_id):
                 return False
         if await self._first(agent, session, before=seq):
             return False
-        opener = _opener_of(session)
-        if opener and not await self._ended(agent, opener) and (history := await self._journals.status(opener, agent)):
-            is_earlier = bool(history.events) and history.queued_seq < seq
-            return not is_earlier or history.state.ended or session_of(history.submission) != session
-        return True
+        opener = await self._opener(agent, session)
+        return opener is None or opener.seq >= seq
+
+    async def _opener(self, agent: str, session: str) -> Place | None:
+        """The turn that has opened the conversation without signing in, until it ends."""
+        if (opener := _opener_of(session)) is None or await self._ended(agent, opener):
+            return None
+        history = await self._journals.status(opener, agent)
+        if history and history.events and not history.state.ended and session_of(history.submission) == session:
+            return Place(history.queued_seq, opener)
+        return None
 
     async def sign_out(self, agent: str, session: str, seq: int, leaving: Submission) -> None:
         """Leave, and wake the first of those who wait."""
@@ -100,11 +152,7 @@ class Turns:
         stem = self._subject(agent, session)
         line = self._line(stem)
         async with line.lock:
-            async for message in self._bus.scan(self._stream, f"{stem}.*.*", line.read_to):
-                seq, task = message.subject.split(".")[-2:]
-                line.read_to = message.seq
-                if seq.isdecimal():
-                    heapq.heappush(line.turns, (int(seq), task))
+            await self._read(line, stem)
             while line.turns and line.turns[0][0] < before:
                 number, task = line.turns[0]
                 is_signed_in = await self._bus.last(self._stream, f"{stem}.{number}.{task}")
@@ -112,10 +160,22 @@ class Turns:
                 head = await self._journals.head(untoken(task), agent) if is_signed_in else None
                 if head and not head.state.ended:
                     return untoken(task)
-                heapq.heappop(line.turns)
+                line.steering.discard(heapq.heappop(line.turns))
             if not line.turns:  # the server finds a subject's first message without a search
                 line.read_to = 0
         return None
+
+    async def _read(self, line: _Line, stem: str) -> None:
+        async for message in self._bus.scan(self._stream, f"{stem}.*.*", line.read_to):
+            seq, task = message.subject.split(".")[-2:]
+            line.read_to = message.seq
+            if seq.isdecimal():
+                heapq.heappush(line.turns, (int(seq), task))
+                if message.data == _STEERS:
+                    line.steering.add((int(seq), task))
+
+    def _submissions(self, agent: str, session: str) -> str:
+        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{topic(session)}.*.{ROOT}"
 
     def _subject(self, agent: str, session: str) -> str:
         return f"{self._subjects.prefix}.turns.{token(agent)}.{topic(session)}"

@@ -69,6 +69,8 @@ def _store_start(
     payload = {"kind": step.action.kind, "name": step.name, "idempotent": idempotent, "attempt": step.attempt}
     if child_id:
         payload["child_id"] = child_id
+        if step.answers:
+            payload["answers"] = True
     return task.steps.begin(step, "action.started", payload, not idempotent, resumes)
 
 

@@ -18,9 +18,11 @@ from protolink_bus.mesh import Mesh, status
 from protolink_bus.run import actions, orphans, repeats
 from protolink_bus.run.task import RunningTask, refuse_in_cleanup
 
+STEERED_UP_TO = "steered_up_to"
+
 
 async def call_agent(
-    task: RunningTask, agent: str, asked: Task, given: RunContext | None, remember: bool | str
+    task: RunningTask, agent: str, asked: Task, given: RunContext | None, remember: bool | str, hands_off: bool = False
 ) -> Task:
     """Delegate a task, and give it back once it has ended, in whatever state."""
     if not isinstance(remember, bool | str):
@@ -37,7 +39,7 @@ async def call_agent(
         nonlocal child
         child = _child(task, step, agent, asked, narrower, remember)
         try:
-            outcome = await _delegate(task, step, agent, child)
+            outcome = await _delegate(task, step, agent, child, hands_off)
         except asyncio.CancelledError:
             if task.execution.is_open and step.key in task.history.started:
                 _cancel(task, agent, child.id)
@@ -49,6 +51,13 @@ async def call_agent(
 
     outcome = msgspec.convert(await task.steps.run(step, work), Outcome)
     return outcome.applied(child or _child(task, step, agent, asked, narrower, remember), agent)
+
+
+async def hand_off(task: RunningTask, agent: str, asked: Task) -> Task:
+    """The child keeps its own turns of the conversation, and tells how far it has taken the steering messages."""
+    child = await call_agent(task, agent, asked, None, "handoff", hands_off=True)
+    task.steered_up_to = task.steered_up_to and child.metadata.get(STEERED_UP_TO, task.steered_up_to)
+    return child
 
 
 def _chosen(own: RunContext, context: RunContext | None, is_on_task: bool) -> RunContext | None:
@@ -105,7 +114,7 @@ def _child(
     )
 
 
-async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) -> Outcome:
+async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task, hands_off: bool) -> Outcome:
     mesh, outcome = task.mesh, None
     request = {"parts": to_json(child.messages[-1].parts if child.messages else [], "The task")}
     actions.announce(task, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
@@ -115,8 +124,9 @@ async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) 
     retry = None if is_submitted else await _retry_of_orphan(task, step, agent)
     if not has_started:
         refuse_in_cleanup(step, "call another agent")
-        _check(task, agent)
+        _check(task, agent, hands_off)
         await mesh.registry.require(agent)
+        step.answers = hands_off
         await actions.start(task, step, idempotent=True, child_id=child.id)
     if is_submitted:
         outcome = None if hears_of_it else await _outcome(mesh, child.id, agent)
@@ -124,6 +134,8 @@ async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) 
         task.steps.at_work(step)
         retry = retry or (task.earlier.for_child(step.key, agent) if task.earlier else None)
         parent = Parent(task.agent.name, step.key, task.served.environment.replica)
+        if hands_off:
+            parent.hands_off, parent.steered_up_to = True, task.steered_up_to
         await mesh.queues.submit(agent, Submission(child, task.history.submission.caller, parent, retry))
     while outcome is None:
         outcome = await task.steps.wait(step, step.key) or await _outcome(mesh, child.id, agent)
@@ -140,9 +152,9 @@ async def _retry_of_orphan(task: RunningTask, step: OpenStep, agent: str) -> Ret
     return await orphans.retry_of(task, step, orphan, outcome.updated_at)
 
 
-def _check(task: RunningTask, agent: str) -> None:
+def _check(task: RunningTask, agent: str, hands_off: bool) -> None:
     own = task.agent
-    if own.delegates is not None and agent not in own.delegates:
+    if own.delegates is not None and agent not in own.delegates and not hands_off:
         raise DeniedError(
             f"Agent {own.name!r} may not call {agent!r}. It may call: {', '.join(own.delegates) or 'nobody'}."
         )

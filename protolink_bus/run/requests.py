@@ -80,6 +80,8 @@ async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
         await task.journal.stored()
         if caller := history.submission.caller:  # whoever waits for the root should look
             task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(history.lineage[0])))
+        if session := task.context.session_id:
+            await task.mesh.turns.wake_steering(task.context.agent_chain[0], session)
     while request := history.requests.get(key):
         await task.steps.wait(step, key, request.expires_at)
         if key in history.requests and request.expires_at and request.expires_at <= now():

@@ -13,7 +13,7 @@ from protolink_bus.engine.script import Recording
 from protolink_bus.errors import RejectedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
-from protolink_bus.mesh.history import RESULTS, SUCCESSES, History
+from protolink_bus.mesh.history import RESULTS, STEERED, SUCCESSES, History
 from protolink_bus.mesh.turns import TURN
 
 MAX_ATTEMPTS = 1000
@@ -72,7 +72,7 @@ class EarlierTask:
                 failures.clear()  # the code went on after these, so they are part of its story
             if event.type == "action.started":
                 self._starts[key] = event.payload
-            elif event.type in RESULTS | {"step.recorded"} and (not cut or _is_before(event.cursor, cut)):
+            elif event.type in RESULTS | {"step.recorded", STEERED} and (not cut or _is_before(event.cursor, cut)):
                 if "start" in event.payload:  # an earlier retry took it over
                     self._starts[key] = event.payload["start"]
                 if key != TURN and event.type != "context.prepared":  # a retry is told the new prompt

@@ -16,7 +16,7 @@ from protolink_bus.data import ids
 from protolink_bus.data.annotations import returns_of
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.classes import UnknownClassError
-from protolink_bus.data.content import Artifact, Part
+from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import Question
@@ -32,7 +32,7 @@ from protolink_bus.memory.conversations import Bookmark, Turn
 from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
 from protolink_bus.options import as_timedelta
-from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds
+from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds, steering
 from protolink_bus.run.foreign import ForeignTool
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
@@ -470,6 +470,29 @@ class Run(Injected):
     def _give_up_prompt(self) -> None:
         """Inside the scope of a prompt that the code has cancelled."""
         self.__task.prompts[inside.get()[1]].is_given_up = self.__task.has_given_up_prompt = True
+
+    def _open_unread_turn(self) -> Awaitable[OpenTurn]:
+        return open_turn(self.__task, reads_past=False)
+
+    @property
+    def _can_be_steered(self) -> bool:
+        return bool(self.__task.steered_up_to) and not self._is_in_step
+
+    def _take_steering(self, call: int) -> Awaitable[list[Task]]:
+        return steering.take(self.__task, call)
+
+    def _hand_off(self, agent: str, task: Task) -> Awaitable[Task]:
+        return delegation.hand_off(self.__task, agent, task)
+
+    @property
+    def _holds_anothers_conversation(self) -> bool:
+        parent = self.__task.history.submission.parent
+        return parent is not None and parent.hands_off
+
+    def _tell_caller(self, messages: list[Message], metadata: dict[str, Any] | None = None) -> None:
+        told = self.__task.for_caller
+        told["messages"] = [*told.get("messages", ()), *to_json(messages, "The messages")]
+        told["metadata"] = told.get("metadata", {}) | (metadata or {})
 
     def _next_call_number(self) -> int:
         return next(self.__task.model_calls)

@@ -13,6 +13,7 @@ from protolink_bus.data.context import Budget, RunContext
 from protolink_bus.data.ids import root_of, short_hash
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.claims import Ending
 from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
@@ -79,6 +80,10 @@ class RunningTask:
         self.asked_by_model: dict[str, tuple[Prompt, list[object]]] = {}
         """For each effect or child that a model has asked for: under which prompt, and the forms of that call."""
         self.has_given_up_prompt = False
+        self.steered_up_to = 0
+        """In the root's queue, the last message that this turn has taken. With 0 it cannot be steered."""
+        self.for_caller: Ending = {}
+        """The `messages` and `metadata` that the model loop adds to a completed task."""
         self.is_in_inbox = False
         self.model_calls = count()
         self.before_end: list[Callable[[], Awaitable[None]]] = []

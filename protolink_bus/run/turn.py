@@ -6,7 +6,8 @@ from protolink_bus.data.ids import now, short_hash
 from protolink_bus.data.values import encode
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.llm import ChatMessage
-from protolink_bus.memory.conversations import Bookmark, Conversations, Turn, recap
+from protolink_bus.memory.conversations import Bookmark, Conversations, Turn
+from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place, place_of
 from protolink_bus.run.task import RunningTask
 from protolink_bus.storage.base import MAX_VALUE_BYTES
@@ -15,31 +16,40 @@ from protolink_bus.storage.base import MAX_VALUE_BYTES
 class OpenTurn:
     """`past` is the conversation so far. What `messages` holds at the task's end, whatever end, is added to it."""
 
-    def __init__(self, past: list[ChatMessage]) -> None:
-        self.past = past
+    def __init__(self, home: Home, place: Place | None, bookmark: Bookmark) -> None:
+        self.past: list[ChatMessage] = []
         self.messages: list[ChatMessage] = []
+        self._home, self._place, self._bookmark = home, place, bookmark
+        self._seen_by: dict[str, int] = {}
+
+    async def _since(self, turn: int) -> list[ChatMessage]:
+        """Turns never change, so the journal needs only the bookmark."""
+        if (place := self._place) is None:
+            return []
+        past = await self._home.with_retry(
+            lambda: Conversations(place.storage).read(place.session, self._bookmark, turn)
+        )
+        return past.since(turn)
 
 
-async def open_turn(task: RunningTask) -> OpenTurn:
+async def open_turn(task: RunningTask, reads_past: bool = True) -> OpenTurn:
     home = task.served.home
     if (place := place_of(home, task.context)) is None:
-        return OpenTurn([])
-    conversations = Conversations(place.storage)
+        return OpenTurn(home, None, Bookmark())
 
     async def look(step: OpenStep) -> object:
-        return msgspec.to_builtins(await home.with_retry(lambda: conversations.bookmark(place.session)))
+        return msgspec.to_builtins(await home.with_retry(lambda: Conversations(place.storage).bookmark(place.session)))
 
     step = task.steps.ask("conversation", "conversation")
     seen = msgspec.convert(await task.steps.run(step, look, "step.completed"), Bookmark)
-    # Turns never change, so the journal needs only the bookmark.
-    summary, turns = await home.with_retry(lambda: conversations.read(place.session, seen))
-    turn = OpenTurn([*recap(summary), *(message for each in turns.values() for message in each)])
+    turn = OpenTurn(home, place, seen)
+    if reads_past:
+        turn.past = await turn._since(0)
 
     async def add() -> None:
         if turn.messages:
-            made = Turn(
-                id=unique(task, step.key), task_id=task.history.task_id, timestamp=now(), messages=turn.messages
-            )
+            id, task_id = unique(task, step.key), task.history.task_id
+            made = Turn(id=id, task_id=task_id, timestamp=now(), messages=turn.messages, seen_by=turn._seen_by)
             await add_turn(task, place, _within_limit(made), seen)
 
     task.before_end.append(add)

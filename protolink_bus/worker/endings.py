@@ -28,6 +28,8 @@ async def announce(mesh: Mesh, history: History, cancel: Cancel | None = None) -
         await asyncio.gather(*(send(child["name"], Cancel(child["child_id"], reason)) for child in children))
     if (session := session_of(submission)) is not None:
         await mesh.turns.sign_out(history.agent, session, history.queued_seq, submission)
+    if submission.if_busy == "steer":
+        await mesh.steering.forget(history.task_id)
     if history.had_requests:
         await mesh.inbox.remove(history.task_id, history.agent)
 

@@ -19,13 +19,15 @@ from protolink_bus.engine.claims import Ending
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import RejectedError, UsageError
 from protolink_bus.functions import call_function
-from protolink_bus.mesh.turns import TURN, takes_turn
-from protolink_bus.run import handler, outcomes, requests, rounds
+from protolink_bus.inference.steering import ASIDE, as_aside
+from protolink_bus.mesh.turns import takes_turn
+from protolink_bus.run import handler, outcomes, requests, rounds, steering
+from protolink_bus.run.delegation import STEERED_UP_TO
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.run.reuse import carry_over
 from protolink_bus.run.run import Run, make_current
 from protolink_bus.run.task import RunningTask, ServedAgent
-from protolink_bus.worker import endings
+from protolink_bus.worker import endings, turns
 
 _ENDING = "$ending"
 
@@ -74,7 +76,9 @@ class AgentProgram:
         agent, running, run = self._agent, self._task, Run(self._task)
         make_current(running)
         if not running.history.round and takes_turn(running.history):
-            await running.steps.run(running.steps.ask(TURN, key=TURN), self._wait_for_turn, "step.completed")
+            aside = partial(self._answer_aside, task, run) if self._is_steerable(task) else None
+            if ending := await turns.wait(running, aside):
+                return ending
         if running.earlier and running.earlier.rounds and not running.history.round:
             await rounds.join(running)
         callers = running.context.agent_chain[-2:-1]
@@ -87,14 +91,32 @@ class AgentProgram:
         if agent._handler is not None:
             known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
             if handler.is_effect(running, agent._handler, agent._is_handler_idempotent):
-                return await self._call_as_effect(partial(agent._handler, task, run), known)
-            return _completion(await self._task.steps.root.call(agent._handler, (task, run), {}), known)
+                return self._told(await self._call_as_effect(partial(agent._handler, task, run), known))
+            return self._told(_completion(await running.steps.root.call(agent._handler, (task, run), {}), known))
         if agent.llm is None:
             tools = self._served.tools
             offer = f"Call one of its tools: {', '.join(tools)}." if tools else "It has no tools either."
             raise RejectedError(f"Agent {agent.name!r} has no model or handler to read a prompt. {offer}")
-        answer = to_json(await run.infer(task), "The answer")
-        return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(answer)])]}
+        if parent := running.history.submission.parent:
+            running.steered_up_to = parent.steered_up_to
+        elif running.context.session_id:
+            running.steered_up_to = running.history.queued_seq
+        return self._told(_answered(await run.infer(task)))
+
+    def _is_steerable(self, task: Task) -> bool:
+        """A handler would never see the message, and may be there to check each one."""
+        return self._agent.llm is not None and self._agent._handler is None and steering.is_prompt(task)
+
+    async def _answer_aside(self, task: Task, run: Run, pending: str) -> Ending:
+        return _answered(await self._served.infer(run, as_aside(task, pending), None, ASIDE, is_aside=True))
+
+    def _told(self, ending: Ending) -> Ending:
+        if told := self._task.for_caller:
+            metadata = ending.get("metadata", {}) | told["metadata"]
+            if self._task.history.submission.parent and self._task.steered_up_to:
+                metadata[STEERED_UP_TO] = self._task.steered_up_to
+            ending |= {"messages": [*told["messages"], *ending.get("messages", ())], "metadata": metadata}
+        return ending
 
     async def _call_as_effect(self, call: Callable[[], Any], known: set[str]) -> Ending:
         def recordable() -> Any:
@@ -105,14 +127,6 @@ class AgentProgram:
         if isinstance(result, dict) and _ENDING in result:
             return {**result[_ENDING], "state": TaskState.COMPLETED}
         return _completion(result, known)  # what a person has settled it with, or an awaitable has given
-
-    async def _wait_for_turn(self, step: OpenStep) -> None:
-        running = self._task
-        history, turns, session = running.history, running.mesh.turns, running.context.session_id or ""
-        await running.journal.stored()  # the claim first: a duplicate submit must not sign in
-        await turns.sign_in(history.agent, session, history.queued_seq, history.task_id)
-        while not await turns.is_next(history.agent, session, history.queued_seq):
-            await running.steps.wait(step, TURN)
 
     def take_answer(self, answer: Answer, stored_at: float) -> None:
         requests.accept(self._task, answer, stored_at)
@@ -155,6 +169,10 @@ class AgentProgram:
 
     async def after_end(self) -> None:
         await endings.announce(self._task.mesh, self._task.history, self._execution.canceled)
+
+
+def _answered(answer: Any) -> Ending:
+    return {"state": TaskState.COMPLETED, "artifacts": [Artifact([Part.infer_output(to_json(answer, "The answer"))])]}
 
 
 def tool_name(part: Part) -> str | None:

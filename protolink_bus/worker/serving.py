@@ -14,6 +14,7 @@ from protolink_bus.engine.environment import Environment
 from protolink_bus.inference import Inference
 from protolink_bus.inference.toolbox import asking_tool
 from protolink_bus.memory.access import OWN_STORAGE
+from protolink_bus.memory.conversations import REMEMBERS
 from protolink_bus.mesh.registry import READS_SIGNALS
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.tools.tool import Tool
@@ -72,6 +73,8 @@ def _full_card(agent: Agent, tools: Mapping[str, Tool]) -> AgentCard:
         "delegation": answers and agent.delegates != (),
         READS_SIGNALS: True,
     }
+    if agent.llm and agent.remember and not agent._handler:
+        capabilities[REMEMBERS] = True
     if agent.storage:
         capabilities[OWN_STORAGE] = True
     card = msgspec.structs.replace(

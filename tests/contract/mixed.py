@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import nats
 
-from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Run, Task, Worker
+from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Run, RunContext, Task, Worker
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.values import encode
 from protolink_bus.data.wire import JournalEntry, Wake
@@ -121,6 +121,21 @@ async def count(client):
     assert (await client.wait(task.id)).result == "yes"
 
 
+def greeter():
+    """It hands off to the thinker."""
+    return Agent("greeter", llm=MockLLM([{"type": "handoff", "agent": "thinker"}]), handoffs=["thinker"])
+
+
+async def steer(client):
+    context = RunContext(session_id="s2")
+    async with Worker(greeter(), url=client.settings.url):
+        pass
+    await client.submit("greeter", "Greet.", context=context)
+    steering = await client.submit("greeter", "Warmly.", context=context, if_busy="steer")
+    async with Worker(greeter(), url=client.settings.url):
+        assert "steered" in (await client.wait(steering)).metadata
+
+
 def thinker():
     call = {"type": "agent_call", "agent": "clerk", "action": "tool_call", "tool": "echo", "args": {"text": "hi"}}
     return Agent("thinker", "Thinks.", llm=MockLLM([json.dumps(call), "The clerk said hi."]))
@@ -185,6 +200,7 @@ async def run(url):
     async with AgentClient(url) as client:
         async with Worker(clerk(), desk(), thinker(), broken(), flows(), filer(), counter(), url=url, linger=0):
             await count(client)
+            await steer(client)
             await submit_work(client, client)
             assert (await client.send_task("filer", "File it.")).state == "completed"
             assert "away" in (await client.send_task("broken", "Think.")).error
