@@ -4,21 +4,24 @@ import sys
 import uuid
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
+from functools import partial
 
-from protolink_bus import AgentClient, Task
+from protolink_bus import AgentClient, RunContext, Task
 from protolink_bus.errors import UsageError
 from protolink_cli.following import follow, report
 from protolink_cli.options import add_bus_options, add_json_option, connect, hint, text_or_stdin
-from protolink_cli.running import Exit, run_async
+from protolink_cli.running import Exit, first, run_async
 from protolink_cli.terminal.chat import ChatView
 from protolink_cli.terminal.output import note
 from protolink_cli.terminal.prompts import ask_person, at_terminal, read_line
+from protolink_cli.terminal.steering import Steering
 from protolink_cli.terminal.text import plural
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("agent", metavar="AGENT")
     parser.add_argument("--session", metavar="S", help="go on with this conversation (default: a new one)")
+    parser.add_argument("--steer", action="store_true", help="what you type while a turn runs or waits reaches it")
     add_json_option(parser)
     add_bus_options(parser)
 
@@ -40,25 +43,36 @@ async def _chat(args: Namespace, piped: Iterator[str] | None) -> Exit:
         note((card.name, "bold"), f"  {card.description}".rstrip())
         again = hint(args, "chat", card.name, "--session", session)
         note((f"{'' if piped else 'Ctrl-D leaves. '}To come back: {again}", "dim"))
+        # A new turn would wait behind those that are unfinished, unless it steers.
         earlier = await client.list_tasks(agent=card.name, session_id=session) if args.session else []
-        unfinished = [each.id for each in earlier if not each.state.ended]  # a new turn would wait behind them
-        while status is not Exit.WAITING:
+        unfinished = [each.id for each in earlier if not (each.state.ended or (args.steer and piped))]
+        while status is not Exit.WAITING or args.steer:
+            is_sent_meanwhile = bool(unfinished) and args.steer
             if unfinished:
                 task = await follow(client, unfinished.pop(), answer=ask_person if at_terminal() else None)
             elif (line := next(piped, None) if piped else await read_line("> ")) is None:
                 break
             elif prompt := line.strip():
-                task = await _turn(client, card.name, Task.create_infer(prompt, session_id=session))
+                task, sent = await _turn(client, card.name, session, prompt, args.steer)
+                unfinished += reversed(sent)
             else:
                 continue
-            status = max(status, report(task, args))
+            if not (is_sent_meanwhile and "steered" in task.metadata):  # that answer has been shown
+                status = max(status, report(task, args))
     if unsent := sum(bool(line.strip()) for line in piped or ()):
         note((f"{plural(unsent, 'later line')} of the input went unsent.", "yellow"))
     return Exit.COMPLETED if status is Exit.FAILED and not piped else status
 
 
-async def _turn(client: AgentClient, agent: str, task: Task) -> Task:
+async def _turn(client: AgentClient, agent: str, session: str, prompt: str, steers: bool) -> tuple[Task, list[str]]:
+    """The task, and the ids of the messages that were sent to steer it."""
+    submit = partial(
+        client.submit, agent, context=RunContext(session_id=session), if_busy="steer" if steers else "queue"
+    )
+    task, steering = Task.create_infer(prompt), Steering(submit)
     async with client.watch(task.id) as events:
-        await client.submit(agent, task)
-        answer = ask_person if at_terminal() else None
-        return await follow(client, task.id, answer=answer, events=events, view=ChatView(task.id))
+        await submit(task)
+        answer = steering.ask_person if at_terminal() else None
+        following = follow(client, task.id, answer=answer, events=events, view=ChatView(task.id))
+        task = await (first(following, steering.listen()) if steers and at_terminal() else following)
+    return task, steering.sent

@@ -13,9 +13,13 @@ class ChatView(TreeView):
     def __init__(self, task_id: str) -> None:
         super().__init__()
         self._task_id, self._draft = task_id, ""
+        self._holder = task_id
 
     def show(self, event: RunEvent) -> None:
         own = event.task_id == self._task_id
+        if own and event.payload.get("answers"):
+            self._holder = event.payload["child_id"]
+        own = own or event.task_id == self._holder
         if own and event.type == "llm.stream":
             draft = self._draft if event.payload["offset"] else ""
             self._draft = (draft + event.payload["text"])[-self._console.width * self._console.height :]

@@ -223,6 +223,10 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
         return "·", f"step {' / '.join(map(str, payload['path']))}", "dim"
     if event.type == "workflow.node.retrying":
         return "!", f"attempt {payload['attempt']} of {payload['name']} failed: {payload['error']}", "yellow"
+    if event.type == "conversation.handed_off":
+        return "·", f"{payload['by']} hands the conversation to {payload['to']}", "dim"
+    if event.type == "conversation.steered":
+        return "·", f"takes in the message {payload['task_id']}", "dim"
     if event.type == "workflow.routed":
         return "·", f"takes the route {payload['route_key']}", "dim"
     return None

@@ -15,6 +15,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", type=text_or_stdin, metavar="PROMPT", help="- reads it from stdin")
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with no model in between")
     parser.add_argument("--args", type=json_value, metavar="JSON", help="the tool's arguments, as an object")
+    busy = "what to do if the conversation has a turn under way (default %(default)s)"
+    parser.add_argument("--if-busy", choices=("queue", "steer", "interrupt", "reject"), default="queue", help=busy)
     parser.add_argument("--id", default="", help="the same id submitted again is the same task")
     parser.add_argument("--session", metavar="S", help="the conversation that this is a turn of")
     parser.add_argument("--workspace", metavar="DIR_OR_URI", help="the context's workspace_uri")
@@ -30,7 +32,7 @@ def configure(parser: ArgumentParser) -> None:
 async def run(args: Namespace) -> Exit:
     task = _task(args)
     async with connect(args) as client:
-        return await follow_or_detach(client, await client.submit(args.agent, task), args)
+        return await follow_or_detach(client, await client.submit(args.agent, task, if_busy=args.if_busy), args)
 
 
 def _task(args: Namespace) -> Task:

@@ -188,6 +188,10 @@ export class Tree {
       return this.#note(task, event, at, "warning", name, `${payload.limit}: ${payload.used} of ${payload.maximum}`);
     } else if (type === "task.progress") return this.#note(task, event, at, "note", "Progress", payload.message);
     else if (type.endsWith(".blocked")) return this.#note(task, event, at, "warning", "Blocked", payload.reason);
+    else if (type === "conversation.handed_off")
+      return this.#note(task, event, at, "note", "Hand-off", `${payload.by} to ${payload.to}`);
+    else if (type === "conversation.steered")
+      return this.#note(task, event, at, "note", "Steered", payload.task.messages.at(-1).parts[0]?.content);
     else if (type === "workflow.routed") return this.#note(task, event, at, "note", "Route", payload.route_key);
     else if (type === "workflow.node.retrying")
       return this.#note(task, event, at, "restore", `Retry of ${payload.name}`, payload.error);
