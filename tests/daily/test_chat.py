@@ -30,6 +30,13 @@ class Slow(LLM):
         return Reply(ChatMessage("assistant", "First half and the rest."))
 
 slow = Agent("slow", llm=Slow("any"))
+
+async def brew() -> None:
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+
+order = lambda said: " + ".join(m.content for m in said if m.content in ("tea", "two"))
+waiter = Agent("waiter", llm=MockLLM([{"type": "tool_call", "tool": "brew", "args": {}}, order]), tools=[brew])
 """
 
 
@@ -79,3 +86,26 @@ def test_an_answer_streams_and_ctrl_c_cancels_only_its_turn(chatty):
     terminal.expect("First half and the rest.*> ")
     terminal.sendeof()
     assert finish(terminal)[0] == 0
+
+
+def test_what_is_typed_during_a_turn_steers_it(chatty):
+    terminal = chatty.terminal("chat", "waiter", "--steer", "--session", "s")
+    terminal.expect("> ")
+    terminal.sendline("tea")
+    terminal.expect("brew")
+    terminal.sendline("two")
+    while len(chatty.json("task", "list")) < 2:
+        pass
+    assert (
+        "is busy" in chatty("task", "submit", "waiter", "x", "--session", "s", "--if-busy", "reject", status=1).stderr
+    )
+    (chatty.folder / "go").touch()
+    terminal.expect(r"tea \+ two.*> ")
+    terminal.sendeof()
+    status, rest = finish(terminal)
+    assert (status, "tea + two" in rest) == (0, False)
+
+
+def test_a_line_that_steers_is_answered_while_an_approval_waits(chatty):
+    said = chatty("chat", "payer", "--steer", stdin=b"pay\nwhere is it?\n", status=3)
+    assert (said.stdout, len(chatty.json("approvals", "list"))) == ("All settled.\n", 1)
