@@ -18,6 +18,7 @@ STORED_TYPES = [
         "action": "requested repeating started completed failed denied canceled",
         "artifact": "withdrawn",
         "context": "prepared",
+        "conversation": "handed_off steered",
         "llm.call": "started completed failed",
         "step": "completed recorded",
         "timer": "started fired",
