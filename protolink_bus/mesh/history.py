@@ -202,7 +202,7 @@ class History:
             self._give_up(event.step or "")
 
     def _give_up(self, key: str) -> None:
-        if (start := self.started.get(key)) and (_may_have_effect(start) or key in self._around_effects):
+        if key in self._around_effects or ((start := self.started.get(key)) and _may_have_effect(start)):
             self.given_up.setdefault(re.sub(r"-\d+$", "", key), []).append(key)
 
     def _repeating(self, event: RunEvent) -> None:

@@ -167,6 +167,8 @@ async def record_call(task: RunningTask, name: str, function: Callable[[], Any],
     async def work(step: OpenStep) -> Any:
         task.steps.emit(step, "step.started", {"name": name})  # it need not be stored first, as nothing can happen yet
         step.begun = True
+        if repeats.may_repeat(task) and step.key not in task.history.repeats:
+            repeats.take_over(task, step, idempotent=True)  # for the effects inside one that was given up
         try:
             return record(await task.steps.call(step, function, (), {}), returns, name)
         finally:
