@@ -41,7 +41,8 @@ class FreshSaver(BaseCheckpointSaver[Any]):
     def __init__(self, theirs: BaseCheckpointSaver[Any], run: Run, thread: str) -> None:
         super().__init__(serde=theirs.serde)
         self._theirs, self._run, self._thread = theirs, run, thread
-        self._seeds: dict[str, CheckpointTuple | None] = {}
+        self._seeds: dict[str, Any] = {}
+        """As they were recorded, since the graph changes the checkpoint that it is given."""
         self._newest: dict[str, CheckpointTuple] = {}
 
     def get_next_version(self, current: Any, channel: None) -> Any:
@@ -50,9 +51,8 @@ class FreshSaver(BaseCheckpointSaver[Any]):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         namespace = config["configurable"].get("checkpoint_ns", "")
         if namespace not in self._seeds:
-            found = decode(await self._run.record("checkpoint", partial(self._read, namespace), namespace))
-            self._seeds[namespace] = found and self._tuple(namespace, *found)
-        return self._newest.get(namespace) or self._seeds[namespace]
+            self._seeds[namespace] = await self._run.record("checkpoint", partial(self._read, namespace), namespace)
+        return self._newest.get(namespace) or self._seed(namespace)
 
     async def aput(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, new_versions: Any
@@ -79,7 +79,7 @@ class FreshSaver(BaseCheckpointSaver[Any]):
             found = await self._ask("get_tuple", self._config(namespace))
             if found and found.metadata.get(_WRITER) == writer:
                 continue  # before a crash
-            seed = self._seeds.get(namespace)
+            seed = self._seed(namespace)
             old = seed.checkpoint["channel_versions"] if seed else {}
             new = {name: each for name, each in newest.checkpoint["channel_versions"].items() if old.get(name) != each}
             parent = seed.config if seed else self._config(namespace)
@@ -90,6 +90,10 @@ class FreshSaver(BaseCheckpointSaver[Any]):
             return await getattr(self._theirs, f"a{method}")(*args)
         except NotImplementedError:  # SqliteSaver and PostgresSaver are sync only
             return await call_function(getattr(self._theirs, method), *args)
+
+    def _seed(self, namespace: str) -> CheckpointTuple | None:
+        recorded = self._seeds.get(namespace)
+        return self._tuple(namespace, *decode(recorded)) if recorded else None
 
     def _config(self, namespace: str, **more: str) -> RunnableConfig:
         return {"configurable": {"thread_id": self._thread, "checkpoint_ns": namespace, **more}}

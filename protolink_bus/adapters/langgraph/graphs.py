@@ -27,7 +27,7 @@ def durable_copy(graph: Any, is_root: bool = True) -> Any:
     copies = {}
     for name, node in graph.nodes.items():
         # A node's cache may hit on a resume where it had missed, and the steps would differ.
-        changes = {"writers": [*map(_with_recorded_router, node.writers)], "cache_policy": None}
+        changes: dict[str, Any] = {"writers": [*map(_with_recorded_router, node.writers)], "cache_policy": None}
         if name != START:
             changes["bound"] = nodes.Node(_work(name, node.bound, are_callbacks), message_keys)
             changes["retry_policy"] = node.retry_policy and [*map(_without_fatal, node.retry_policy)]

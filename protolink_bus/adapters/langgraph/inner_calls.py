@@ -141,6 +141,8 @@ class InnerCalls:
             if is_new:
                 return
         if name not in progress.options.idempotent:
+            # With more steps on record the task stops here and does not fail, and its status names this step.
+            await progress.run.record(f"a second call of {name}, which is not idempotent", lambda: None)
             self._fatal = UsageError(
                 f"The tool {name!r} has run, and code that is run again calls it again."
                 " Call it through a ToolNode of the wrapped graph, or name it in wrap(idempotent=[...])."

@@ -54,11 +54,15 @@ def encode(value: Any) -> Any:
     if (fields := _fields(value)) is not None:
         _known[name_of(kind)] = kind
         return {TAG: "object", "class": name_of(kind), "value": encode(fields)}
+    if isinstance(value, str):  # as a message's `text` is
+        return str.__str__(value)
     return _packed(value)
 
 
 def message_fields(message: BaseMessage) -> dict[str, Any]:
-    return {name: encode(each) for name, each in message if name == "content" or each not in (None, [], {})}
+    """Without those that are empty by default."""
+    fields = {name: encode(each) for name, each in message if each is not None}
+    return {name: each for name, each in fields.items() if name in ("content", "artifact") or each not in ([], {})}
 
 
 def message_from(fields: dict[str, Any]) -> BaseMessage:
