@@ -193,6 +193,8 @@ here: ContextVar[Branch | None] = ContextVar("here", default=None)
 """The branch that is running. None in the engine's own code, which the scheduler leaves alone."""
 inside: ContextVar[tuple[OpenStep | None, str]] = ContextVar("inside", default=(None, ""))
 """The step that the running code is inside, and the label that keeps its steps apart from equal ones elsewhere."""
+working_for: ContextVar[OpenStep | None] = ContextVar("the step whose I/O the running code does", default=None)
+"""While that step is open, the code's timers and tasks are the step's business, and have no record."""
 
 
 def label_within(outer: str, label: str) -> str:

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from protolink_bus.data.sets import OrderedSet
-from protolink_bus.engine.branches import Branch, here
+from protolink_bus.engine.branches import Branch, Phase, here, working_for
 from protolink_bus.engine.scheduler import Callback
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.timers import Kind, ThreadResult
@@ -108,7 +108,8 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
 
     def scheduled(context: Context | None) -> Branch | None:
         branch = here.get() if context is None else context.get(here)
-        return branch if branch and branch.scope.counting and branch.scope.loop is loop else None
+        is_scheduled = branch and branch.scope.counting and branch.scope.loop is loop and not _works_for_a_step(context)
+        return branch if is_scheduled else None
 
     def call_later(delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None) -> Any:
         if branch := scheduled(context):
@@ -138,6 +139,9 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
         branch = here.get() if context is None else context.get(here)
         if branch is None or not branch.scope.takes_tasks or branch.scope.loop is not loop:
             return create(coro, **options) if context is None else create(coro, context=context, **options)
+        if _works_for_a_step(context):
+            (context := copy_context() if context is None else context.copy()).run(here.set, None)
+            return create(coro, context=context, **options)
         # `wait_for` starts a task in Python 3.11 alone. As its caller's twin, it has the same records in any version.
         is_twin = sys.version_info < (3, 12) and _asyncio_caller() == "wait_for"
         return branch.scope.start(branch, coro, copy_context() if context is None else context, options, is_twin)
@@ -164,6 +168,11 @@ def _hooks(loop: Any) -> dict[str, Callable[..., Any]]:
 
     hooks = call_soon, call_later, call_at, create_task, run_in_executor
     return {hook.__name__: hook for hook in hooks}
+
+
+def _works_for_a_step(context: Context | None) -> bool:
+    step = working_for.get() if context is None else context.get(working_for)
+    return step is not None and step.phase is not Phase.DONE
 
 
 def _copy(given: asyncio.Future[Any], real: asyncio.Future[Any]) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from protolink_bus.data.context import Usage
 from protolink_bus.data.values import to_json
-from protolink_bus.engine.branches import OpenStep
+from protolink_bus.engine.branches import OpenStep, working_for
 from protolink_bus.errors import BusError, UsageError
 from protolink_bus.llm import Reply
 from protolink_bus.llm.chat import Meter
@@ -27,7 +27,7 @@ class ModelCall:
     """A call under way. Should it end with no reply, its `meter` and its `text` say what it has used."""
 
     def __init__(self, task: RunningTask, step: OpenStep) -> None:
-        self._task, self._key = task, step.key
+        self._task, self._step, self._key = task, step, step.key
         self._attempt = task.history.steps[step.key].sequence
         self.meter = Meter()
         self.text: list[str] = []
@@ -43,6 +43,11 @@ class ModelCall:
             loop = self._task.served.environment.loop
             self._due = loop.call_later(_STREAM_INTERVAL, self._send) if self._sent else loop.call_soon(self._send)
         self.text.append(text)
+
+    def made_here(self) -> None:
+        """For a framework that makes the call outside `respond`. Say it there, so that the timers and asyncio tasks of
+        its HTTP client are not recorded as the code's own."""
+        working_for.set(self._step)
 
     def _send(self) -> None:
         if self._due:
