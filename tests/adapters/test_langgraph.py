@@ -208,7 +208,9 @@ async def test_a_model_call_in_a_users_node_streams_and_counts(client, model, st
     task = await client.wait(task.id)
     assert len(tokens) > 1 and "".join(tokens) == task.result
     assert (task.usage.llm_calls, task.usage.output_tokens) == (1, 10)
-    assert "sk-not-a-real-key" not in str(await stored(client, task.id))
+    events = await stored(client, task.id)
+    assert "sk-not-a-real-key" not in str(events)
+    assert "replay.noted" not in [each.type for each in events], "the client's timeouts must have no record"
 
 
 async def test_a_sync_model_call_on_the_loop_is_refused(client, model, start):
@@ -726,5 +728,5 @@ async def test_the_example_runs_on_a_real_model(client, settings, local_model, m
     shop = runpy.run_path(Path(__file__).parents[2] / "examples/bring_your_own/langgraph_agent.py")["shop"]
     shop.approval_handler = lambda request: True
     async with Worker(shop, **settings):
-        task = await client.send_task("shop", "What is the capital of France?")
+        task = await client.send_task("shop", "Look up order A-17.")
     assert task.state == "completed" and task.result and task.usage.output_tokens

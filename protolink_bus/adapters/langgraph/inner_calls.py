@@ -115,7 +115,12 @@ class InnerCalls:
 
         self._start(run_id, call, step)
         self._models.append((digest, call.step))
-        return None if await self._may_begin(run_id, call) else call.step.result()
+        if not await self._may_begin(run_id, call):
+            reply: Reply = call.step.result()
+            return reply
+        assert call.model
+        call.model.made_here()
+        return None
 
     async def start_tool(self, run_id: UUID, name: str, text: str, details: dict[str, Any]) -> None:
         """Returns once the call may begin. No callback can answer for a tool, so a repeat runs or is refused."""
