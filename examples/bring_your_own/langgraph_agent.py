@@ -9,14 +9,14 @@ from langchain_openai import ChatOpenAI
 from protolink_bus.adapters import wrap
 
 
-def look_up(order: str) -> dict:
-    """Find an order by its number."""
-    return {"order": order, "status": "delivered", "amount": 40}
+def get_weather(city: str) -> str:
+    """Get the weather for a city."""
+    return "sunny"
 
 
-def refund(order: str, amount: int) -> str:
-    """Refund an order."""
-    return f"Refunded {amount} for {order}."
+def book_hotel(city: str, nights: int) -> str:
+    """Book a hotel."""
+    return f"Booked {nights} nights in {city}."
 
 
 model = ChatOpenAI(
@@ -28,9 +28,9 @@ model = ChatOpenAI(
 )
 graph = create_agent(
     model,
-    [look_up, refund],
-    system_prompt="You help a shop's customers. Be brief.",
-    middleware=[HumanInTheLoopMiddleware({"refund": True})],
+    [get_weather, book_hotel],
+    system_prompt="You are a helpful assistant.",
+    middleware=[HumanInTheLoopMiddleware({"book_hotel": True})],
 )
 
-shop = wrap(graph, "shop", "Answers questions about orders.", idempotent=["look_up"])
+travel = wrap(graph, "travel", "Plans trips.", idempotent=["get_weather"])

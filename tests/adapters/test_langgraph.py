@@ -725,8 +725,9 @@ async def test_the_example_runs_on_a_real_model(client, settings, local_model, m
     base_url = f"{local_model.removesuffix('/v1')}/v1"
     for name, value in {"OPENAI_BASE_URL": base_url, "MODEL": "smollm2", "OPENAI_API_KEY": "none"}.items():
         monkeypatch.setenv(name, value)
-    shop = runpy.run_path(Path(__file__).parents[2] / "examples/bring_your_own/langgraph_agent.py")["shop"]
-    shop.approval_handler = lambda request: True
-    async with Worker(shop, **settings):
-        task = await client.send_task("shop", "Look up order A-17.")
+    travel = runpy.run_path(Path(__file__).parents[2] / "examples/bring_your_own/langgraph_agent.py")["travel"]
+    async with Worker(travel, **settings):
+        task = await client.send_task(
+            "travel", Task.create_infer("Get the weather for Paris.", budget=Budget(max_llm_calls=6))
+        )
     assert task.state == "completed" and task.result and task.usage.output_tokens
