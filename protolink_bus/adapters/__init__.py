@@ -4,7 +4,7 @@ from protolink_bus.adapters.delegates import agent_tool, is_agent_tool
 from protolink_bus.adapters.options import Options
 from protolink_bus.adapters.wrapping import Adapter, wrap
 from protolink_bus.inference.opening import opening
-from protolink_bus.run.run import ForeignTool, ModelCall, OpenTurn
+from protolink_bus.run.run import ForeignTool, ModelCall, OpenTurn, as_shown
 
 __all__ = [
     "Adapter",
@@ -13,6 +13,7 @@ __all__ = [
     "OpenTurn",
     "Options",
     "agent_tool",
+    "as_shown",
     "is_agent_tool",
     "opening",
     "wrap",

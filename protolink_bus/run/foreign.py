@@ -29,6 +29,11 @@ class ForeignTool:
     reconcile: Callable[[Args], Awaitable[Any]] | None = None
 
 
+def as_shown(args: Args) -> Args:
+    """Validated arguments as a `ForeignTool`'s functions get them. On a resume, that tells which have changed."""
+    return arguments.show(args, are_from_json=True)[0]
+
+
 def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitable[Any]:
     """The step is known by the arguments as the model sent them, since validating them again may give others."""
     steps = task.steps

@@ -33,14 +33,14 @@ from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
 from protolink_bus.options import as_timedelta
 from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds
-from protolink_bus.run.foreign import ForeignTool
+from protolink_bus.run.foreign import ForeignTool, as_shown
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
 
-__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "current_run", "make_current"]
+__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "as_shown", "current_run", "make_current"]
 
 T = TypeVar("T")
 
