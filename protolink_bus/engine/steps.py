@@ -25,7 +25,7 @@ from protolink_bus.engine.mismatch import Mismatch, title
 from protolink_bus.engine.replay import was_cancelled
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.script import UNSCHEDULED, VALUES, Recording, split
-from protolink_bus.errors import CanceledError, DeniedError
+from protolink_bus.errors import CanceledError, DeniedError, OutcomeUnknownError
 from protolink_bus.mesh.history import RESULTS, SUCCESSES
 
 Work = Callable[[OpenStep], Awaitable[Any]]
@@ -465,7 +465,7 @@ class Steps:
         step.body = self.bodies[step.key] = body
         try:
             return await body.run(step.task, body.call(function, args, kwargs))
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, OutcomeUnknownError):  # the body may have given up on a thread by itself
             step.threads = body.take_threads()
             raise
         finally:
