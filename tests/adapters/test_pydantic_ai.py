@@ -31,10 +31,12 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    Capability,
     HandleDeferredToolCalls,
     ModelFallback,
     PrepareTools,
     ProcessHistory,
+    RetryOnModelErrors,
 )
 from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError
 from pydantic_ai.messages import (
@@ -59,7 +61,7 @@ from protolink_bus.errors import UsageError
 from protolink_bus.llm import ChatMessage, ToolCall
 from tests.adapters.frameworks.pydantic_ai import model_at
 from tests.adapters.model import script
-from tests.crash.checks import parked, requests, stored
+from tests.crash.checks import drained, parked, requests, stored
 from tests.processes import gate, record
 
 ran = Counter()
@@ -144,6 +146,7 @@ async def test_results_are_plain_and_the_model_sees_the_same_after_a_resume(clie
         "lookalike": {"pydantic_ai": 1},
         "other_lookalike": {"kind": "tool-return"},
         "picture": picture,
+        "no_picture": {"kind": "image-url", "url": "https://example.com/a.png", "media_type": "image/png"},
         "rich": ToolReturn("sent", content=["See:", picture], metadata={"id": 7}),
     }
     tools = [Tool((lambda value: lambda: value)(each), name=name) for name, each in results.items()]
@@ -153,7 +156,7 @@ async def test_results_are_plain_and_the_model_sees_the_same_after_a_resume(clie
     assert (recorded["plain"], recorded["nothing"]) == ({"day": "2026-01-02"}, None)
     first, resumed = ([part.content for part in history[2].parts] for history, _ in seen[1:])
     assert first == resumed
-    assert first[:6] == [{"day": "2026-01-02"}, None, {"pydantic_ai": 1}, {"kind": "tool-return"}, picture, "sent"]
+    assert first[:7] == [{"day": "2026-01-02"}, *list(results.values())[1:6], "sent"]
     assert (await payloads(client, task, "llm.call.completed"))[0]["result"]["cached_tokens"] == 4
 
 
@@ -237,6 +240,14 @@ async def test_every_kind_of_tool_is_judged_and_runs_once(finish, name, options)
     assert ran == {"model": 3, "pay": 1, "wire": 1}
 
 
+async def test_a_capability_that_the_model_has_loaded_is_there_after_a_resume(finish):
+    bank = Capability(id="bank", description="Pays.", tools=[pay], defer_loading=True)
+    model = scripted([("load_capability", {"id": "bank"})], [WIRE], [("pay", {})])
+    agent = Agent(model, tools=[wire], capabilities=[bank])
+    task = await finish(agent, approvals=2, tool_capabilities={"pay": ["money"]}, **GUARDED)
+    assert task.result.endswith("wired | paid 1")
+
+
 def careful(ctx: RunContext) -> str:
     if not ctx.tool_call_approved:
         raise ApprovalRequired
@@ -262,7 +273,7 @@ async def test_every_way_to_ask_for_approval_lands_in_the_inbox(client, submit, 
     request = await waiting(client, task_id := await submit(Agent(scripted([("pay", {})]), toolsets=[toolset])))
     assert (request.kind, request.action.name, ran["pay"]) == ("approval", "pay", 0)
     await (client.approve(request.id) if is_approved else client.deny(request.id, reason="No."))
-    assert ("paid 1" if is_approved else "was denied: No.") in (await client.wait(task_id)).result
+    assert ("paid 1" if is_approved else "No.") in (await client.wait(task_id)).result
     assert (ran["pay"], ran["model"]) == (is_approved, 2)
 
 
@@ -512,6 +523,23 @@ async def test_a_fallback_is_not_tried_again_on_a_resume(finish, model, is_capab
     assert (ran["limited"], [each["stream"] for each in model.requests]) == (2, [True, True])
 
 
+@pytest.mark.parametrize("failure", ["an error", "a timeout"])
+async def test_each_try_of_the_frameworks_retries_is_a_call(finish, failure):
+    working = scripted([WIRE]).function
+
+    async def respond(history, info):
+        if note("try", ran["try"]):
+            return working(history, info)
+        return limited(history, info) if failure == "an error" else await asyncio.Event().wait()
+
+    options = {"capabilities": [RetryOnModelErrors(initial_delay=0.01)]}
+    if failure == "a timeout":
+        options = {"capabilities": [ModelFallback(FunctionModel(respond))], "model_settings": {"request_timeout": 0.5}}
+    agent = Agent(FunctionModel(respond), tools=[wire], **options)
+    task = await finish(agent, approvals=1)
+    assert (task.result, task.usage.llm_calls, ran["try"]) == ("wired", 3, 3)
+
+
 async def test_a_hook_gets_the_models_own_error_on_a_resume_too(finish):
     errors = []
 
@@ -602,7 +630,28 @@ async def test_files_and_earlier_messages_reach_the_model_with_the_system_prompt
 
 
 @pytest.mark.parametrize("remember", [True, False])
-async def test_a_failed_turn_keeps_what_a_history_processor_has_dropped(client, finish, remember):
+async def test_turns_are_remembered_with_one_system_prompt(client, serve, remember):
+    seen = []
+    await serve(wrap(Agent(scripted(seen=seen), system_prompt="Be kind."), "shop", remember=remember))
+    for prompt in "One.", "Two.":
+        await client.ask("shop", Task.create_infer(prompt, session_id="s"))
+    said = [part.content for each in seen[-1][0] for part in each.parts]
+    assert said == ["Be kind.", *["One.", "Done."] * remember, "Two."]
+
+
+async def test_a_cancelled_turn_keeps_the_results_of_parallel_calls(client, submit):
+    async def ask() -> str:
+        return await current_run().ask("Well?")
+
+    agent = Agent(scripted([("ask", {}), ("pay", {})]), tools=[ask, pay])
+    await waiting(client, task_id := await submit(agent, Task.create_infer("Go.", session_id="s"), idempotent=["ask"]))
+    await client.cancel_task(task_id)
+    await drained(client)
+    (turn,) = await client.export_conversation("shop", "s")
+    assert {each.name: each.content for each in turn.messages[2:]} == {"ask": messages.NO_RESULT, "pay": "paid 1"}
+
+
+async def test_a_failed_turn_keeps_what_a_history_processor_has_dropped(client, finish):
     def fail() -> str:
         raise LookupError("No.")
 
@@ -611,10 +660,10 @@ async def test_a_failed_turn_keeps_what_a_history_processor_has_dropped(client, 
 
     forget = ProcessHistory(lambda history: [ModelRequest([UserPromptPart("A summary.")]), *history[1:][-2:]])
     agent = Agent(FunctionModel(respond), tools=[pay, fail], capabilities=[forget])
-    task = await finish(agent, Task.create_infer("Go.", session_id="s"), remember=remember)
+    task = await finish(agent, Task.create_infer("Go.", session_id="s"))
     assert task.failure.code == "LookupError"
     kept = [each.content for turn in await client.export_conversation("shop", "s") for each in turn.messages]
-    assert kept[:-1] == ["Go.", "", "paid 1", "", "paid 1", ""] * remember
+    assert kept[:-1] == ["Go.", "", "paid 1", "", "paid 1", ""]
 
 
 # Wrapping

@@ -45,14 +45,16 @@ class PydanticAgent:
         engine = BaseDurabilityCapability.from_agent(agent)
         if engine and not isinstance(engine, Durability):
             raise UsageError(f"The agent runs on {engine.engine_name}. Take that capability off, and wrap it then.")
-        self._check_names()
+        with _with_durability(agent):  # which refuses the capabilities that cannot be durable
+            self._check_names()
 
     def _check_names(self) -> None:
         given, agents = self._options.run_options, self._find_agents()
         sets = [*given.get("toolsets", ()), *(toolset for agent in agents for toolset in agent.toolsets)]
         names = [name for toolset in sets for name in toolsets.tool_names(toolset)]
         names += outputs.functions([given.get("output_type"), *(agent.output_type for agent in agents)])
-        if None not in names and "capabilities" not in given:
+        capabilities = [each for agent in agents for each in _leaves(agent.root_capability)]
+        if None not in names and "capabilities" not in given and not any(map(toolsets.may_add_tools, capabilities)):
             self._options.check_names([name for name in names if name])
 
     def _find_agents(self) -> list[Theirs]:
@@ -106,10 +108,16 @@ def _said(run: AgentRun, run_id: str, latest: Sequence[ModelMessage]) -> list[Mo
     return [each for each in (*run.said, *latest[run.processed :]) if each.run_id == run_id]
 
 
+def _leaves(capability: AbstractCapability[Any]) -> list[AbstractCapability[Any]]:
+    leaves: list[AbstractCapability[Any]] = []
+    capability.apply(leaves.append)
+    return leaves
+
+
 def _with_durability(agent: Theirs) -> AbstractContextManager[None]:
     own = agent.effective_root_capability.capabilities
     capabilities = [_with_recorded_functions(each) for each in own]
-    if not BaseDurabilityCapability.from_agent(agent):
+    if not any(isinstance(each, BaseDurabilityCapability) for each in _leaves(agent.effective_root_capability)):
         capabilities.append(Durability())
     elif all(one is other for one, other in zip(own, capabilities, strict=True)):
         return nullcontext()
@@ -118,8 +126,6 @@ def _with_durability(agent: Theirs) -> AbstractContextManager[None]:
 
 def _with_recorded_functions(branch: AbstractCapability[Any]) -> AbstractCapability[Any]:
     """The same object if nothing in it changes, since the framework binds any other again."""
-    leaves: list[AbstractCapability[Any]] = []
-    branch.apply(leaves.append)
-    if all(callbacks.recorded_capability(each) is each for each in leaves):
+    if all(callbacks.recorded_capability(each) is each for each in _leaves(branch)):
         return branch
     return branch.visit_and_replace(callbacks.recorded_capability) or branch

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pydantic_ai import Tool
@@ -37,6 +37,8 @@ def _held_by(value: Any) -> Iterable[object]:
         return _used_by(value)
     if kind is MethodType:
         return [value.__func__, value.__self__]
+    if kind in (staticmethod, classmethod):
+        return [value.__func__]
     if kind is partial:
         return [value.func, value.args, value.keywords]
     if kind in (dict, list, tuple, set, frozenset):
@@ -47,7 +49,7 @@ def _held_by(value: Any) -> Iterable[object]:
         functions = [*prompt_functions(value), *output_validators(value)]
         return [*value.toolsets, value.root_capability, value.output_type, *functions]
     is_part = issubclass(kind, AbstractToolset | AbstractCapability | Tool) or kind.__module__ == "pydantic_ai.output"
-    if is_part or not _is_library(kind.__module__):
+    if is_part or kind is SimpleNamespace or not _is_library(kind.__module__):
         slots = (getattr(value, name, None) for name, each in vars(kind).items() if inspect.ismemberdescriptor(each))
         return [kind, *getattr(value, "__dict__", {}).values(), *slots]
     return ()

@@ -20,6 +20,9 @@ from protolink_bus.adapters.pydantic_ai.state import run_of, state
 from protolink_bus.errors import DeniedError, OutcomeUnknownError, UsageError
 from protolink_bus.run.run import as_shown, current_run
 
+_PLAIN = {"kind": "tool_content_result", "content_file_digests": []}
+"""How the framework records a result with no files, in a form that it promises to go on reading."""
+
 
 @dataclass(frozen=True)
 class ModelsCall:
@@ -97,7 +100,7 @@ async def call_tool(
         raise ToolFailed(str(error)) from None
     finally:
         models_call.reset(token)
-    return codec.load(result[NATIVE] if _is_envelope(result) else {"kind": "tool_content_result", "result": result})
+    return codec.load(result[NATIVE] if _is_envelope(result) else {**_PLAIN, "result": result})
 
 
 def as_judged(name: str, args: Args, judged: Args, validate: Callable[[Args], Args]) -> Args:
@@ -121,8 +124,8 @@ def _plainly(payload: Any) -> Any:
     """The tool's own result or failure, unless there is more to it: files, messages, events or a deferral."""
     if payload.keys() == {"kind", "message"} and payload["kind"] in ("model_retry", "tool_failed"):
         raise (ModelRetry if payload["kind"] == "model_retry" else ToolFailed)(payload["message"])
-    result = payload.get("result")
-    is_plain = payload.keys() == {"kind", "result"} and not _is_envelope(result)
-    if is_plain and not (isinstance(result, dict) and result.get("kind") == "tool-return"):
-        return result
-    return {NATIVE: payload}
+    has_more = any(value for key, value in payload.items() if key not in ("kind", "result"))
+    if has_more or "result" not in payload or _is_envelope(result := payload["result"]):
+        return {NATIVE: payload}
+    is_tool_return = isinstance(result, dict) and result.get("kind") == "tool-return"
+    return {NATIVE: payload} if is_tool_return else result

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext, ToolsetTool
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired
 from pydantic_ai.toolsets import (
     AbstractToolset,
@@ -102,6 +103,10 @@ def _is_the_users(thing: object) -> bool:
 
 def _may_have_own_tools(toolset: WrapperToolset[Any]) -> bool:
     return _is_the_users(type(toolset).get_tools) and _is_the_users(type(toolset).call_tool)
+
+
+def may_add_tools(capability: AbstractCapability[Any]) -> bool:
+    return _is_the_users(type(capability).get_wrapper_toolset)
 
 
 def _renaming(toolset: WrapperToolset[Any], rename: Rename) -> Rename:
