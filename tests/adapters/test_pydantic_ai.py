@@ -103,6 +103,13 @@ def scripted(*rounds, seen=None, name="model"):
 
 
 @pytest.fixture
+async def over_http(model):
+    made = model_at(model.url.replace("//", "//ann:hunter2@"))
+    async with made.client:
+        yield made
+
+
+@pytest.fixture
 def submit(client, serve):
     async def submit(agent, task="Go.", **options):
         await serve(wrap(agent, "shop", **options), linger=0)
@@ -515,8 +522,8 @@ def limited(history, info):
 
 
 @pytest.mark.parametrize("is_capability", [True, False])
-async def test_a_fallback_is_not_tried_again_on_a_resume(finish, model, is_capability):
-    first, second = FunctionModel(limited), model_at(model.url)
+async def test_a_fallback_is_not_tried_again_on_a_resume(finish, model, over_http, is_capability):
+    first, second = FunctionModel(limited), over_http
     options = {"model": first, "capabilities": [ModelFallback(second)]}
     agent = Agent(tools=[wire], **(options if is_capability else {"model": FallbackModel(first, second)}))
     assert (await finish(agent, script([WIRE]), approvals=1)).result.endswith("wired")
@@ -569,13 +576,13 @@ async def test_a_stream_that_breaks_fails_with_its_own_error(finish, has_handler
     assert (task.failure.code, task.usage.llm_calls) == ("ModelHTTPError", 1)
 
 
-async def test_tokens_reach_us_and_events_the_users_handler(client, serve, model):
+async def test_tokens_reach_us_and_events_the_users_handler(client, serve, over_http):
     kinds, task = [], Task.create_infer(script([("pay", {})]))
 
     async def handler(ctx, events):
         kinds.extend([each.event_kind async for each in events])
 
-    given = {"event_stream_handler": handler, "model": model_at(model.url)}
+    given = {"event_stream_handler": handler, "model": over_http}
     await serve(wrap(Agent(tools=[pay]), "shop", run_options=given))
     async with client.watch(task.id) as events:
         await client.submit("shop", task)
@@ -584,9 +591,8 @@ async def test_tokens_reach_us_and_events_the_users_handler(client, serve, model
     assert {"part_start", "function_tool_result"} <= set(kinds)
 
 
-async def test_streaming_can_be_turned_off_and_no_login_is_stored(client, finish, model):
-    agent = Agent(model_at(model.url.replace("//", "//ann:hunter2@")))
-    task = await finish(agent, script(), run_options={"stream": False})
+async def test_streaming_can_be_turned_off_and_no_login_is_stored(client, finish, model, over_http):
+    task = await finish(Agent(over_http), script(), run_options={"stream": False})
     assert task.state == "completed" and not model.requests[0].get("stream")
     assert "hunter2" not in str(await stored(client, task.id))
 
@@ -685,12 +691,13 @@ async def test_the_agent_is_unchanged_and_serves_many_tasks(client, serve):
     assert (await agent.run("Go.", deps="alone")).output == "alone"
 
 
-async def test_tasks_queue_for_the_agents_own_limit(client, serve):
+async def test_tasks_queue_for_the_agents_own_limit(client, serve, caplog):
     await serve(wrap(Agent(scripted([WIRE]), tools=[wire], max_concurrency=1), "shop"), linger=0)
     task_ids = [await client.submit("shop", "Go.") for _ in range(3)]
     for request in await requests(client, count=3):
         await client.approve(request.id)
     assert [(await client.wait(each, until_end=True)).result for each in task_ids] == ["wired"] * 3
+    assert "does not match" not in caplog.text
 
 
 @pytest.mark.parametrize("option", ["deps", "message_history", "timeout"])

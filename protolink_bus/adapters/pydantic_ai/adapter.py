@@ -66,7 +66,6 @@ class PydanticAgent:
         return self._find_agents()
 
     async def answer(self, task: Task, run: Run) -> Any:
-        run.vouch_for("pydantic_ai", "pydantic_graph")
         turn = await run.open_turn() if self._options.remember else None
         *earlier, prompt = opening(task)
         history = messages.to_history([*(turn.past if turn else ()), *earlier])

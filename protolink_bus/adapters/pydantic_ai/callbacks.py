@@ -104,7 +104,7 @@ async def _handle_deferred(
         results = await capability.handle_deferred_tool_calls(ctx, requests=requests)
         if results:  # or a plain result could be read back as one of the framework's own
             own = ToolReturn | ToolReturnPart | Exception
-            calls = {id: each if isinstance(each, own) else ToolReturn(each) for id, each in results.calls.items()}
+            calls: Any = {id: each if isinstance(each, own) else ToolReturn(each) for id, each in results.calls.items()}
             results = replace(results, calls=calls)
         return JSON_CODEC.dump(DeferredToolResults | None, results)
 

@@ -153,6 +153,11 @@ class Durability(BaseDurabilityCapability[Any]):
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await super().before_run(ctx)
+        if self.in_durable_context:  # no sooner, since a wait for the agent's `max_concurrency` is for other tasks
+            current_run().vouch_for("pydantic_ai", "pydantic_graph")
+
     async def durable_sleep(self, seconds: float) -> None:
         await current_run().sleep(max(seconds, 0))
 

@@ -5,6 +5,11 @@ from pydantic_ai import Agent, DeferredToolRequests, Tool
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+import protolink_bus.adapters.pydantic_ai  # noqa: F401 (so that workers are forked with it)
+
+# The client imports its resources at their first use, which would take each worker a second.
+AsyncOpenAI(api_key="none").chat.completions  # noqa: B018
+
 STATUS_ERROR = "ModelRequestRejectedError"
 
 
