@@ -758,8 +758,9 @@ async def test_the_example_runs_on_a_real_model(client, serve, local_model, monk
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/bring_your_own/pydantic_ai_agent.py"))
     example["agent"].model_settings = {"temperature": 0, "max_tokens": 200}
     await serve(example["shop"])
-    task = await client.send_task("shop", "Where is order A-17?")
+    task = await client.send_task("shop", "Get the order_status for order A17.")
     while task.state == "input-required":
         await client.deny((await requests(client, task.id))[0].id)
         task = await client.wait(task.id)
-    assert task.state == "completed" and task.result and task.usage.input_tokens and task.usage.output_tokens
+    assert task.state == "completed", task.failure
+    assert task.result and task.usage.input_tokens and task.usage.output_tokens
