@@ -19,7 +19,7 @@ STORED_TYPES = [
         "artifact": "withdrawn",
         "context": "prepared",
         "llm.call": "started completed failed",
-        "step": "completed recorded",
+        "step": "started completed recorded",
         "timer": "started fired",
         "replay": "noted",
         "approval": "required decided",
