@@ -38,9 +38,11 @@ export class Conversation {
     this.query = { agent, session_id: id ?? `chat-${newId()}` };
     this.signal = signal;
     this.onTurn = onTurn;
-    this.elements = [this.#scroller, composer(`Message ${agent}`, (prompt, turn) => this.#send(prompt, turn)).element];
-    this.#followTheEnd();
     this.isNew = !id;
+    const place = () => href("chat", agent, this.isNew ? "" : this.query.session_id);
+    const box = composer(`Message ${agent}`, (prompt, turn) => this.#send(prompt, turn), place);
+    this.elements = [this.#scroller, box.element];
+    this.#followTheEnd();
     if (!id) {
       this.#invite();
       return;

@@ -51,11 +51,16 @@ export function verdictLine({ verdict, reason, decided_by, decided_at }) {
   return who.filter(Boolean).join(" ") + (reason ? `: ${reason}` : "");
 }
 
-/** Any value, exactly: characters that are invisible, or that reorder text, are spelled out. @param {unknown} value */
-export function exactly(value) {
+/** With the characters that are invisible, or that reorder text, as their numbers. @param {string} text */
+export function spelledOut(text) {
   /** @param {string} character */
   const spelled = (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`;
-  const text = asText(value, 2).replace(/(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, spelled);
+  return text.replace(/(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, spelled);
+}
+
+/** Any value, exactly. @param {unknown} value */
+export function exactly(value) {
+  const text = spelledOut(asText(value, 2));
   if (typeof value !== "string") return codeBlock(text, "json");
   return /^--- .*\n\+\+\+ .*\n@@ /m.test(text) ? diff(text) : codeBlock(text);
 }

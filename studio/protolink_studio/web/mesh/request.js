@@ -7,7 +7,9 @@ import { asText, moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { parseJson } from "../ui/json.js";
 import { steady } from "../ui/steady.js";
-import { exactly, folded, showParts, verdictLine } from "./content.js";
+import { keepUnsent, recallUnsent } from "../ui/unsent.js";
+import { showArguments, showPreview } from "./action.js";
+import { verdictLine } from "./content.js";
 import { live, read, write } from "./data.js";
 import { prose } from "./prose.js";
 
@@ -26,6 +28,9 @@ export class RequestCard {
     this.id = request.id;
     this.onAnswer = onAnswer;
     this.#controls.append(...{ approval, question, outcome }[request.kind](this.#answer));
+    const input = /** @type {HTMLInputElement} */ (this.#controls.querySelector("input"));
+    input.value = recallUnsent(this.id) ?? "";
+    input.addEventListener("input", () => keepUnsent(this.id, input.value));
     const parts = [heading(request, linked), ...subject(request), live && this.#controls];
     this.element = h("section", { class: "request card warn" }, ...parts);
   }
@@ -66,6 +71,7 @@ export class RequestCard {
   #close(decision) {
     if (this.isAnswered) return;
     this.isAnswered = true;
+    keepUnsent(this.id);
     const { verdict, value } = decision;
     const tone = { approve: "good", reply: "good", result: "good", retry: "info", deny: "bad", fail: "bad" }[verdict];
     const words = h("span", {}, verdictLine(decision), value !== undefined && [": ", h("b", {}, asText(value))]);
@@ -99,13 +105,15 @@ function subject({ prompt = "", action, idempotency_key, reason }) {
   if (!action) return [prose(prompt)];
   const previews = (action.artifacts ?? []).flatMap(({ name, parts }) => [
     name && h("h3", {}, name),
-    ...showParts(parts, exactly),
+    ...showPreview(parts),
   ]);
   const advice = "It was cut short, and may or may not have had its effect. Find out, then settle it. Its key is ";
   return [
     reason && h("p", { class: "notice warn" }, reason),
     idempotency_key && h("p", { class: "muted" }, advice, h("code", {}, idempotency_key)),
-    ...(previews.length ? [...previews, folded("Arguments", () => action.payload)] : [exactly(action.payload)]),
+    ...previews,
+    previews.length > 0 && h("h3", {}, "Arguments"),
+    showArguments(action.payload),
   ];
 }
 

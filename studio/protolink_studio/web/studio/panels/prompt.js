@@ -33,6 +33,7 @@ export function promptPanel(editor) {
       });
       fill(reply, iconButton("close", "Dismiss the answer", dismiss), drawn).hidden = false;
     },
+    () => "canvas",
     target,
   );
   const panel = h("div", { class: "canvas-prompt", hidden: true }, reply, edited, other, starting, box.element);
