@@ -10,7 +10,8 @@ import msgspec
 from aiohttp import WSCloseCode, web
 from msgspec import Struct
 
-from protolink_bus import AgentClient, Task
+from protolink_bus import AgentClient, RunContext, Task
+from protolink_bus.data.ids import new_id
 from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
 from protolink_bus.telemetry import RunStore
 
@@ -21,6 +22,8 @@ from .reader import read_run, read_runs, read_task
 from .verdicts import read_verdict
 
 T = TypeVar("T")
+Sending = Callable[[str, str], RunContext | None]
+"""Hears a prompt's agent and id, and may give it a context."""
 _CLOCK_SLACK = timedelta(seconds=10)
 """How far the bus's clock may be behind ours."""
 
@@ -53,8 +56,8 @@ CONNECTION = web.AppKey("connection", Connection)
 
 
 class MeshApi:
-    def __init__(self, settings: Mapping[str, Any], archive: RunStore | None, sent: Callable[[str, str], None]) -> None:
-        self._connection, self._archive, self._sent = Connection(settings), archive, sent
+    def __init__(self, settings: Mapping[str, Any], archive: RunStore | None, sending: Sending) -> None:
+        self._connection, self._archive, self._sending = Connection(settings), archive, sending
 
     def add_to(self, app: web.Application) -> None:
         of_mesh = (self.status, self.agents, self.runs, self.inbox, self.telemetry)
@@ -164,9 +167,10 @@ class MeshApi:
         async with self._connection.use() as reader:
             if not (await reader.client.get_agent_card(body.agent)).expose_chat:
                 raise DeniedError(f"Agent {body.agent!r} is not open to chat (expose_chat).")
-            task = Task.create_infer(body.prompt, id=body.id, session_id=body.session_id)
-            self._sent(body.agent, task_id := await reader.client.submit(body.agent, task))
-            return _json({"id": task_id})
+            task_id = body.id or new_id()
+            context = self._sending(body.agent, task_id)
+            task = Task.create_infer(body.prompt, id=task_id, session_id=body.session_id, context=context)
+            return _json({"id": await reader.client.submit(body.agent, task)})
 
     async def cancel(self, request: web.Request) -> web.Response:
         body = await _body(request, Cancel)

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from protolink_bus import RunContext
 from protolink_bus.errors import UsageError
 
 from ..blueprint import Blueprint, BlueprintError, Wiring, catalog, find_warnings, footprint
@@ -26,7 +27,7 @@ class StudioApi:
     def __init__(
         self, guard: Guard, generator: Generator | None, environment: Mapping[str, str], bus: Mapping[str, Any] | None
     ) -> None:
-        self.process, self._prompts = ProjectProcess(), Prompts(bus or {})
+        self.process, self._prompts = ProjectProcess(), Prompts(bus)
         self._project: dict[str, Any] = {}
         self.features = ["validate", "generate", "run"] if generator else ["validate"]
         self._guard, self._generator, self._environment = guard, generator, environment
@@ -38,10 +39,11 @@ class StudioApi:
             *(web.post(f"/api/studio/{handler.__name__}", handler) for handler in posts),
         ]
 
-    def note_prompt(self, agent: str, task_id: str) -> None:
-        """Hear of each prompt that the pages send."""
+    def note_prompt(self, agent: str, task_id: str) -> RunContext | None:
+        """Hear of each prompt that the pages are about to send, and give its context."""
         if self.process.active and agent in self._project.get("names", {}).values():
-            self._prompts.add(task_id)
+            return self._prompts.add(task_id)
+        return None
 
     async def close(self) -> None:
         await self._prompts.cancel_unfinished()
@@ -70,8 +72,8 @@ class StudioApi:
         result = await asyncio.to_thread(self._generate, await _blueprint(request))
         variables = [use["name"] for use in result["uses"] if use["resource"] == "environment"]
         hidden = [value for name in variables if (value := self._environment.get(name) or os.environ.get(name))]
-        if not self.process.active:  # the last project may have died with prompts under way
-            await self._prompts.cancel_unfinished()
+        if not self.process.active:  # the last project, or server, may have died with prompts under way
+            await self._prompts.cancel_unfinished(set(result["names"].values()))
         await self.process.start(result["source"], result["filename"], environment=self._environment, secrets=hidden)
         self._prompts.resume()
         self._project = {

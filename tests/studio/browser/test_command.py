@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)
 async def open_studio(studio, shell, nats, *args):
     command = shell.start("studio", *args, "--port", 0, "--url", nats["url"], "--namespace", nats["namespace"])
     await studio.page.goto(await asyncio.to_thread(command.stdout.readline))
+    return command
 
 
 async def test_build_generate_run_and_chat(studio, nats, tmp_path):
@@ -113,7 +114,7 @@ async def test_code_and_prompts_belong_to_the_project_on_the_canvas(studio, nats
         await expect(answer).to_have_text("New answer")
 
 
-@pytest.mark.parametrize("end", ["stop", "crash"])
+@pytest.mark.parametrize("end", ["stop", "crash", "server killed"])
 async def test_a_prompt_that_was_cut_off_is_not_sent_again(studio, nats, tmp_path, until, end):
     page, heard = studio.page, []
 
@@ -127,18 +128,29 @@ async def test_a_prompt_that_was_cut_off_is_not_sent_again(studio, nats, tmp_pat
         model = node("model", "llm", provider="openai-compatible", model="m", base_url=str(server.make_url("/v1")))
         (tmp_path / "a.json").write_text(json.dumps(document(node("desk", "agent"), model, edge("model", "desk"))))
         with Shell(tmp_path) as shell:
-            await open_studio(studio, shell, nats, "a.json")
+            command = await open_studio(studio, shell, nats, "a.json")
             await studio.press("Run")
             await page.locator("dialog").get_by_role("button", name="Run").click()
             await send(page, "First")
             await until(lambda: heard)
             if end == "stop":
                 await stop(page)
+            elif end == "server killed":
+                command.kill()
+                command.wait()
+
+                async def is_down():
+                    return not (await client.get_agent_card("desk")).replicas
+
+                await until(is_down, 90)
+                await open_studio(studio, shell, nats, "a.json")
             else:
                 os.kill(await page.evaluate("fetch('/api/studio/status').then(r => r.json()).then(s => s.pid)"), 9)
             await expect(page.locator(".canvas-prompt")).to_be_hidden()
             foreign = await client.submit("desk", "From another client")
             await studio.press("Run")
+            if end == "server killed":
+                await page.locator("dialog").get_by_role("button", name="Run").click()
             await send(page, "Second")
             await until(lambda: len(heard) >= 3)
             await until(lambda: client.list_tasks(search="First", state="canceled"), 90)
