@@ -1,4 +1,5 @@
 import { parseJson } from "../ui/json.js";
+import { parseInOrder } from "../ui/ordered.js";
 
 /**
  * What the server, or the static file, put in the page.
@@ -14,3 +15,4 @@ const text = document.getElementById("boot")?.textContent ?? "";
 /** @type {Boot} */
 export const boot = JSON.parse(text);
 if (boot.snapshot) boot.snapshot = parseJson(text).snapshot;
+if (boot.document) boot.document = parseInOrder(text).document;

@@ -1,9 +1,10 @@
 // A browser may refuse storage, or run out of it. The page works without.
+import { parseInOrder } from "../ui/ordered.js";
 
 /** @param {string} key @returns {any} */
 export function recall(key) {
   try {
-    return JSON.parse(localStorage.getItem(`protolink.${key}`) ?? "null");
+    return parseInOrder(localStorage.getItem(`protolink.${key}`) ?? "null");
   } catch {
     return null;
   }

@@ -1,4 +1,5 @@
 // Changes to a blueprint. Each works in place, on the copy that `Store.edit` hands out.
+import { copy } from "../../ui/ordered.js";
 import { catalog, settings } from "./schema.js";
 
 /** @import { Blueprint, Kind, Point, Selection, Values } from "./types.js" */
@@ -28,7 +29,7 @@ export function addNode(
   let free = label;
   for (let count = 2; labels.has(free); count++) free = `${label} ${count}`;
   const id = freeId(kind, blueprint.nodes);
-  blueprint.nodes.push({ id, kind, label: free, ...at, config: structuredClone(config) });
+  blueprint.nodes.push({ id, kind, label: free, ...at, config: copy(config) });
   return id;
 }
 

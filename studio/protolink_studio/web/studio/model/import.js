@@ -1,5 +1,6 @@
 // Opening JSON that may be unfinished. What the canvas cannot draw is mended or left out, and each time it is said.
 import { boot } from "../../shell/boot.js";
+import { parseInOrder } from "../../ui/ordered.js";
 import { autoLayout } from "../canvas/layout.js";
 import { freeId } from "./edits.js";
 import { parseTyped, rounded } from "./json.js";
@@ -27,7 +28,10 @@ async function readOnServer(body) {
   const response = await fetch("/api/studio/read", request).catch(() => {
     throw new Error("The server does not answer. Is it still running?");
   });
-  const answer = await response.json().catch(() => ({ error: `The server answered ${response.status}.` }));
+  const answer = await response
+    .text()
+    .then(parseInOrder)
+    .catch(() => ({ error: `The server answered ${response.status}.` }));
   if (!answer.nodes) throw new Error(answer.error);
   return answer;
 }

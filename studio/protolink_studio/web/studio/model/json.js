@@ -1,6 +1,8 @@
+import { parseInOrder } from "../../ui/ordered.js";
+
 /** JSON that a person typed. `JSON.parse` alone would drop the first of two equal keys. @param {string} text */
 export function parseTyped(text) {
-  const value = JSON.parse(text);
+  const value = parseInOrder(text);
   /** @type {Set<string>[]} */
   const objects = [];
   for (const [token, string, colon] of text.matchAll(/("(?:[^"\\]|\\.)*")\s*(:)?|[{}]/g)) {

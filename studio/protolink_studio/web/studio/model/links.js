@@ -32,7 +32,7 @@ function among(own, edges) {
 }
 
 /** The edges that are no transitions, as in transitions.py. @param {Blueprint} blueprint */
-function withoutTransitions({ nodes, edges }) {
+export function withoutTransitions({ nodes, edges }) {
   let rest = edges;
   const unread = new Map(nodes.filter(({ kind }) => kind === "flow").map((node) => [node.id, node]));
   for (;;) {

@@ -1,4 +1,5 @@
 // The tables of secrets.py, applied before anything enters the document. So drafts and exports never hold a secret.
+import { inOrder } from "../../ui/ordered.js";
 import { catalog, isObject } from "./schema.js";
 
 const { keys, names, variable, shape, rules } = catalog.secrets;
@@ -30,7 +31,7 @@ export function withoutSecrets(value, at, removed) {
     const clean = withoutSecrets(item, [...at, key], removed);
     return clean === "" && item !== "" ? [] : [[key, clean]];
   });
-  return Object.fromEntries(kept);
+  return inOrder(kept);
 }
 
 /** For text that is not yet JSON: any word may be a name, and the next one its value. @param {string} text @param {Place} at */

@@ -1,3 +1,6 @@
+import { copy } from "../../ui/ordered.js";
+import { dropStrayTransitions } from "./transitions.js";
+
 /** @import { Blueprint, Selection, Unsaved } from "./types.js" */
 /** `document` tells one opened blueprint from another. @typedef {{document: number, blueprint: Blueprint, unsaved: Unsaved[]}} State */
 
@@ -46,8 +49,9 @@ export class Store extends EventTarget {
    * @template Result @param {(blueprint: Blueprint) => Result} change @param {string} [gesture]
    */
   edit(change, gesture, unsaved = this.unsaved) {
-    const blueprint = structuredClone(this.blueprint);
+    const blueprint = copy(this.blueprint);
     const result = change(blueprint);
+    dropStrayTransitions(this.blueprint, blueprint);
     const stays = (/** @type {Unsaved} */ { owner }) =>
       !owner || blueprint[`${owner.type}s`].some(({ id }) => id === owner.id);
     const next = { document: this.document, blueprint, unsaved: unsaved.filter(stays) };
@@ -58,7 +62,7 @@ export class Store extends EventTarget {
   /** Begin on another blueprint. Undo leads back to this one. @param {Blueprint} blueprint @param {Unsaved[]} [unsaved] */
   open(blueprint, unsaved = []) {
     this.select(null);
-    this.#advance({ document: ++this.#opened, blueprint: structuredClone(blueprint), unsaved });
+    this.#advance({ document: ++this.#opened, blueprint: copy(blueprint), unsaved });
   }
 
   undo() {
