@@ -39,3 +39,13 @@ def test_a_list_keeps_its_numbers():
 )
 def test_what_cannot_be_drawn_whole_is_left_as_it_is(text):
     assert parse(text) is None
+
+
+@pytest.mark.parametrize("text", ["2*3*4 = 24", "2**3**4", "a*b*c", "(1+2)*3*(4+5)", "长*宽*高"])
+def test_asterisks_in_a_product_stay(text):
+    assert parse(text) == [{"tag": "p", "children": [text]}]
+
+
+@pytest.mark.parametrize(("text", "inner"), [("*2*3*", "2*3"), ("It is **24**.", "24"), ("这是**重点**内容", "重点")])
+def test_emphasis_still_works(text, inner):
+    assert [each["children"] for each in elements(parse(text)) if each["tag"] != "p"] == [[inner]]

@@ -1,9 +1,11 @@
 """Markdown as a tree, of which the page makes elements. HTML stays text, and nothing is loaded."""
 
 import re
+import unicodedata
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.tree import SyntaxTreeNode
 
 MAX_CHARACTERS = 100_000
@@ -24,9 +26,27 @@ class _Parser(MarkdownIt):
         return link  # decoded, it could pass for another address
 
 
+_BETWEEN_OPERANDS = re.compile(r"(?<=[^\W_]|[)\]%])\*+(?=[^\W_]|[(\[])")
+
+
+def _product(state: StateInline, silent: bool) -> bool:
+    """The asterisks in `2*3*4` and `(a+b)*c*(d+e)` are text, though CommonMark takes them for emphasis."""
+    if not (found := _BETWEEN_OPERANDS.match(state.src, state.pos, state.posMax)):
+        return False
+    # Chinese and Japanese have no spaces to put around what is bold.
+    neighbours = state.src[state.pos - 1], state.src[found.end()]
+    if found[0] == "**" and any(unicodedata.east_asian_width(each) == "W" for each in neighbours):
+        return False
+    if not silent:
+        state.pending += found[0]
+    state.pos = found.end()
+    return True
+
+
 # An image becomes a link. A reference's line would vanish, and an entity is HTML.
 _parser = _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _parser.disable(["image", "reference", "entity"])
+_parser.inline.ruler.before("emphasis", "product", _product)
 
 
 def parse(text: str) -> list[Node] | None:
