@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from protolink_bus import AgentClient
+from protolink_bus import AgentClient, TaskState, TaskSummary
 from protolink_bus.telemetry import RunStore
 
 from .conversation import turn_ahead
@@ -20,15 +20,30 @@ REACH = 2_000
 
 
 async def read_runs(tasks: AgentClient | RunStore, **filters: Any) -> dict[str, Any]:
-    return await read_page(tasks, PAGE, REACH, **filters)
+    page = await read_page(tasks, PAGE, REACH, **filters)
+    if isinstance(tasks, AgentClient):
+        page["runs"] = await asyncio.gather(*(_with_true_end(tasks, row) for row in page["runs"]))
+    return page
+
+
+async def _with_true_end(client: AgentClient, row: TaskSummary) -> TaskSummary:
+    """A canceled run has no time of ending until a worker records one."""
+    if row.state is not TaskState.CANCELED:
+        return row
+    head = await client.mesh.journals.head(row.id, row.agent)
+    return row if head and head.state.ended else msgspec.structs.replace(row, updated_at=None)
 
 
 async def read_task(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:
-    """The task, with the turn that it waits `behind`, if any."""
+    """The task, with the turn that it waits `behind` and the agents that are `down`, if any."""
     task = await tasks.get_task(task_id)
-    ahead = await turn_ahead(tasks, task) if isinstance(tasks, AgentClient) else None
     fields: dict[str, Any] = msgspec.to_builtins(task)
-    return fields | {"behind": ahead} if ahead else fields
+    if isinstance(tasks, AgentClient) and not task.state.ended:
+        if ahead := await turn_ahead(tasks, task):
+            fields["behind"] = ahead
+        if down := [name for name, card in (await tasks.mesh.registry.cards()).items() if not card.replicas]:
+            fields["down"] = down
+    return fields
 
 
 async def read_run(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any]:

@@ -109,3 +109,33 @@ async def test_a_payment_that_its_code_gave_up_on_is_unknown_until_the_same_call
     await expect(page.locator(".page-header .badge")).to_have_text("Completed")
     await expect(page.locator(".notices")).to_be_empty()
     assert bank.moved == ["A"]
+
+
+@pytest.mark.parametrize("page_hears", [True, False])
+async def test_an_outcome_that_becomes_unknown_under_the_dialog_is_warned_of(studio, bus, until, page_hears):
+    page, dialog, agent = studio.page, studio.page.locator("dialog"), Agent("bank", tools=[Bank().agent.tools["wire"]])
+
+    @agent.handler
+    async def ask_first(task, run):
+        await run.ask("Now?")
+        return await run.tool("wire", order="A")
+
+    async def is_unknown():
+        return any(each.kind == "outcome" for each in await bus.client.inbox())
+
+    await bus.serve(agent)
+    task = await bus.client.send_task("bank", "Go")
+    await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
+    await studio.press("Cancel run")
+    held = []
+    if not page_hears:
+        await page.route("**/api/mesh/task?*", lambda route: held.append(route), times=1)
+        await until(lambda: held)
+    await bus.client.reply(task.id, "Yes")
+    await until(is_unknown)
+    if not page_hears:
+        await studio.press("Cancel run")
+    await expect(dialog).to_contain_text("The outcome of “wire” is unknown.")
+    assert await is_unknown()
+    await studio.press("Cancel run")
+    await until(lambda: bus.client.list_tasks(state="canceled"))

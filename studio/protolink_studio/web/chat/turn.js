@@ -1,13 +1,14 @@
-import { confirmCancel, unknownOutcomes } from "../mesh/cancel.js";
+import { cancelRun } from "../mesh/cancel.js";
 import { showFailure, showParts } from "../mesh/content.js";
 import { showNotices } from "../mesh/notices.js";
 import { changingProse, prose } from "../mesh/prose.js";
 import { Run } from "../mesh/run.js";
 import { hasEnded } from "../mesh/tree.js";
+import { took } from "../mesh/unrecorded.js";
 import { href } from "../shell/router.js";
 import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
-import { asText, duration, plural } from "../ui/format.js";
+import { asText, plural } from "../ui/format.js";
 import { letDrift, steady } from "../ui/steady.js";
 import { saying, transcript } from "./transcript.js";
 
@@ -23,7 +24,7 @@ export function chatTurn(id, signal, around) {
   const [prompt, course, notices] = [h("div", { class: "said" }), transcript(run), h("div", { class: "notices" })];
   const [answer, status] = [h("div", { class: "answer stack", "aria-live": "polite" }), h("span", { class: "status" })];
   const words = changingProse();
-  const cancel = () => (unknownOutcomes(run).length ? confirmCancel(run) : run.cancel());
+  const cancel = () => cancelRun(run, false);
   const stop = steady(button("Stop", cancel, { icon: "stop", tone: "quiet" }));
   const link = h("a", { href: href("runs", "task", id) }, "Open run");
   stop.hidden = link.hidden = true;
@@ -75,18 +76,21 @@ export function rememberedTurn({ prompt, said }) {
 }
 
 /** @param {Run} run */
-function doing({ state, task, tree, isCanceling }) {
+function doing({ state, task, isCanceling, unserved, modelCalls }) {
   if (isCanceling) return "Canceling";
   if (state === "input-required") return "Waiting for you";
   if (task?.behind) return "Waiting for its turn";
   if (state === "submitted") return "Queued";
-  const calls = [...(tree?.modelCalls.values() ?? [])];
-  const retries = calls.some(({ end, attempt, retryWait }) => (end ? retryWait?.state === "working" : attempt > 1));
+  if (unserved.length) return "Waiting for a worker";
+  const retries = modelCalls.some(({ end, attempt, retryWait }) =>
+    end ? retryWait?.state === "working" : attempt > 1,
+  );
   return retries ? "Trying the model again" : "Working";
 }
 
 /** @param {Span} root */
-function spent({ start, end = start, usage }) {
+function spent(root) {
+  const { usage } = root;
   const tokens = usage.llm_calls > 0 && plural(usage.input_tokens + usage.output_tokens, "token");
-  return [duration(end - start), tokens].filter(Boolean).join(" · ");
+  return [took(root), tokens].filter(Boolean).join(" · ");
 }

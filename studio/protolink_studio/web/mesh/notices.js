@@ -17,7 +17,8 @@ const MODELS_SHOWN = 5;
 /** @param {Element} parent @param {Run} run */
 export function showNotices(parent, run) {
   const effects = [...(run.tree?.effects ?? [])].filter((span) => span.isGivenUp).map((span) => ofEffect(span, run));
-  const calls = hasEnded(run.state) ? [] : [...(run.tree?.modelCalls.values() ?? [])];
+  // In an outage, it is the page that hears nothing.
+  const calls = run.error ? [] : run.modelCalls;
   const models = calls.flatMap((span) => ofModel(span, run) ?? []).slice(0, MODELS_SHOWN);
   sync(parent, [...ofTask(run), ...models, ...effects], ({ key }) => key, draw);
 }
@@ -29,7 +30,7 @@ function draw({ tone, text, task }) {
 }
 
 /** @param {Run} run @returns {Notice[]} */
-function ofTask({ state, task, tree, error }) {
+function ofTask({ state, task, tree, error, unserved }) {
   const notice = { key: "task", tone: "warn" };
   if (hasEnded(state)) {
     const failure = tree?.cleanupFailure;
@@ -37,6 +38,8 @@ function ofTask({ state, task, tree, error }) {
   }
   const text = error?.message ?? task?.status_message;
   if (text) return [{ ...notice, text }];
+  if (unserved.length)
+    return [{ ...notice, text: `No worker is up for '${unserved.join("', '")}'. The task is kept until one is.` }];
   if (!task?.behind) return [];
   const why = task.behind.needs_person ? ", which needs your answer" : " to end";
   return [{ ...notice, text: `This turn waits for an earlier one${why}.`, task: task.behind.id }];

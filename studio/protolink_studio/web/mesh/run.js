@@ -2,6 +2,7 @@ import { boot } from "../shell/boot.js";
 import { parseJson } from "../ui/json.js";
 import { live, poll, read, write } from "./data.js";
 import { hasEnded, Tree } from "./tree.js";
+import { applyAnswers } from "./unrecorded.js";
 
 /** @import { RunEvent, Task } from "./types.js" */
 
@@ -67,6 +68,20 @@ export class Run {
     return hasEnded(this.state) ? [] : (this.task?.requests ?? []);
   }
 
+  /** The agents that have unfinished tasks in it, and no worker. */
+  get unserved() {
+    const down = new Set(this.task?.down);
+    if (!down.size || !this.tree) return [];
+    const tasks = [...this.tree.root.walk()].filter(({ span }) => span.taskId && span.end === undefined);
+    return [...new Set(tasks.map(({ span }) => span.name))].filter((name) => down.has(name));
+  }
+
+  /** The newest try at each model call that a worker is still making. */
+  get modelCalls() {
+    const calls = hasEnded(this.state) ? [] : [...(this.tree?.modelCalls.values() ?? [])];
+    return calls.filter(({ task }) => !this.task?.down?.includes(task.name));
+  }
+
   async cancel() {
     await write("cancel", { id: this.id, reason: "It was canceled from the dashboard." });
     this.refresh();
@@ -82,6 +97,7 @@ export class Run {
       // A task is shown as canceled while an effect in its tree may still give a result.
       this.#caughtUp = hasEnded(task.state) && (!this.tree.unfinished.size || !live || "archive" in this.source);
     }
+    if (live && !hasEnded(this.state)) await applyAnswers(this.tree, this.requests);
     const { root, latest } = this.tree;
     if (this.#caughtUp && hasEnded(this.task?.state)) {
       if (root.end === undefined) {

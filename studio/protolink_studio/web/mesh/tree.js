@@ -264,7 +264,8 @@ export class Tree {
     if (payload.never_began) this.#setEffect(span, false);
     [span.output, span.failure] = [payload.result, payload.failure];
     span.close(ENDINGS[type], at);
-    if (payload.usage) span.spend({ input_tokens: payload.usage.input_tokens, output_tokens: payload.usage.output_tokens });
+    if (payload.usage)
+      span.spend({ input_tokens: payload.usage.input_tokens, output_tokens: payload.usage.output_tokens });
     if (type !== "llm.call.completed") return;
     const { message, input_tokens, output_tokens } = payload.result;
     span.text = message.content ?? "";

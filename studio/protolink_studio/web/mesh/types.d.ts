@@ -50,6 +50,7 @@ export interface Task {
   status_message?: string;
   failure?: Failure;
   requests?: Request[];
+  down?: string[];
   behind?: { id: string; needs_person: boolean };
 }
 export interface Decision {
@@ -75,7 +76,7 @@ export interface Summary {
   state: string;
   title: string;
   created_at: string;
-  updated_at: string;
+  updated_at: string | null;
 }
 export interface RunEvent {
   type: string;

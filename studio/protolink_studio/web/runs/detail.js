@@ -1,7 +1,8 @@
 import { exactly, folded, showFailure, showParts, stateBadge, verdictLine } from "../mesh/content.js";
 import { prose } from "../mesh/prose.js";
+import { took } from "../mesh/unrecorded.js";
 import { h } from "../ui/dom.js";
-import { count, duration, moment } from "../ui/format.js";
+import { count, moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 
 /** @import { Span } from "../mesh/tree.js" */
@@ -26,7 +27,7 @@ export function spanDetail(span, now) {
   const facts = [
     moment(start),
     span.attempt > 1 && `attempt ${span.attempt}`,
-    end !== undefined && state !== "note" && `took ${duration(end - start)}`,
+    end !== undefined && state !== "note" && took(span) && `took ${took(span)}`,
     usage.llm_calls > 0 && `${count(usage.input_tokens)} tokens in, ${count(usage.output_tokens)} out`,
   ];
   return h(

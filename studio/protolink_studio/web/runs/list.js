@@ -195,7 +195,7 @@ function row({ id, agent, state, title, created_at, updated_at }, section) {
     h("a", { href: address, class: "clip", title: id }, title || id),
     h("span", { class: "clip" }, agent),
     moment(created_at),
-    hasEnded(state) ? duration(Date.parse(updated_at) - Date.parse(created_at)) : "",
+    hasEnded(state) ? (updated_at ? duration(Date.parse(updated_at) - Date.parse(created_at)) : "–") : "",
   ];
   const open = (/** @type {Event} */ { target }) => target instanceof HTMLAnchorElement || navigate(address);
   return h(

@@ -1,4 +1,4 @@
-import { confirmCancel } from "../mesh/cancel.js";
+import { cancelRun } from "../mesh/cancel.js";
 import { stateBadge } from "../mesh/content.js";
 import { live } from "../mesh/data.js";
 import { showNotices } from "../mesh/notices.js";
@@ -6,6 +6,7 @@ import { showUnavailable, stat } from "../mesh/page.js";
 import { RequestList } from "../mesh/requests.js";
 import { Run } from "../mesh/run.js";
 import { hasEnded } from "../mesh/tree.js";
+import { takenUp, took } from "../mesh/unrecorded.js";
 import { href } from "../shell/router.js";
 import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
@@ -15,6 +16,7 @@ import { spanDetail } from "./detail.js";
 import { lastList } from "./list.js";
 import { summary, Timeline } from "./timeline.js";
 
+/** @import { Span } from "../mesh/tree.js" */
 /** @import { Task } from "../mesh/types.js" */
 
 /** One run: what it needs, what it has spent, and its timeline. @param {string} id @param {Record<string, string>} source @param {AbortSignal} signal */
@@ -29,7 +31,7 @@ export function runPage(id, source, signal) {
   ];
   const [stats, detail] = [h("div", { class: "stats" }), h("aside", { class: "card" })];
   const requests = new RequestList(run.refresh);
-  const cancel = button("Cancel run", () => confirmCancel(run), { icon: "stop" });
+  const cancel = button("Cancel run", () => cancelRun(run, true), { icon: "stop" });
   const list = lastList(source);
   const back = h("a", { class: "button quiet square", href: list, "aria-label": "All runs" }, icon("back"));
   const body = h(
@@ -53,7 +55,7 @@ export function runPage(id, source, signal) {
     const { llm_calls, tool_calls, input_tokens, output_tokens } = root.usage;
     fill(
       stats,
-      stat(hasEnded(run.state) ? "Took" : "So far", duration((root.end ?? now) - root.start)),
+      timeStat(run, root),
       stat("Model calls", count(llm_calls)),
       stat("Tool calls", count(tool_calls)),
       stat("Tokens", count(input_tokens + output_tokens), `${count(input_tokens)} in · ${count(output_tokens)} out`),
@@ -78,6 +80,15 @@ export function runPage(id, source, signal) {
     missing,
     body,
   );
+}
+
+/** @param {Run} run @param {Span} root */
+function timeStat(run, root) {
+  const queued = takenUp(root) - root.start;
+  const note = queued >= 1000 && `after ${duration(queued)} in the queue`;
+  if (!hasEnded(run.state) || (run.isCanceling && root.end === undefined))
+    return stat("So far", duration(run.now - takenUp(root)), note);
+  return took(root) ? stat("Took", took(root), note) : stat("Took", "–", "no worker has recorded its end");
 }
 
 /** @param {Task} task @param {Record<string, string>} source */

@@ -1,4 +1,5 @@
 import { toneOf } from "../mesh/content.js";
+import { took } from "../mesh/unrecorded.js";
 import { button } from "../ui/components.js";
 import { fill, h, styled, sync } from "../ui/dom.js";
 import { duration, gist, plural } from "../ui/format.js";
@@ -142,8 +143,7 @@ export class Timeline {
       h("span", { class: "muted clip" }, summary(span)),
     );
     const outcome =
-      { completed: duration((end ?? 0) - start), note: "", submitted: "queued", "input-required": "waiting" }[state] ??
-      state;
+      { completed: took(span), note: "", submitted: "queued", "input-required": "waiting" }[state] ?? state;
     const row = h(
       "div",
       { class: `span ${toneOf(state)}`, "data-kind": kind, "data-state": state },

@@ -5,6 +5,11 @@ export class ApiError extends Error {
     super(message);
     this.body = body;
   }
+
+  /** Whether the bus or the server was away. A proxy's refusal has no code. */
+  get isOutage() {
+    return [undefined, "bus_unavailable"].includes(this.body.code);
+  }
 }
 
 /**

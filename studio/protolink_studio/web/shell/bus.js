@@ -1,4 +1,5 @@
 import { poll, read } from "../mesh/data.js";
+import { dismissOutage } from "../ui/components.js";
 import { fill, h } from "../ui/dom.js";
 import { moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
@@ -28,6 +29,7 @@ export function busStatus() {
     const stale = "What you see may be out of date. Trying again…";
     poll(new AbortController().signal, 1000, async () => {
       const bus = await read("status").catch((error) => ({ problem: error.message }));
+      if (bus.connected) dismissOutage();
       if (bus.connected) show("Live", "good", "", bus);
       else show("Offline", "bad", `${bus.problem} ${stale}`, bus);
     });

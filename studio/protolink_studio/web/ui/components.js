@@ -1,3 +1,4 @@
+import { ApiError } from "../shell/api.js";
 import { h } from "./dom.js";
 import { icon } from "./icons.js";
 import { steady, unsettle } from "./steady.js";
@@ -55,6 +56,13 @@ export function toast(text, tone = "") {
     for (const type of ["pointerdown", "keydown"]) addEventListener(type, remove, { once: true, capture: true });
   };
   setTimeout(tone ? removeOnInput : remove, 3000 + 50 * text.length);
+  return element;
+}
+
+/** The connection is up, so an error about its loss is out of date. One that has just come gets time to be read. */
+export function dismissOutage() {
+  const element = document.querySelector(".toast[data-outage]");
+  if (element && Date.now() - Number(element.getAttribute("data-outage")) > 3000) element.remove();
 }
 
 /** An action whose failure is shown to the user. @param {() => unknown} action */
@@ -63,7 +71,8 @@ export function reporting(action) {
     try {
       await action();
     } catch (error) {
-      toast(error instanceof Error ? error.message : String(error), "bad");
+      const element = toast(error instanceof Error ? error.message : String(error), "bad");
+      if (error instanceof ApiError && error.isOutage) element.dataset.outage = String(Date.now());
     }
   };
 }
