@@ -1,4 +1,5 @@
 import asyncio
+import os
 import uuid
 from contextlib import AsyncExitStack
 
@@ -7,6 +8,9 @@ import pytest
 from protolink_bus import AgentClient, Worker
 from protolink_bus.bus import memory
 from tests.nats_server import NatsServer
+
+# Or these frameworks would call their makers.
+os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1", OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
 
 
 @pytest.fixture(scope="session")
