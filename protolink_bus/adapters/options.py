@@ -1,7 +1,7 @@
 """What `wrap` was told about an agent, which its framework has no words for."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ class Options:
     def tool(
         self,
         name: str,
-        function: Callable[[Args], Awaitable[Any]],
+        function: Callable[[Args], Any],
         validated: Args | None = None,
         *,
         idempotent: bool = False,

@@ -16,9 +16,10 @@ Args = dict[str, Any]
 
 @dataclass
 class ForeignTool:
-    """Each function is async, and is given the arguments that were judged, as JSON. The options are `Tool`'s."""
+    """Each function is given the arguments that were judged, as JSON. The options are `Tool`'s."""
 
-    function: Callable[[Args], Awaitable[Any]]
+    function: Callable[[Args], Any]
+    """Async, or sync to run in a thread, whose result then counts even if it comes late."""
     validated: Args | None = None
     """The call's arguments with their defaults, for the policy and the approver. A resume keeps the first ones."""
     idempotent: bool = False
@@ -27,6 +28,12 @@ class ForeignTool:
     """A person must approve the call, unless a policy denies it."""
     preview: Callable[[Args], Awaitable[Any]] | None = None
     reconcile: Callable[[Args], Awaitable[Any]] | None = None
+    returns: Any = Any
+    """As a step's annotation: with `object`, the result comes back with its types, and is still shown as JSON."""
+
+    def differing(self, judged: Args) -> list[str]:
+        """The arguments that `validated` has otherwise, as after a resume when a default is random."""
+        return arguments.differing(arguments.show(self.validated or {}, are_from_json=True)[0], judged)
 
 
 def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitable[Any]:
@@ -34,6 +41,7 @@ def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitab
     steps = task.steps
     step = steps.ask(name, "tool", name, args)
     step.finish, step.needs_approval = "briefly" if tool.idempotent else "always", tool.needs_approval
+    step.returns = tool.returns
     shown, step.hidden = arguments.show(args if tool.validated is None else tool.validated, are_from_json=True)
     if is_unfinished(task, step):
         shown = task.requested.get(step.key, shown)

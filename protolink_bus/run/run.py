@@ -391,7 +391,13 @@ class Run(Injected):
 
     def call_tool(self, name: str, args: dict[str, Any], tool: ForeignTool | None = None) -> Awaitable[Any]:
         """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given."""
-        return self.__call_own_tool(name, args, Any) if tool is None else foreign.call(self.__task, name, args, tool)
+        if tool is None:
+            return self.__call_own_tool(name, args, Any)
+        call = foreign.call(self.__task, name, args, tool)
+        return call if tool.returns is Any else self.__typed(call, tool.returns, name)
+
+    async def __typed(self, call: Awaitable[Any], returns: Any, name: str) -> Any:
+        return self.__give_back(await call, returns, name)
 
     def __call_own_tool(self, name: str, args: dict[str, Any], returns: Any) -> Awaitable[Any]:
         return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
