@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from agents import Agent, ModelSettings, RetryDecision, RetryPolicyContext, RunContextWrapper
 
-from protolink_bus.adapters.openai_agents.errors import fatal, unwrapping
+from protolink_bus.adapters.openai_agents.errors import fatal, step_body
 from protolink_bus.adapters.openai_agents.results import Outcome
 from protolink_bus.run.run import current_run
 
@@ -34,7 +34,7 @@ async def step(name: str, context: RunContextWrapper[Any] | None, function: Call
 
     async def body() -> object:
         outcome.begin()
-        with unwrapping():
+        with step_body():
             return outcome.pack(await call(function, *args))
 
     return outcome.unpack(await current_run().record(name, body))

@@ -2,25 +2,46 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from agents import AgentsException
 
-from protolink_bus.errors import BudgetExceededError, CanceledError, OutcomeUnknownError, UsageError
+from protolink_bus.errors import BudgetExceededError, CanceledError, OutcomeUnknownError, ProtolinkError, UsageError
+
+
+class CutShortError(ProtolinkError):
+    """An agent inside a tool or a callback has failed, and the SDK has cancelled an effect beside the failure."""
+
+    code = "cut_short"
+
+
+_FATAL = (BudgetExceededError, CanceledError, CutShortError, OutcomeUnknownError, UsageError)
+_cut_short: ContextVar[list[str]] = ContextVar("the effects that were cancelled inside this step")
 
 
 def fatal(error: BaseException | None) -> Exception | None:
     """Such an error, also from inside the `UserError` that the SDK makes of a tool's."""
     while isinstance(error, AgentsException):
         error = error.__cause__
-    return error if isinstance(error, BudgetExceededError | CanceledError | OutcomeUnknownError | UsageError) else None
+    return error if isinstance(error, _FATAL) else None
+
+
+def note_cut_short(name: str) -> None:
+    _cut_short.get([]).append(name)
 
 
 @contextmanager
-def unwrapping() -> Iterator[None]:
-    """For a step's body, as the record of an error does not keep its cause."""
+def step_body() -> Iterator[None]:
+    """Raises a fatal error as itself, since the record of an error does not keep its cause."""
+    names: list[str] = []
+    token = _cut_short.set(names)
     try:
         yield
-    except AgentsException as error:
-        if ours := fatal(error):
+    except Exception as error:
+        if (ours := fatal(error)) and ours is not error:
             raise ours from None
+        if names and not ours:  # a model that heard only of a failure would ask for that effect again
+            raise CutShortError(f"{names[0]!r} may have run. It was cancelled because of this: {error}") from error
         raise
+    finally:
+        _cut_short.reset(token)

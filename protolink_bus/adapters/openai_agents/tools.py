@@ -29,7 +29,7 @@ from mcp.types import INTERNAL_ERROR
 from protolink_bus.adapters import ForeignTool, Options, is_agent_tool
 from protolink_bus.adapters.openai_agents import callbacks, survey
 from protolink_bus.adapters.openai_agents.arguments import Args, Arguments
-from protolink_bus.adapters.openai_agents.errors import fatal, unwrapping
+from protolink_bus.adapters.openai_agents.errors import fatal, note_cut_short, step_body
 from protolink_bus.adapters.openai_agents.failures import message_for
 from protolink_bus.adapters.openai_agents.hosted import with_approver
 from protolink_bus.adapters.openai_agents.messages import parse_arguments
@@ -108,7 +108,12 @@ class _Call:
                 needs_approval=await self._needs_approval(raw),
             )
         self._foreign.returns = object
-        result = await current_run().call_tool(name, {"input": text} if raw is None else raw, self._foreign)
+        try:
+            result = await current_run().call_tool(name, {"input": text} if raw is None else raw, self._foreign)
+        except asyncio.CancelledError:
+            if name not in self._options.idempotent:  # also one that runs an agent, whose effects are further down
+                note_cut_short(name)
+            raise
         return self._outcome.unpack(result)
 
     def _validate(self, raw: Args | None, function: Callable[..., Any] | None) -> None:
@@ -139,7 +144,7 @@ class _Call:
         if self._must_check_again:
             return self._run(judged)
         self._outcome.begin()
-        with unwrapping():
+        with step_body():
             return self._outcome.pack(self._arguments.bind(self._foreign, judged, self._context)())
 
     async def _run(self, judged: Args) -> Any:
@@ -149,7 +154,7 @@ class _Call:
         seconds = self._tool.timeout_seconds
         try:
             async with asyncio.timeout(seconds) as limit:
-                with unwrapping():
+                with step_body():
                     return self._outcome.pack(await self._invoke(judged))
         except Exception:  # the function may turn its cancel into another error
             if seconds is None or not limit.expired():
