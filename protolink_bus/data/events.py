@@ -20,7 +20,7 @@ STORED_TYPES = [
         "context": "prepared",
         "conversation": "handed_off steered",
         "llm.call": "started completed failed",
-        "step": "completed recorded",
+        "step": "started completed recorded",
         "timer": "started fired",
         "replay": "noted",
         "approval": "required decided",

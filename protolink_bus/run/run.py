@@ -33,14 +33,14 @@ from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
 from protolink_bus.options import as_timedelta
 from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds, steering
-from protolink_bus.run.foreign import ForeignTool
+from protolink_bus.run.foreign import ForeignTool, as_shown
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
 
-__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "current_run", "make_current"]
+__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "as_shown", "current_run", "make_current"]
 
 T = TypeVar("T")
 
@@ -391,7 +391,13 @@ class Run(Injected):
 
     def call_tool(self, name: str, args: dict[str, Any], tool: ForeignTool | None = None) -> Awaitable[Any]:
         """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given."""
-        return self.__call_own_tool(name, args, Any) if tool is None else foreign.call(self.__task, name, args, tool)
+        if tool is None:
+            return self.__call_own_tool(name, args, Any)
+        call = foreign.call(self.__task, name, args, tool)
+        return call if tool.returns is Any else self.__typed(call, tool.returns, name)
+
+    async def __typed(self, call: Awaitable[Any], returns: Any, name: str) -> Any:
+        return self.__give_back(await call, returns, name)
 
     def __call_own_tool(self, name: str, args: dict[str, Any], returns: Any) -> Awaitable[Any]:
         return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
