@@ -20,6 +20,7 @@ from protolink_bus.settings import Settings
 
 if TYPE_CHECKING:
     from protolink_bus.agent import Agent
+    from protolink_bus.run.middleware import Middleware
     from protolink_bus.run.run import Run, current_run
     from protolink_bus.tools.tool import RETRY, Tool
     from protolink_bus.worker.worker import Worker
@@ -27,6 +28,7 @@ else:
     # A program that is only a client starts sooner without the runtime and pydantic.
     _LATER = {
         "Agent": "agent",
+        "Middleware": "run.middleware",
         "Run": "run.run",
         "current_run": "run.run",
         "Worker": "worker.worker",
@@ -57,6 +59,7 @@ __all__ = [
     "EventSink",
     "InMemoryEventSink",
     "Message",
+    "Middleware",
     "MockLLM",
     "Part",
     "Policy",

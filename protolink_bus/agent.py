@@ -12,11 +12,13 @@ from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
 from protolink_bus.errors import UsageError
-from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.llm import AGENT_CALL, LLM
+from protolink_bus.llm.fallback import as_model
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.access import Answering
 from protolink_bus.options import check_count, check_known, check_seconds
 from protolink_bus.plugins import Plugin
+from protolink_bus.run.middleware import Middleware, hooks_of
 from protolink_bus.run.policy import Policy
 from protolink_bus.storage import Storage
 from protolink_bus.tools.tool import Tool, ToolSource
@@ -56,6 +58,7 @@ class Agent:
     `skills` is "auto" (every tool is listed), "fixed" (none is) or the list to show. `delegates` names the only agents
     that it may call, and `never_calls` any that it may not. `called_by` names the only agents that may call it.
     `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    `llm` may be a list of a model and its backups. `middleware` has hooks round its models and tools.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
     The remaining keyword arguments are fields of its `AgentCard`, such as `role`, `version` and `tags`.
@@ -66,7 +69,7 @@ class Agent:
         name: str = "",
         description: str = "",
         *,
-        llm: LLM | str | None = None,
+        llm: LLM | str | Sequence[LLM | str] | None = None,
         system_prompt: str = "",
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
@@ -80,6 +83,7 @@ class Agent:
         remember: bool = True,
         can_ask: bool = False,
         max_result_chars: int | None = None,
+        middleware: Sequence[Middleware] = (),
         policy: Policy | None = None,
         approval_handler: Callable[..., Any] | None = None,
         approval_timeout: float | timedelta | None = None,
@@ -101,7 +105,7 @@ class Agent:
         except msgspec.ValidationError as error:
             raise UsageError(f"The card of {name!r} is wrong: {error}.") from None
         self.name = name
-        self.llm = create_llm(llm) if isinstance(llm, str) else llm
+        self.llm = as_model(llm)
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
         self.delegates = None if delegates is None else _names(delegates)
@@ -114,6 +118,7 @@ class Agent:
         self.remember = remember
         self.can_ask = can_ask
         self.max_result_chars = None if max_result_chars is None else check_count("max_result_chars", max_result_chars)
+        self._hooks = hooks_of(middleware)
         self.policy = policy
         self.approval_handler = approval_handler
         self.approval_timeout = (

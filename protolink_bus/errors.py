@@ -131,9 +131,15 @@ class InputRequiredError(ProtolinkError):
 
 
 class RejectedError(ProtolinkError):
-    """An agent does not take this kind of task. Raised by a handler, it ends the task `rejected`."""
+    """An agent does not take this kind of task. Raised by a handler or a hook, it ends the task `rejected`."""
 
     code = "rejected"
+
+
+class MiddlewareError(ProtolinkError):
+    """A hook has failed, or returned what cannot be used. No model is told of it: the task fails."""
+
+    code = "middleware_error"
 
 
 class DeniedError(ProtolinkError):

@@ -28,7 +28,7 @@ def optional(kind):
 
 
 given = {"same_round": optional(bool), "after_callbacks": optional(int), "interrupted": optional(bool)}
-ended = {"name": str, "reused": optional(bool), "start": optional(dict[str, Any]), **given}
+ended = {"name": str, "reused": optional(bool), "screened": optional(bool), "start": optional(dict[str, Any]), **given}
 answered = {"answer": Answer, "stored_at": optional(datetime)}
 failed = {**ended, "failure": Failure}
 flow = {"path": list[str], "instant": bool}
@@ -106,6 +106,26 @@ event(
     child_id=optional(str),
 )
 event(
+    "action.retrying",
+    "Attempt number `attempt` failed, and the next is `due`. `attempt_id` is the `attempt` of its `action.started`.",
+    name=str,
+    attempt=int,
+    attempt_id=str,
+    failure=Failure,
+    due=datetime,
+    waited=float,
+)
+event(
+    "middleware.applied",
+    "Hooks changed a value of this step, or one `raised`. For `before_tool`: the `args` that they set, and `removed`.",
+    hook=Literal["before_model", "after_model", "before_tool", "after_tool"],
+    name=str,
+    by=list[str],
+    raised=optional(bool),
+    args=optional(dict[str, Any]),
+    removed=optional(list[str]),
+)
+event(
     "action.completed",
     "The action's result. A delegation's is an `Outcome`, in any state. Only the worker's own code reads `typed`.",
     **ended,
@@ -131,6 +151,7 @@ event(
     "A model call began. `price` has `currency` and, per million tokens, `input`, `output`, `cached?`, `cache_write?`.",
     provider=str,
     model=str,
+    backup=optional(bool),
     metrics=optional(bool),
     price=optional(dict[str, float | str]),
 )

@@ -57,6 +57,11 @@ def wrap(
     """
     if misplaced := [each for each in _OF_OUR_LOOP if each in agent_options]:
         raise UsageError(f"A wrapped agent keeps its own model, prompt and tools, so wrap takes no {misplaced[0]}.")
+    if agent_options.get("middleware"):
+        raise UsageError(
+            "wrap cannot honour middleware: the agent's own framework talks to its model, validates its tools'"
+            " arguments and tells the model of their errors. Use that framework's hooks, or policy= to guard tools."
+        )
     if isinstance(idempotent, str) or any(isinstance(each, str) for each in (tool_capabilities or {}).values()):
         raise UsageError('Names come in lists: idempotent=["lookup"], tool_capabilities={"refund": ["money"]}.')
     if deps is not None and not callable(deps):

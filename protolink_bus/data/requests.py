@@ -103,6 +103,8 @@ class Answer(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """With "fail", from a replaced worker: what the action raised there."""
     typed: list[Any] | None = None
     """What Python needs beside `value`, for a result from `reconcile` or from a replaced worker."""
+    screened: bool = False
+    """From a worker: `after_tool` has seen this result."""
 
     def fits(self, request: InboxRequest) -> bool:
         return (self.request_id, self.digest) == (request.id, request.digest) and self.verdict in VERDICTS[request.kind]

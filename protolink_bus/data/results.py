@@ -8,13 +8,22 @@ from protolink_bus.data import typed
 from protolink_bus.data.classes import Classes, UnknownClassError
 from protolink_bus.data.objects import runs_code
 from protolink_bus.data.surrogates import mend_json
-from protolink_bus.data.values import copy_json, encode, encode_checked, is_json, restore, to_json, without_surrogates
+from protolink_bus.data.values import (
+    can_restore,
+    copy_json,
+    encode,
+    encode_checked,
+    is_json,
+    restore,
+    to_json,
+    without_surrogates,
+)
 from protolink_bus.errors import UsageError
 
 Recorded = Annotated[Any, "recorded"]
 """The annotation of a step whose function calls `record` itself, and whose caller wants the record."""
 
-_LOST = "lost"
+_LOST, WITHHELD = "lost", "withheld"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +32,11 @@ class Typed:
 
     result: Any
     form: list[Any]
-    """Its typed form as the only item, or else "lost" and why it has none."""
+    """Its typed form as the only item, or else "lost" and why it has none, or "withheld" and a hook's failure."""
+
+    @property
+    def is_withheld(self) -> bool:
+        return self.is_lost and self.form[0] == WITHHELD
 
     @property
     def is_lost(self) -> bool:
@@ -56,6 +69,12 @@ def record(value: Any, kind: Any, name: str) -> Any:
             return result
         form = [_LOST, str(error) if isinstance(error, TypeError | UsageError) else type(error).__name__]
     return result if form is None else Typed(result, form)
+
+
+def in_its_place(result: Any, kind: Any, by: str) -> Any:
+    """The record of a JSON value that `by` has put in the place of a function's result."""
+    is_enough = kind is Any or kind is Recorded or can_restore(copy_json(result), kind)
+    return result if is_enough else Typed(result, [_LOST, f"what {by} has made of it does not fit its annotation"])
 
 
 def give_back(recorded: Any, kind: Any, name: str) -> Any:

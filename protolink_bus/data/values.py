@@ -205,6 +205,15 @@ def restore(value: Any, kind: Any) -> Any:
     return value
 
 
+def can_restore(value: Any, kind: Any) -> bool:
+    """Whether `restore` gives it as that type."""
+    try:
+        _reader(kind)(value)
+    except Exception:
+        return False
+    return True
+
+
 def with_ordered_sets(value: Any, kind: Any) -> Any:
     """A value just built as this type, with sets that iterate alike in every process."""
     return order_sets(value, canonical) if may_hold_sets(kind) else value

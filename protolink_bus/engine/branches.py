@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -110,6 +110,8 @@ class OpenStep(Struct, eq=False):
     """The tokens that a model call has used so far, which are recorded if it ends with no reply."""
     streamed: int = 0
     """How many characters of `partial` were sent live."""
+    screen: Callable[[Any], Awaitable[Any]] | None = None
+    """What its work passes a result through before that is recorded or sent anywhere."""
 
     def enclosing(self) -> Iterator["OpenStep"]:
         step: OpenStep | None = self

@@ -59,6 +59,14 @@ def _usage(step: OpenStep) -> dict[str, Any]:
     return {"usage": used} if step.usage and (used := step.usage()) else {}
 
 
+async def _screened(step: OpenStep, type: str, payload: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A result that a retry reuses may be from before the step had a screen."""
+    if step.screen and type in SUCCESSES and "screened" not in payload:
+        recorded = await step.screen(from_fields(payload.pop("result"), payload.pop("typed", None)))
+        payload |= {**as_fields(recorded), "screened": True}
+    return type, payload
+
+
 class Steps:
     def __init__(self, owner: Owner) -> None:
         self._owner, self._journal, self._records = owner, owner.journal, owner.journal.history.steps
@@ -251,8 +259,9 @@ class Steps:
                 self.in_transit.add(step)
             if self.earlier and step.is_reusable and (reused := self.earlier.result(step.key)):
                 await self.earlier.carry_over(step)
-                return *reused, None
-            return completed, {"name": step.name, **as_fields(await work(step))}, None
+                return *(await _screened(step, *reused) if step.screen else reused), None
+            payload = {"name": step.name, **as_fields(await work(step))}
+            return completed, payload | {"screened": True} if step.screen else payload, None
         except BaseException as error:
             is_stopped = not admission.is_open and isinstance(error, asyncio.CancelledError)
             if is_stopped or isinstance(error, KeyboardInterrupt | GeneratorExit):

@@ -9,7 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
 
-from protolink_bus.errors import ModelError
+from msgspec.structs import replace
+
+from protolink_bus.errors import ModelError, RejectedError
 from protolink_bus.inference.attempts import get_reply
 from protolink_bus.inference.compaction import RECOVERY, Compactor
 from protolink_bus.inference.setup import Setup
@@ -24,6 +26,7 @@ from protolink_bus.run.run import Run
 _MAX_SHRINKS = 4
 _ROUNDS, _ROUNDS_IF_SHORT = 2, 4
 """How often a sample must be served and the whole request then refused, before the history is blamed."""
+_WITHHELD = "[This is withheld. If it is the result of a call, that call may have had its effect.]"
 _PROBE = "This is only a test of the connection. Call no tool, and reply with the one word OK."
 
 
@@ -50,12 +53,23 @@ class Asker:
 
     async def reply(self) -> Reply:
         self._number = self._run._next_call_number()
-        if not self._setup.window:
-            return await self._insist()
-        await self._compactor.fit()
-        reply = await self._insist()
+        try:
+            if not self._setup.window:
+                return await self._insist()
+            await self._compactor.fit()
+            reply = await self._insist()
+        except RejectedError:
+            self._leave_out_rejected()
+            raise
         self._compactor.learn(reply)
         return reply
+
+    def _leave_out_rejected(self) -> None:
+        """If what a hook has rejected were kept, it would reach the model with the next prompt, or stop that too."""
+        transcript = self._transcript
+        transcript.refused, messages = True, transcript.turn.messages
+        for index in range(transcript.settled, len(messages)):
+            messages[index] = replace(messages[index], content=_WITHHELD, attachments=())
 
     async def _insist(self) -> Reply:
         shrinks, is_history, has_tried_less = 0, False, False

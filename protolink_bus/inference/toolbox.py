@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from protolink_bus.agent import RESERVED, Agent
+from protolink_bus.data.content import Artifact
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import to_json
 from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
+from protolink_bus.inference.offers import DELEGATING
 from protolink_bus.inference.results import result_message
 from protolink_bus.inference.roster import DELEGATION, SEARCH, Roster, roster_of
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
-from protolink_bus.run.run import Run
+from protolink_bus.run.run import ModelsCall, Run, stops_task
 from protolink_bus.tools.tool import Tool
 
 
@@ -46,22 +49,27 @@ class Toolbox:
         return self._with_search if search else self._with_delegation if delegates else self._own
 
     async def roster(self, run: Run) -> Roster:
+        if run.context.limits and run._is_denied(DELEGATING):
+            return Roster([], 0)
         if self._agent.delegates != () and (cards := await run._cards()) is not self._roster[0]:
             self._roster = (cards, roster_of(self._agent, cards))
         return self._roster[1]
 
     async def act(self, run: Run, call: ToolCall, max_chars: int, remember: bool = False) -> ChatMessage:
-        """Run one call. What goes wrong goes back to the model, unless the budget is spent."""
+        """Run one call. What goes wrong goes back to the model, unless the budget is spent or a hook stops it."""
         try:
             if call.name not in RESERVED:
                 result = await run.call_tool(call.name, call.args)
             elif call.name == AGENT_CALL:
-                result = _answer(await run.call(*_delegation(self._agent, call.args), remember=remember))
+                asked = ModelsCall(call.args, partial(_delegation, self._agent), _answer)
+                result = _answer((await run._call_for_model(asked, remember)).artifacts)
             else:
                 result = await self._search(run, call.args.get("query"))
         except BudgetExceededError:
             raise
         except Exception as error:
+            if stops_task(error):
+                raise
             text = str(error) if isinstance(error, ProtolinkError) else f"{type(error).__name__}: {error}"
             return ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
         return result_message(call, result, max_chars)
@@ -76,9 +84,9 @@ class Toolbox:
         return await run._record(SEARCH.name, work, query)
 
 
-def _answer(child: Task) -> Any:
+def _answer(artifacts: list[Artifact]) -> Any:
     """The result with all its parts, such as a text and a picture."""
-    parts = next((each.parts for each in reversed(child.artifacts) if each.kind == "result" and each.parts), [])
+    parts = next((each.parts for each in reversed(artifacts) if each.kind == "result" and each.parts), [])
     values = [to_json(part, "The result") if part.type == "file" else part.content for part in parts]
     return values[0] if len(values) == 1 else values or None
 

@@ -1,5 +1,6 @@
 """Language models behind one interface."""
 
+from protolink_bus.backoff import RetryPolicy
 from protolink_bus.llm.base import LLM
 from protolink_bus.llm.chat import AGENT_CALL, Attachment, ChatMessage, Reply, Request, ToolCall, ToolSpec
 from protolink_bus.llm.errors import ContextOverflowError
@@ -11,7 +12,6 @@ from protolink_bus.llm.providers.compatible import OpenAICompatibleLLM
 from protolink_bus.llm.providers.llama_cpp import LlamaCppLLM
 from protolink_bus.llm.providers.ollama import OllamaLLM
 from protolink_bus.llm.providers.openai import OpenAILLM
-from protolink_bus.llm.retry import RetryPolicy
 
 __all__ = [
     "AGENT_CALL",

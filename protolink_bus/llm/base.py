@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
 
+from protolink_bus.backoff import RetryPolicy
 from protolink_bus.data.ids import now
 from protolink_bus.data.surrogates import mend
 from protolink_bus.errors import UsageError, suggest
@@ -19,7 +20,6 @@ from protolink_bus.llm.lenient_json import dump
 from protolink_bus.llm.parser import check_native, parse_reply
 from protolink_bus.llm.pause import Pause
 from protolink_bus.llm.per_loop import PerLoop
-from protolink_bus.llm.retry import RetryPolicy
 from protolink_bus.llm.tokens import TokenFilter
 from protolink_bus.options import check_count
 

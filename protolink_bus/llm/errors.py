@@ -13,6 +13,12 @@ class RefusalError(ModelError):
     """The model, or a filter before it, would not answer."""
 
 
+class HeldBackError(ModelError):
+    """The model was not called: another call has met its rate limit, and a backup can be asked meanwhile."""
+
+    code = "held_back"
+
+
 class ToolsUnsupportedError(ModelError):
     """The model or its server takes no native tools."""
 

@@ -8,15 +8,16 @@ from typing import Any
 import msgspec
 
 from protolink_bus.approvals import decide
+from protolink_bus.backoff import RetryPolicy
 from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import EFFECTS, Usage
 from protolink_bus.data.requests import Answer, ApprovalRequest, RunAction
-from protolink_bus.data.results import from_fields, record
+from protolink_bus.data.results import record
 from protolink_bus.engine.branches import HANDLER, OpenStep, labelled
 from protolink_bus.engine.script import split
 from protolink_bus.errors import DeniedError, OutcomeUnknownError, StepError
 from protolink_bus.functions import is_async
-from protolink_bus.run import artifacts, outcomes, repeats, requests
+from protolink_bus.run import artifacts, outcomes, reattempts, repeats, requests
 from protolink_bus.run.budget import charge
 from protolink_bus.run.policy import effect_of, strictest
 from protolink_bus.run.task import RunningTask
@@ -80,6 +81,7 @@ async def perform(
     idempotent: bool,
     preview: Effect | None = None,
     reconcile: Effect | None = None,
+    retry: RetryPolicy | None = None,
 ) -> Any:
     """Run the step's action. One that was cut short runs again only if that is known to be safe."""
     if len(task.steps.in_flight) > 1:
@@ -88,7 +90,9 @@ async def perform(
     # A thread cannot be stopped, so sync code is never started only to be cancelled.
     resumes = step.resumed and idempotent and unknown is None and is_async(function)
     if step.resumed and unknown is None and (offered := outcomes.offered(task, step)):
-        return from_fields(offered.value, offered.typed)
+        return await outcomes.result_of(offered, step)
+    if step.resumed and unknown is None:
+        await reattempts.wait(task, step)
     retries = 0
     while True:
         if unknown is not None:
@@ -96,7 +100,7 @@ async def perform(
             answer = await outcomes.settle(task, step, unknown, reconcile, retries)
             step.is_unknown, retries = False, retries + 1
             if answer.verdict == "result":
-                return from_fields(answer.value, answer.typed)
+                return await outcomes.result_of(answer, step)
             if answer.verdict == "fail" and answer.failure:
                 step.begun = True  # so that a refusal from inside it is not taken for the policy's
                 raise answer.failure.exception()
@@ -110,14 +114,19 @@ async def perform(
         except BaseException as error:
             _end_attempt(task, step, idempotent, error)
             if idempotent and task.execution.is_open and not step.cancel and (offered := outcomes.offered(task, step)):
-                return from_fields(offered.value, offered.typed)
-            if not isinstance(error, OutcomeUnknownError):
+                return await outcomes.result_of(offered, step)
+            if isinstance(error, OutcomeUnknownError):
+                unknown, step.is_effect = outcomes.Unknown(step.key, step.attempt), False
+                continue
+            if not (retry and reattempts.plan(task, step, retry, error)):
                 raise
-            unknown, step.is_effect = outcomes.Unknown(step.key, step.attempt), False
         else:
             if task.history.made_in:
                 artifacts.keep_only(task, step, step.artifacts or {})
-            return record(result, step.returns, step.name)
+            recorded = record(result, step.returns, step.name)
+            return await step.screen(recorded) if step.screen else recorded
+        unknown, resumes = None, False
+        await reattempts.wait(task, step)
 
 
 async def _make_way(task: RunningTask, step: OpenStep, idempotent: bool) -> None:

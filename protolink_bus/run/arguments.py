@@ -39,6 +39,7 @@ class _View:
     def __init__(self, is_from_json: bool) -> None:
         self._is_from_json = is_from_json
         self.hidden: str | None = None
+        self.has_secret = False
         self._path: set[int] = set()
 
     def of(self, value: Any, depth: int) -> Any:
@@ -53,6 +54,7 @@ class _View:
 
     def _by_kind(self, value: Any, depth: int) -> Any:
         kind = type(value)
+        self.has_secret = self.has_secret or is_secret(kind)
         if isinstance(value, Enum) or is_secret(kind) or is_text_like(kind):
             return to_json(value, "An argument")
         if fields_of(kind) is not None and not isinstance(value, tuple | msgspec.Struct):
@@ -109,6 +111,12 @@ def _has_json_form(value: Any) -> bool:
     except ProtolinkError:
         return False
     return True
+
+
+def holds_secret(value: Any) -> bool:
+    view = _View(is_from_json=True)
+    view.of(value, 0)
+    return view.has_secret
 
 
 def is_object(value: Any) -> bool:

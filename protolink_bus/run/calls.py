@@ -7,6 +7,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+from protolink_bus.backoff import RetryPolicy, check_retry
 from protolink_bus.data.annotations import admits_none
 from protolink_bus.data.requests import RunAction
 from protolink_bus.data.results import record
@@ -17,7 +18,7 @@ from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.errors import DeniedError, InvalidArgumentsError, NotFoundError, OutcomeUnknownError, suggest
 from protolink_bus.functions import call_function
 from protolink_bus.mesh.history import RESULTS
-from protolink_bus.run import actions, arguments, likeness, repeats
+from protolink_bus.run import actions, arguments, likeness, repeats, tool_hooks
 from protolink_bus.run.task import RunningTask
 from protolink_bus.tools.tool import Tool
 
@@ -39,6 +40,11 @@ def call_tool(
         # As given and as validated, since a model may spell a default out the second time.
         repeats.note_call(task, step, "tool", name, args)
         repeats.note_call(task, step, "tool", name, task.requested.get(step.key, args))
+    rewrite = None
+    if task.agent._hooks and tool:
+        step.screen, rewrite = tool_hooks.screen(task, step, bind, name), tool_hooks.Rewrite.of(task, step, bind, name)
+    if is_resumed:
+        args = tool_hooks.as_rewritten(task, step, args)
 
     def validate() -> tuple[Tool, dict[str, Any], dict[str, Any]]:
         """The tool, what it gets, and the same as JSON."""
@@ -67,8 +73,14 @@ def call_tool(
             found, kwargs, shown = validated or validate()
         except Exception:
             actions.announce(task, step, RunAction("tool.call", name, args, capabilities))
+            if rewrite:
+                rewrite.record()
             raise
+        if rewrite:
+            rewrite.check(kwargs)
         actions.announce(task, step, RunAction("tool.call", name, shown, capabilities))
+        if rewrite:
+            rewrite.record()
         if is_noted:
             repeats.note_call(task, step, "tool", name, shown)
         run = bind(step) if found.signature.run_parameter or found.preview or found.reconcile else None
@@ -79,9 +91,15 @@ def call_tool(
         def effect() -> Awaitable[Any]:
             return found.call(own() if found.reconcile or found.timeout else kwargs, run, partial(steps.call, step))
 
-        return actions.perform(task, step, effect, found.function, found.idempotent, preview, reconcile)
+        return actions.perform(task, step, effect, found.function, found.idempotent, preview, reconcile, found.retry)
 
-    return steps.run(step, work)
+    async def rewrite_and_work(step: OpenStep) -> Any:
+        nonlocal args
+        assert rewrite
+        args = await rewrite.apply(args)
+        return await work(step)
+
+    return tool_hooks.checked(task, step, steps.run(step, rewrite_and_work if rewrite else work))
 
 
 def is_unfinished(task: RunningTask, step: OpenStep) -> bool:
@@ -127,6 +145,9 @@ async def call_step(
     capabilities: Sequence[str],
     returns: Any,
 ) -> Any:
+    # Any other value is for the function's own parameter of that name.
+    if retry := kwargs.pop("retry") if isinstance(kwargs.get("retry"), RetryPolicy) else None:
+        check_retry(f"the step {name!r}", retry, idempotent)
     inputs = {"args": [each.identity() if isinstance(each, Task) else each for each in args]}
     for key, each in kwargs.items():
         if key == "args" and args and not task.is_from_first_release:
@@ -156,7 +177,7 @@ async def call_step(
     def work(step: OpenStep) -> Awaitable[Any]:
         action = RunAction("step", name, shown if capabilities else outline(inputs), tuple(capabilities))
         actions.announce(task, step, action, with_payload=bool(capabilities))
-        return actions.perform(task, step, check_and_call, function, idempotent)
+        return actions.perform(task, step, check_and_call, function, idempotent, retry=retry)
 
     result = await task.steps.run(step, work)
     task.held.pop(step.key, None)

@@ -1,6 +1,7 @@
 """Giving a task to another agent, and waiting for its end."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -15,12 +16,20 @@ from protolink_bus.data.wire import Cancel, Outcome, Parent, Retry, Submission
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.errors import BudgetExceededError, DeniedError, UsageError
 from protolink_bus.mesh import Mesh, status
-from protolink_bus.run import actions, orphans, repeats
+from protolink_bus.run import actions, orphans, repeats, tool_hooks
 from protolink_bus.run.task import RunningTask, refuse_in_cleanup
+
+Rewriting = Callable[[], Awaitable[tuple[Task, Callable[[], None] | None]]]
+"""Gives the task to send in the place of the one that was asked for, and what to call once it is announced."""
 
 
 async def call_agent(
-    task: RunningTask, agent: str, asked: Task, given: RunContext | None, remember: bool | str
+    task: RunningTask,
+    agent: str,
+    asked: Task,
+    given: RunContext | None,
+    remember: bool | str,
+    hook: Callable[[OpenStep], Rewriting] | None = None,
 ) -> Task:
     """Delegate a task, and give it back once it has ended, in whatever state."""
     if not isinstance(remember, bool | str):
@@ -32,10 +41,16 @@ async def call_agent(
     step = task.steps.ask(agent, *identity)
     repeats.note_call(task, step, *identity)
     child: Task | None = None
+    rewriting = hook(step) if hook else None
 
     async def work(step: OpenStep) -> Any:
         nonlocal child
-        child = _child(task, step, agent, asked, narrower, remember)
+        sent, on_announced = await rewriting() if rewriting else (asked, None)
+        child = _child(task, step, agent, sent, narrower, remember)
+        request = {"parts": to_json(child.messages[-1].parts if child.messages else [], "The task")}
+        actions.announce(task, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
+        if on_announced:
+            on_announced()
         try:
             outcome = await _delegate(task, step, agent, child)
         except asyncio.CancelledError:
@@ -45,9 +60,10 @@ async def call_agent(
         if outcome.state is TaskState.CANCELED:  # if that was our cancel, the code must get it as one
             await task.execution.look_for_cancel()
         await task.steps.wait_in_order(step, outcome.updated_at)
-        return to_json(outcome, f"The result of {agent!r}")
+        recorded = to_json(outcome, f"The result of {agent!r}")
+        return await step.screen(recorded) if step.screen else recorded
 
-    outcome = msgspec.convert(await task.steps.run(step, work), Outcome)
+    outcome = msgspec.convert(await tool_hooks.checked(task, step, task.steps.run(step, work)), Outcome)
     return outcome.applied(child or _child(task, step, agent, asked, narrower, remember), agent)
 
 
@@ -107,8 +123,6 @@ def _child(
 
 async def _delegate(task: RunningTask, step: OpenStep, agent: str, child: Task) -> Outcome:
     mesh, outcome = task.mesh, None
-    request = {"parts": to_json(child.messages[-1].parts if child.messages else [], "The task")}
-    actions.announce(task, step, RunAction("agent.call", agent, request, ("agent.delegate",)))
     has_started = step.key in task.history.started
     hears_of_it = has_started and task.execution.hears_of_children
     is_submitted = hears_of_it or (has_started and await _exists(mesh, child.id, agent))

@@ -7,8 +7,10 @@ from typing import Any
 
 from protolink_bus.data.requests import RunAction
 from protolink_bus.engine.branches import OpenStep
-from protolink_bus.run import actions, arguments
+from protolink_bus.errors import MiddlewareError
+from protolink_bus.run import actions, arguments, tool_hooks
 from protolink_bus.run.calls import is_unfinished
+from protolink_bus.run.hooking import Bind
 from protolink_bus.run.task import RunningTask
 
 Args = dict[str, Any]
@@ -29,7 +31,7 @@ class ForeignTool:
     reconcile: Callable[[Args], Awaitable[Any]] | None = None
 
 
-def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitable[Any]:
+def call(task: RunningTask, bind: Bind, name: str, args: Args, tool: ForeignTool) -> Awaitable[Any]:
     """The step is known by the arguments as the model sent them, since validating them again may give others."""
     steps = task.steps
     step = steps.ask(name, "tool", name, args)
@@ -37,6 +39,7 @@ def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitab
     shown, step.hidden = arguments.show(args if tool.validated is None else tool.validated, are_from_json=True)
     if is_unfinished(task, step):
         shown = task.requested.get(step.key, shown)
+    step.screen, rewrite = tool_hooks.screen(task, step, bind, name), tool_hooks.Rewrite.of(task, step, bind, name)
 
     def given(function: Callable[[Args], Awaitable[Any]] | None) -> actions.Effect | None:
         return None if function is None else lambda: function(deepcopy(shown))
@@ -44,10 +47,15 @@ def call(task: RunningTask, name: str, args: Args, tool: ForeignTool) -> Awaitab
     def effect() -> Awaitable[Any]:
         return steps.call(step, tool.function, (deepcopy(shown),), {})
 
-    def work(step: OpenStep) -> Awaitable[Any]:
+    async def work(step: OpenStep) -> Any:
+        if rewrite and await rewrite.apply(shown) is not shown:
+            raise MiddlewareError(
+                f"before_tool has changed the arguments of {name!r}, which only that tool's own framework can validate."
+                " For such a tool, it can only let a call pass or refuse it."
+            )
         actions.announce(task, step, RunAction("tool.call", name, shown, tuple(tool.capabilities)))
-        return actions.perform(
+        return await actions.perform(
             task, step, effect, tool.function, tool.idempotent, given(tool.preview), given(tool.reconcile)
         )
 
-    return steps.run(step, work)
+    return tool_hooks.checked(task, step, steps.run(step, work))

@@ -12,7 +12,7 @@ from protolink_bus.background import log
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import now
 from protolink_bus.data.requests import Answer, PossibleEffect, UnknownOutcome
-from protolink_bus.data.results import as_fields, record
+from protolink_bus.data.results import as_fields, from_fields, record
 from protolink_bus.engine.abandoned import Attempt
 from protolink_bus.engine.branches import OpenStep, labelled
 from protolink_bus.errors import CanceledError, OutcomeUnknownError, ProtolinkError
@@ -82,7 +82,7 @@ async def settle(
                 if found is RETRY and retries >= MAX_RETRIES:
                     return made, None
                 if found is not RETRY:
-                    return made, _answer(task, unknown, made.digest, _recorded(found, step), "reconcile")
+                    return made, _answer(task, unknown, made.digest, await _recorded(found, step), "reconcile")
                 if not (attempt and was_running):
                     return made, _answer(task, unknown, made.digest, {}, "reconcile")
                 if attempt.own:  # nothing has happened yet, and its own result will tell
@@ -96,7 +96,7 @@ async def settle(
     answer = await requests.ask(task, step, key, request)
     if answer.verdict == "retry" and attempt:
         await asyncio.wait([attempt.end])
-        if late := _late_result(attempt, step):
+        if late := await _late_result(attempt, step):
             return _answer(task, unknown, action.digest, late)
     return answer
 
@@ -117,14 +117,14 @@ def abandon(task: RunningTask, step: OpenStep, is_effect: bool) -> None:
 
     async def pass_on() -> None:
         await asyncio.wait([attempt.end])
-        if (late := _late_result(attempt, step)) and not task.history.state.ended:
+        if (late := await _late_result(attempt, step)) and not task.history.state.ended:
             await _send(task, _answer(task, unknown, digest, late))
 
     if is_effect and attempt.own:
         environment.background.start(pass_on())
 
 
-def _late_result(attempt: Attempt, step: OpenStep) -> dict[str, Any] | None:
+async def _late_result(attempt: Attempt, step: OpenStep) -> dict[str, Any] | None:
     if attempt.own is None:
         return None
     if error := attempt.own.exception():
@@ -134,13 +134,20 @@ def _late_result(attempt: Attempt, step: OpenStep) -> dict[str, Any] | None:
         result.close()
         return None
     try:
-        return _recorded(result, step)
+        return await _recorded(result, step)
     except ProtolinkError as error:  # it has run, and says so
         return {"failure": Failure.of(error)}
 
 
-def _recorded(result: Any, step: OpenStep) -> dict[str, Any]:
-    return as_fields(record(result, step.returns, step.name))
+async def _recorded(result: Any, step: OpenStep) -> dict[str, Any]:
+    recorded = record(result, step.returns, step.name)
+    return {**as_fields(await step.screen(recorded)), "screened": True} if step.screen else as_fields(recorded)
+
+
+async def result_of(answer: Answer, step: OpenStep) -> Any:
+    """A worker screens a result before it sends it. A person cannot."""
+    recorded = from_fields(answer.value, answer.typed)
+    return await step.screen(recorded) if step.screen and not answer.screened else recorded
 
 
 def offer(task: RunningTask, step: OpenStep, result: dict[str, Any] | None) -> None:
@@ -162,7 +169,8 @@ def offered(task: RunningTask, step: OpenStep) -> Answer | None:
 def _answer(task: RunningTask, unknown: Unknown, digest: str, result: dict[str, Any], by: str = "") -> Answer:
     id, by = request_id(task.history.task_id, unknown.key), by or f"replica {task.served.environment.replica}"
     if "result" in result:
-        return Answer(id, digest, "result", result["result"], decided_by=by, typed=result.get("typed"))
+        typed, screened = result.get("typed"), "screened" in result
+        return Answer(id, digest, "result", result["result"], decided_by=by, typed=typed, screened=screened)
     if "failure" in result:
         failure = msgspec.convert(result["failure"], Failure)
         return Answer(id, digest, "fail", reason=str(failure), failure=failure, decided_by=by)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from protolink_bus.data.events import RunEvent
+from protolink_bus.data.results import Typed
 from protolink_bus.data.values import canonical
 from protolink_bus.data.wire import Retry, Submission
 from protolink_bus.engine.branches import OpenStep
@@ -125,6 +126,8 @@ class EarlierTask:
             return None
         if _is_redoing.get() and self._went_wrong(key, event):
             return None
+        if _is_withheld(event) and (start := self._starts.get(key)) and start["idempotent"] and "child_id" not in start:
+            return None  # the hook may have been mended, and to run it again does no harm
         if event.payload.get("failure", {}).get("code") in _TIMEOUTS:
             return None
         start = {"start": self._starts[key]} if key in self._starts else {}
@@ -148,6 +151,10 @@ class EarlierTask:
     def for_child(self, key: str, agent: str) -> Retry | None:
         start = self._earlier(key, "agent.call", agent)
         return Retry(start["child_id"], self._retry.before, self._retry.repeat_effects) if start else None
+
+
+def _is_withheld(event: RunEvent) -> bool:
+    return "typed" in event.payload and Typed(None, event.payload["typed"]).is_withheld
 
 
 def _last_round(history: History, before: str | None) -> tuple[History, RunEvent] | None:

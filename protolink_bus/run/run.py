@@ -19,7 +19,7 @@ from protolink_bus.data.classes import UnknownClassError
 from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.requests import Question
+from protolink_bus.data.requests import Question, RunAction
 from protolink_bus.data.results import give_back
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import canonical, restore, to_json, to_steady_json
@@ -34,13 +34,16 @@ from protolink_bus.memory.places import Place
 from protolink_bus.options import as_timedelta
 from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds
 from protolink_bus.run.foreign import ForeignTool
+from protolink_bus.run.hooked_delegation import ModelsCall, call_as_tool
+from protolink_bus.run.middleware import stops_task
 from protolink_bus.run.model_calls import ModelCall
+from protolink_bus.run.policy import effect_of
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
 
-__all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "current_run", "make_current"]
+__all__ = ["ForeignTool", "ModelCall", "ModelsCall", "OpenTurn", "Run", "current_run", "make_current", "stops_task"]
 
 T = TypeVar("T")
 
@@ -127,7 +130,8 @@ class Run(Injected):
     ) -> Any:
         """Call a sync or async function once, and record its result, which comes back as its annotated type.
 
-        If a crash cuts it short, it is run again only if it is `idempotent`.
+        If a crash cuts it short, it is run again only if it is `idempotent`. Such a step also takes a
+        `RetryPolicy` as `retry=`.
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("run.step takes a name, a function and its arguments: run.step('load', load, day).")
@@ -305,6 +309,9 @@ class Run(Injected):
         if not isinstance(text, str):
             raise UsageError(f"run.stream takes text, not a {type(text).__name__}.")
 
+        if any(each.screen for each in step.enclosing()):
+            return  # `after_tool` cannot judge pieces
+
         def send() -> None:
             if text and task.execution.is_open:
                 step.partial = step.partial or []
@@ -376,25 +383,33 @@ class Run(Injected):
         price: Mapping[str, Any] | None = None,
         metrics: bool = True,
         not_before: Callable[[], datetime | None] | None = None,
+        backup: bool = False,
     ) -> Awaitable[Reply]:
         """Await `respond(call)` as a step that counts as one model call, with the tokens that its `Reply` reports.
 
         `price` has the cost of a million tokens under `input` and `output`, and a `currency`. While `not_before` gives
-        a time, the call waits for it.
+        a time, the call waits for it. `backup` marks a model that stands in for another.
         """
         started: dict[str, Any] = {"provider": provider, "model": model}
         if not metrics:
             started["metrics"] = False
         elif price:
             started["price"] = dict(price)
-        return model_calls.call_model(self.__task, respond, started, not_before)
+        if backup:
+            started["backup"] = True
+        return model_calls.call_model(self.__task, self.__bind, respond, started, not_before)
 
     def call_tool(self, name: str, args: dict[str, Any], tool: ForeignTool | None = None) -> Awaitable[Any]:
         """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given."""
-        return self.__call_own_tool(name, args, Any) if tool is None else foreign.call(self.__task, name, args, tool)
+        if tool is None:
+            return self.__call_own_tool(name, args, Any)
+        return foreign.call(self.__task, self.__bind, name, args, tool)
+
+    def __bind(self, step: OpenStep) -> "Run":
+        return Run(self.__task, step)
 
     def __call_own_tool(self, name: str, args: dict[str, Any], returns: Any) -> Awaitable[Any]:
-        return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
+        return calls.call_tool(self.__task, self.__bind, name, args, returns)
 
     async def record(self, name: str, function: Callable[[], Awaitable[T] | T], key: Any = None) -> T:
         """A step for code that has no effect, and may decide otherwise next time. No policy or budget sees it.
@@ -470,6 +485,19 @@ class Run(Injected):
     def _give_up_prompt(self) -> None:
         """Inside the scope of a prompt that the code has cancelled."""
         self.__task.prompts[inside.get()[1]].is_given_up = self.__task.has_given_up_prompt = True
+
+    async def _call_for_model(self, call: ModelsCall, remember: bool) -> Task:
+        """A delegation that a model has asked for, which to middleware is a call of a tool."""
+        return (await call_as_tool(self.__task, self.__bind, call, remember)).raise_for_state()
+
+    def _capabilities_of(self, tool: str) -> Sequence[str] | None:
+        found = self.__task.served.tools.get(tool)
+        return found.capabilities if found else None
+
+    def _is_denied(self, capabilities: Sequence[str]) -> bool:
+        """By the context's permissions, whatever the arguments."""
+        action = RunAction("tool.call", "", {}, tuple(capabilities))
+        return any(effect_of(each.permissions, action) == "deny" for each in self.context.limits if each.permissions)
 
     def _next_call_number(self) -> int:
         return next(self.__task.model_calls)

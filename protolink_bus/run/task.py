@@ -18,6 +18,7 @@ from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
 from protolink_bus.memory.home import Home
 from protolink_bus.mesh.turns import TURN
+from protolink_bus.run.middleware import Hooks
 from protolink_bus.run.policy import Policy
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.storage import Storage
@@ -37,6 +38,7 @@ class Rules(Protocol):
     never_calls: tuple[str, ...]
     max_depth: int
     storage: Storage | None
+    _hooks: Hooks
 
 
 @dataclass

@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+from protolink_bus.backoff import RetryPolicy, check_retry
 from protolink_bus.errors import OutcomeUnknownError, ToolError, UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.options import check_seconds
@@ -31,7 +32,7 @@ class Tool:
     A parameter annotated `Run` is filled in by the runtime. `input_schema` is JSON Schema, or a map of names to types.
     Only an `idempotent` tool is run again after a crash. For any other, `reconcile` may find out what happened: it
     returns the result or `RETRY`, or raises `OutcomeUnknownError`. `preview` shows an approver what the call would do.
-    Both take the tool's arguments.
+    Both take the tool's arguments. With `retry`, an idempotent tool that raises is called again.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Tool:
         examples: Sequence[Any] = (),
         capabilities: Sequence[str] = (),
         idempotent: bool = False,
+        retry: RetryPolicy | None = None,
         timeout: float | timedelta | None = None,
         preview: Callable[..., Any] | None = None,
         reconcile: Callable[..., Any] | None = None,
@@ -62,6 +64,8 @@ class Tool:
             raise UsageError(f"The capabilities and tags of tool {self.name!r} are lists, not one string.")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"Tool {self.name!r} must return its result, not yield it. For live text, use run.stream.")
+        if retry is not None:
+            check_retry(f"the tool {self.name!r}", retry, idempotent)
         self.function = function
         self.signature = Signature(function, self.name, input_schema)
         self.description = self.signature.summary if description is None else description
@@ -71,6 +75,7 @@ class Tool:
         self.examples = tuple(examples)
         self.capabilities = tuple(capabilities)
         self.idempotent = idempotent
+        self.retry = retry
         self.timeout = None if timeout is None else check_seconds(f"The timeout of {self.name!r}", timeout)
         self.preview = preview
         self.reconcile = reconcile

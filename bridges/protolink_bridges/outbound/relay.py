@@ -21,7 +21,7 @@ from protolink_bridges.outbound.mirror import Mirror
 from protolink_bridges.outbound.peer import NoAnswerError, Peer, RateLimitError, RemoteError
 from protolink_bus import Artifact, Part, Run, Task
 from protolink_bus.errors import ModelError, OutcomeUnknownError, RejectedError
-from protolink_bus.llm.retry import RetryPolicy
+from protolink_bus.llm import RetryPolicy
 
 SEND = "a2a.send"
 PATIENCE = 3600

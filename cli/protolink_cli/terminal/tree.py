@@ -95,7 +95,7 @@ class TreeView:
             self._status(node, event)
         elif family == "llm":
             self._model(node, event)
-        elif family == "action":
+        elif family == "action" and event.type != "action.retrying":
             self._action(node, event)
         elif event.type == "task.artifact":
             artifact = msgspec.to_builtins(event.payload["artifact"])
@@ -126,6 +126,9 @@ class TreeView:
         key, payload = (event.task_id, event.step), event.payload
         if event.type == "llm.call.started":
             self._busy[key] = (node.agent, "")
+            if payload.get("backup"):
+                backup = f"{payload['provider']}:{payload['model']}"
+                self._line(node.depth + 1, "↻", node.agent, f"falls back to {backup}", "yellow")
         elif event.type == "llm.stream":
             if key in self._busy:
                 self._busy[key] = (node.agent, (self._busy[key][1] + payload["text"])[-500:])
@@ -211,6 +214,11 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
         answer = payload["answer"]
         by = f" by {answer['decided_by']}" if answer.get("decided_by") else ""
         return "!", f"{_VERDICTS[answer['verdict']]}{by}{f': {why}' if (why := answer.get('reason')) else ''}", "yellow"
+    if event.type == "action.retrying":
+        return "!", f"attempt {payload['attempt']} of {payload['name']} failed: {_why(event)}", "yellow"
+    if event.type == "middleware.applied":
+        did, style = ("stopped", "yellow") if payload.get("raised") else ("changed", "dim")
+        return "·", f"{', '.join(payload['by'])} {did} {payload['name']} in {payload['hook']}", style
     if event.type == "task.blocked":
         return "!", payload["reason"], "yellow"
     if event.type in ("budget.warning", "budget.exceeded"):

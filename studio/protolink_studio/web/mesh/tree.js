@@ -18,6 +18,13 @@ const ENDINGS = {
 };
 /** @type {Record<string, Span["kind"]>} */
 const ACTIONS = { "tool.call": "tool", "agent.call": "agent" };
+/** @type {Record<string, string>} */
+const HOOKED = {
+  before_model: "the request",
+  after_model: "the reply",
+  before_tool: "the arguments",
+  after_tool: "the result",
+};
 const REQUESTS = { approval: "Approval", question: "Question", outcome: "Outcome unknown" };
 
 /** @param {string} [state] */
@@ -41,7 +48,7 @@ export class Span {
   isEffect = false;
   /** Whether it was under way when its run was canceled, or when its caller stopped waiting for it. */
   isGivenUp = false;
-  /** Which try at a model call it is. */
+  /** Which try at a model call, a tool or a step it is. */
   attempt = 1;
   /** Why the try before it failed. @type {Failure | undefined} */ earlierFailure;
   /** The wait for the try after it. @type {Span | undefined} */ retryWait;
@@ -156,13 +163,15 @@ export class Tree {
   }
 
   /** A retry is a new step in the same scope, after a sleep. @param {Span} span @param {RunEvent} event */
-  #trackModelCalls(span, { type }) {
+  #trackModelCalls(span, { type, payload }) {
     if (span.kind !== "llm" && span.kind !== "clock") return;
     const scope = span.id.replace(/[^ /]*$/, "");
     const last = this.modelCalls.get(scope);
     const failed = last?.failure?.attributes?.retryable ? last : undefined;
     if (type === "llm.call.started") {
       if (failed?.retryWait) Object.assign(span, { attempt: failed.attempt + 1, earlierFailure: failed.failure });
+      else if (payload.backup && last?.failure)
+        Object.assign(span, { attempt: last.attempt + 1, earlierFailure: last.failure });
       this.modelCalls.set(scope, span);
     } else if (type === "timer.started" && failed && !failed.retryWait) {
       failed.retryWait = Object.assign(span, { kind: "restore", name: `Wait for attempt ${failed.attempt + 1}` });
@@ -187,6 +196,10 @@ export class Tree {
       const name = type === "budget.exceeded" ? "Budget spent" : "Budget nearly spent";
       return this.#note(task, event, at, "warning", name, `${payload.limit}: ${payload.used} of ${payload.maximum}`);
     } else if (type === "task.progress") return this.#note(task, event, at, "note", "Progress", payload.message);
+    else if (type === "middleware.applied") return this.#hooked(task, event, at);
+    else if (type === "action.retrying") return this.#retrying(task, event, at);
+    else if (type === "llm.call.failed" && payload.failure.code === "held_back")
+      return this.#note(task, event, at, "restore", "Model skipped", payload.failure.message);
     else if (type.endsWith(".blocked")) return this.#note(task, event, at, "warning", "Blocked", payload.reason);
     else if (type === "workflow.routed") return this.#note(task, event, at, "note", "Route", payload.route_key);
     else if (type === "workflow.node.retrying")
@@ -195,6 +208,22 @@ export class Tree {
       this.members.set(payload.name, type.split(".")[2].replace("started", "working"));
     else return undefined;
     return task;
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at */
+  #hooked(task, event, at) {
+    const { hook, name, by, raised } = event.payload;
+    const what = raised ? `Stopped at ${name}` : `Changed ${HOOKED[hook]}`;
+    return this.#note(task, event, at, raised ? "warning" : "note", `${by.join(", ")}: ${hook}`, what);
+  }
+
+  /** @param {Span} task @param {RunEvent} event @param {number} at */
+  #retrying(task, event, at) {
+    const { attempt, failure, due } = event.payload;
+    const text = `${failure.message || failure.code} (next at ${new Date(due).toLocaleString()})`;
+    const note = this.#note(task, event, at, "restore", `Attempt ${attempt} failed`, text);
+    if (note.parent && note.parent !== task) note.parent.attempt = attempt + 1;
+    return note;
   }
 
   /** @param {Span} task @param {RunEvent} event @param {number} at */
@@ -235,7 +264,8 @@ export class Tree {
       return Object.assign(open("clock", "Sleep", `until ${due.toLocaleString()}`), { due: due.getTime() });
     }
     if (type === "llm.call.started") {
-      span = Object.assign(open("llm", `${payload.provider}:${payload.model}`), { text: "", offset: 0 });
+      const name = `${payload.provider}:${payload.model}${payload.backup ? " (backup)" : ""}`;
+      span = Object.assign(open("llm", name), { text: "", offset: 0 });
       span.spend({ steps: 1, llm_calls: 1 });
     } else if (payload.request?.kind in REQUESTS) {
       /** @type {Request} */
