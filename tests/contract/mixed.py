@@ -18,6 +18,7 @@ from protolink_bus.flows import Parallel, Pipeline, Router, Step
 from protolink_bus.storage import MemoryStorage
 from tests.contract import contract
 from tests.crash.checks import parked
+from tests.middleware.making import eventful
 from tests.nats_server import NatsServer
 
 BIG = "x" * 1_200_000
@@ -198,6 +199,8 @@ async def run(url):
             await client.storage("shop").delete("carts/ann")
             assert await client.list_conversations("desk") == []
             parked = await client.send_task("desk", "ask")
+        async with Worker(eventful("guarded"), url=url):
+            assert (await client.send_task("guarded", "Go")).state == "rejected"
         async with Worker(desk("renamed"), url=url):
             await client.reply(parked.id, "red", by="bob")
             async for event in client.events(parked.id):

@@ -60,7 +60,7 @@ class Model(LLM):
         return Reply(message, 10, 5)
 
 
-def eventful():
+def eventful(name="desk"):
     """Its task falls back, retries a tool, has a result redacted, skips a model that is held back, and is rejected."""
 
     def no_answers(reply, run):
@@ -73,7 +73,7 @@ def eventful():
         [OSError("Busy.")],
     )
     llm = [Model("big", failure(429, retry_after=20)), backup]
-    agent = Agent("desk", llm=llm, middleware=[Redact(), *hooks(after_model=no_answers)])
+    agent = Agent(name, llm=llm, middleware=[Redact(), *hooks(after_model=no_answers)])
 
     @agent.tool(idempotent=True, retry=RetryPolicy(initial_delay=0))
     def look() -> str:
