@@ -12,12 +12,14 @@ from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
 from protolink_bus.errors import UsageError
-from protolink_bus.llm import AGENT_CALL, LLM, create_llm
+from protolink_bus.llm import AGENT_CALL, LLM
 from protolink_bus.llm.chat import AGENT_HANDOFF
+from protolink_bus.llm.fallback import as_model
 from protolink_bus.llm.output import Output
 from protolink_bus.memory.access import Answering
 from protolink_bus.options import check_count, check_known, check_seconds
 from protolink_bus.plugins import Plugin
+from protolink_bus.run.middleware import Middleware, hooks_of
 from protolink_bus.run.policy import Policy
 from protolink_bus.storage import Storage
 from protolink_bus.tools.tool import Tool, ToolSource
@@ -58,6 +60,7 @@ class Agent:
     that it may call, and `never_calls` any that it may not. `called_by` names the only agents that may call it.
     Its model may pass the conversation on to one of `handoffs`.
     `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    `llm` may be a list of a model and its backups. `middleware` has hooks round its models and tools.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
     The remaining keyword arguments are fields of its `AgentCard`, such as `role`, `version` and `tags`.
@@ -68,7 +71,7 @@ class Agent:
         name: str = "",
         description: str = "",
         *,
-        llm: LLM | str | None = None,
+        llm: LLM | str | Sequence[LLM | str] | None = None,
         system_prompt: str = "",
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
@@ -83,6 +86,7 @@ class Agent:
         remember: bool = True,
         can_ask: bool = False,
         max_result_chars: int | None = None,
+        middleware: Sequence[Middleware] = (),
         policy: Policy | None = None,
         approval_handler: Callable[..., Any] | None = None,
         approval_timeout: float | timedelta | None = None,
@@ -104,7 +108,7 @@ class Agent:
         except msgspec.ValidationError as error:
             raise UsageError(f"The card of {name!r} is wrong: {error}.") from None
         self.name = name
-        self.llm = create_llm(llm) if isinstance(llm, str) else llm
+        self.llm = as_model(llm)
         self.system_prompt = system_prompt
         self.override_system_prompt = override_system_prompt
         self.delegates = None if delegates is None else _names(delegates)
@@ -118,6 +122,7 @@ class Agent:
         self.remember = remember
         self.can_ask = can_ask
         self.max_result_chars = None if max_result_chars is None else check_count("max_result_chars", max_result_chars)
+        self._hooks = hooks_of(middleware)
         self.policy = policy
         self.approval_handler = approval_handler
         self.approval_timeout = (
