@@ -1,4 +1,4 @@
-"""The A2A bridge beside the official SDK's server, on each binding, and with many streams open.
+"""The A2A bridge beside the official SDK's server, on each binding and door, and with many streams open.
 
 usage: python -m benchmarks.bridge [--seconds S] [--rounds N] [--streams N] [--alone] [BINDING...]
 
@@ -68,6 +68,8 @@ def stage():
         str(port),
         "--grpc-port",
         str(grpc_port),
+        "--mcp",
+        "--openai",
         "--max-streams",
         "99999",
     )
@@ -159,6 +161,55 @@ async def streaming(agent, expected, stack, http, url, _):
     return call
 
 
+MCP_HEADERS = {"Accept": "application/json, text/event-stream"}
+MCP_CALL = {"name": "echo", "arguments": {"prompt": TEXT}}
+
+
+async def mcp_post(http, url, headers, method, params, id=1):
+    body = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+    async with http.post(url.replace("agents", "mcp"), json=body, headers=MCP_HEADERS | headers) as response:
+        return response.headers, json.loads((await response.text()).rpartition("data: ")[2])["result"]
+
+
+async def mcp(stack, http, url, _):
+    version = "2026-07-28"
+    headers = {"MCP-Protocol-Version": version, "Mcp-Method": "tools/call", "Mcp-Name": "echo"}
+    meta = {"io.modelcontextprotocol/protocolVersion": version, "io.modelcontextprotocol/clientCapabilities": {}}
+
+    async def call():
+        _, result = await mcp_post(http, url, headers, "tools/call", MCP_CALL | {"_meta": meta})
+        assert result["content"][0]["text"] == TEXT
+
+    return call
+
+
+async def mcp_session(stack, http, url, _):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+    opened, _ = await mcp_post(http, url, {}, "initialize", hello)
+    headers, ids = {"Mcp-Session-Id": opened["Mcp-Session-Id"]}, itertools.count(2)
+
+    async def call():
+        _, result = await mcp_post(http, url, headers, "tools/call", MCP_CALL, next(ids))
+        assert result["content"][0]["text"] == TEXT
+
+    return call
+
+
+async def chat(agent, expected, stream, stack, http, url, _):
+    async def call():
+        messages = [{"role": "user", "content": TEXT}]
+        body = {"model": agent, "messages": messages, "stream": stream, "user": uuid.uuid4().hex}
+        async with http.post(url.replace("agents", "v1/chat/completions"), json=body) as response:
+            if stream:
+                chunks = map(json.loads, (await response.text()).split("data: ")[1:-1])
+                text = "".join(each["choices"][0]["delta"].get("content", "") for each in chunks)
+            else:
+                text = (await response.json())["choices"][0]["message"]["content"]
+        assert text == expected
+
+    return call
+
+
 BINDINGS = {
     "json-rpc": json_rpc,
     "http+json": rest,
@@ -167,6 +218,11 @@ BINDINGS = {
     "grpc": over_grpc,
     "stream": partial(streaming, "echo", TEXT),
     f"stream-{TOKENS}-tokens": partial(streaming, "teller", STORY),
+    "mcp": mcp,
+    "mcp-session": mcp_session,
+    "openai": partial(chat, "echo", TEXT, False),
+    "openai-stream": partial(chat, "echo", TEXT, True),
+    f"openai-stream-{TOKENS}-tokens": partial(chat, "teller", STORY, True),
 }
 
 

@@ -130,6 +130,17 @@ class InputRequiredError(ProtolinkError):
         self.task_id = task_id
 
 
+class AnswerReplacedError(ProtolinkError):
+    """Text that a stream has given is not the task's answer after all. `client.wait` gives the one that is."""
+
+    code = "answer_replaced"
+    public_attributes = ("task_id",)
+
+    def __init__(self, message: str, task_id: str) -> None:
+        super().__init__(message)
+        self.task_id = task_id
+
+
 class RejectedError(ProtolinkError):
     """An agent does not take this kind of task. Raised by a handler, it ends the task `rejected`."""
 

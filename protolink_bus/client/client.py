@@ -10,9 +10,9 @@ from typing import Any, NoReturn, Self
 
 from protolink_bus.approvals import decide
 from protolink_bus.background import Background
-from protolink_bus.client import events, listing
+from protolink_bus.client import events, listing, streaming
 from protolink_bus.client.retry import retry
-from protolink_bus.client.submit import Results, prepare, submit
+from protolink_bus.client.submit import Results, as_task, prepare, submit
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
@@ -103,6 +103,30 @@ class AgentClient:
     async def ask(self, agent: str, task: Task | str, **options: Any) -> Any:
         """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none."""
         return (await self.send_task(agent, task, **options)).raise_for_state().result
+
+    async def stream(
+        self, agent: str, task: Task | str, *, until_end: bool = False, drafts: bool = False, **options: Any
+    ) -> AsyncGenerator[str, None]:
+        """`ask`, with the answer as text in pieces. The other keyword arguments are `submit`'s.
+
+        What a model says before it calls a tool comes first, as a paragraph. If other text is replaced once it has been
+        given, that raises `AnswerReplacedError`. `until_end` waits for people too. `drafts` also gives the tokens that
+        a handler or a tool may yet change. To leave the stream does not cancel the task.
+        """
+
+        async def goes_on(waiting: Task) -> bool:
+            while waiting.requests and await self._decide(waiting):
+                waiting = await self.get_task(waiting.id)
+            return until_end or not waiting.requests
+
+        task = as_task(task)
+        answer = streaming.AnswerText(task.id, drafts)
+        async with self.watch(task.id) as heard:
+            await self.submit(agent, task, **options)
+            async with aclosing(streaming.follow(heard, answer.tokens, self.get_task, goes_on)) as items:
+                async for item in items:
+                    if text := answer.see(item.raise_for_state() if isinstance(item, Task) else item):
+                        yield text
 
     async def wait(self, task_id: str, *, timeout: float | None = None, until_end: bool = False) -> Task:
         """The task, once it has ended or, unless `until_end`, once it or a descendant needs a person."""

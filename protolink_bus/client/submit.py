@@ -20,12 +20,17 @@ from protolink_bus.mesh.subjects import token
 _notice = msgspec.json.Decoder(Notice).decode
 
 
+def as_task(task: Task | str) -> Task:
+    if isinstance(task, str):
+        return Task.create_infer(task)
+    if not isinstance(task, Task):
+        raise UsageError(f"Send a Task or a prompt, not {type(task).__name__}.")
+    return task
+
+
 def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
     """The task as it goes on the wire, and whether its id is sure to be new."""
-    if isinstance(task, str):
-        task = Task.create_infer(task)
-    elif not isinstance(task, Task):
-        raise UsageError(f"Send a Task or a prompt, not {type(task).__name__}.")
+    task = as_task(task)
     if not (new := task._take_unused_id()):
         check_name("A task's id", task.id)
         if "~" in task.id:

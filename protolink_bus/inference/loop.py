@@ -43,6 +43,7 @@ class Inference:
             if typed:
                 await asyncio.to_thread(typed.verify)
             setup = set_up(agent, llm, toolbox, await toolbox.roster(run), task, prompt, instruction)
+            setup.draft = bool(agent._handler or typed)
             if remembers:
                 await transcript.recall(setup)
             return msgspec.to_builtins(setup)

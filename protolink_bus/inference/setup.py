@@ -35,6 +35,8 @@ class Setup(Struct, omit_defaults=True):
     """The task's earlier messages that the conversation holds already."""
     added: tuple[str, ...] = ()
     """The task's earlier inferences whose turns were just added to it, so that no resume adds them again."""
+    draft: bool = False
+    """For those who stream: a handler or the check of a type comes between the last reply and the task's answer."""
 
 
 def set_up(

@@ -4,6 +4,7 @@ import asyncio
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM
 from protolink_bus.errors import OutcomeUnknownError
+from protolink_bus.llm import LLM, ChatMessage, Reply, ToolCall
 
 STORY = "Once upon a time there was a bridge."
 
@@ -23,6 +24,24 @@ class GatedLLM(MockLLM):
             on_token(letter)
             await asyncio.sleep(0)
         return await super().generate(request, None)
+
+
+class ScriptedLLM(LLM):
+    """Entry n is the nth reply: a text, `(text, tool)` for one with a call, or `[text]` for one that is cut off."""
+
+    def __init__(self, *replies):
+        super().__init__()
+        self.replies, self.requests = replies, []
+
+    async def generate(self, request, on_token):
+        self.requests.append(request)
+        reply = self.replies[request.call_number]
+        text, *tools = [reply] if isinstance(reply, str) else reply
+        for letter in text:
+            on_token(letter)
+            await asyncio.sleep(0)
+        calls = [ToolCall("call-1", name, {}) for name in tools]
+        return Reply(ChatMessage("assistant", text, tool_calls=calls), problem="Cut off." if reply == [text] else None)
 
 
 def helper():

@@ -120,7 +120,7 @@ async def test_the_bridge_can_do_its_job(guarded, until, caplog):
         return web.Response()
 
     await guarded.worker("desks", mixed.desk())
-    bridge = Bridge("desk", port=0, allowed_webhooks=["127.0.0.1"], **guarded.settings("gate"))
+    bridge = Bridge("desk", port=0, openai=True, allowed_webhooks=["127.0.0.1"], **guarded.settings("gate"))
     async with bridge, RawTestServer(webhook) as hook, aiohttp.ClientSession() as http:
         call, push = Caller(http, bridge.address), {"taskPushNotificationConfig": {"url": str(hook.make_url("/"))}}
         await call.send("blue", taskId=(await call.send("ask", configuration=push))["id"])
@@ -128,6 +128,8 @@ async def test_the_bridge_can_do_its_job(guarded, until, caplog):
         canceled = await call("CancelTask", id=(await call.send("ask"))["id"])
         assert canceled["status"]["state"] == "TASK_STATE_CANCELED"
         assert len((await call("ListTasks"))["tasks"]) == 2
+        chat = {"model": "desk", "messages": [{"role": "user", "content": "ask"}]}
+        assert (await http.post(f"{bridge.address}/v1/chat/completions", json=chat)).status == 200
     assert "denied" not in caplog.text and "ERROR" not in caplog.text
 
 

@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.a2a.protojson import encode
 from protolink_bridges.inbound.bindings import http, websocket
+from protolink_bridges.inbound.doors.door import Door
 from protolink_bridges.inbound.push import Push
 from protolink_bridges.inbound.service import Service
 from protolink_bus.addresses import as_address, host_name
@@ -24,6 +25,12 @@ _PREFLIGHT = {
 }
 
 
+def _preflight(request: web.Request) -> dict[str, str]:
+    """The MCP and OpenAI SDKs send many headers of their own, which change from release to release."""
+    asked = request.headers.get("Access-Control-Request-Headers")
+    return _PREFLIGHT | {"Access-Control-Allow-Headers": asked} if asked else _PREFLIGHT
+
+
 def build(
     service: Service,
     push: Push,
@@ -31,6 +38,7 @@ def build(
     hosts: Collection[str],
     origins: Collection[str],
     root_path: str,
+    doors: Collection[Door],
 ) -> web.Application:
     @lru_cache(64)
     def known(host: str) -> bool:
@@ -46,7 +54,7 @@ def build(
                 if origin not in origins and origin.partition("://")[2] != host:
                     raise A2AError(Reason.PERMISSION_DENIED, f"{origin[:200]!r} is not among the allowed origins.")
                 if request.method == "OPTIONS":
-                    return web.Response(status=204, headers=_PREFLIGHT)
+                    return web.Response(status=204, headers=_preflight(request))
             return await handler(request)
         except web.HTTPNotFound:
             return http.refuse(A2AError(Reason.METHOD_NOT_FOUND, "There is no such route. /agents lists the agents."))
@@ -63,6 +71,7 @@ def build(
         response.headers["Vary"] = "Origin"
         if request.headers.get("Origin") in origins:
             response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
+            response.headers["Access-Control-Expose-Headers"] = "Mcp-Session-Id, Retry-After"
 
     @lru_cache(4096)
     def first_served(tag: str) -> str:
@@ -101,6 +110,8 @@ def build(
     if origins:
         app.on_response_prepare.append(allow_origin)
     app.add_routes([web.get("/agents", agents), web.get("/metrics", metrics), *probe_routes(ready)])
+    for door in doors:
+        door.add_to(app)
     for prefix in dict.fromkeys(["/agents/{agent:[^/]+}", "", root_path]):
         app.add_routes([*http.routes(service, prefix), *websocket.routes(service, prefix)])
         app.router.add_get(f"{prefix}/.well-known/agent-card.json", card)

@@ -14,6 +14,8 @@ from aiohttp import web
 from protolink_bridges.inbound import app
 from protolink_bridges.inbound.auth import JWT, Authenticator
 from protolink_bridges.inbound.cards import Directory
+from protolink_bridges.inbound.doors.door import Door
+from protolink_bridges.inbound.doors.openai import OpenAIDoor
 from protolink_bridges.inbound.limits import Limits
 from protolink_bridges.inbound.operations import Operations
 from protolink_bridges.inbound.push import Push
@@ -30,6 +32,7 @@ class Bridge:
 
     `agents` are names, agents or flows; with none, it is every agent of the mesh that has not opted out. Each is under
     `/agents/NAME`, and `root`, or a sole one of `agents`, is at `/` too. docs/a2a.md explains the other options.
+    `mcp` and `openai` open the same agents at `/mcp` and `/v1`, as docs/doors.md describes.
     The remaining keyword arguments, such as `url` and `namespace`, are the bus's `Settings`.
     """
 
@@ -47,6 +50,8 @@ class Bridge:
         public_url: str | None = None,
         grpc_port: int | None = None,
         legacy: bool = True,
+        mcp: bool = False,
+        openai: bool = False,
         jwt: JWT | None = None,
         api_keys: Mapping[str, str] | None = None,
         approvers: Collection[str] = (),
@@ -72,6 +77,8 @@ class Bridge:
             raise UsageError("A port is a number from 0 to 65535.")
         if not is_plain_path(root_path):
             raise UsageError(f"root_path looks like /v1/desk, in letters, digits and . _ ~ -, unlike {root_path!r}.")
+        if mcp and root_path == "/mcp":
+            raise UsageError("MCP is served at /mcp, so root_path must be another path.")
         public = urlsplit(public_url or "")
         if public_url and not (public.scheme in ("http", "https") and public.hostname):
             raise UsageError(f"The public URL must begin with http:// or https://, and {public_url!r} does not.")
@@ -92,6 +99,7 @@ class Bridge:
         self._origins = {each.rstrip("/").lower() for each in allowed_origins}
         self._tls = (str(certificate), str(private_key)) if certificate else None
         self._public_url, self._legacy, self._webhooks, self._max_body = public_url, legacy, allowed_webhooks, max_body
+        self._mcp, self._openai = mcp, openai
         self._client = AgentClient(**settings)
         self.host, self.port, self.grpc_port = host, port, grpc_port
 
@@ -117,8 +125,12 @@ class Bridge:
                     grpc.serve(service, self.host, self.grpc_port, self._tls, grace)
                 )
                 directory.grpc_address = with_port(self._name, self.grpc_port or 0)
+            doors: list[Door] = [OpenAIDoor(service, client)] if self._openai else []
+            if self._mcp:  # the SDK takes a second to import
+                module = await asyncio.to_thread(importlib.import_module, "protolink_bridges.inbound.doors.mcp")
+                doors.append(await stack.enter_async_context(module.MCPDoor(service, client).running()))
             application = app.build(
-                service, push, lambda: client.connected, self._hosts, self._origins, self._root_path
+                service, push, lambda: client.connected, self._hosts, self._origins, self._root_path, doors
             )
             # Tasks live on the bus, so a handler can be cancelled as soon as its client has left.
             runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=grace)

@@ -56,6 +56,10 @@ class Directory:
     def _opens(self, card: AgentCard) -> bool:
         return card.name in self._private or (card.expose_a2a and (not self._only or card.name in self._only))
 
+    async def taking_prompts(self) -> list[AgentCard]:
+        await self._read()
+        return [card for card in self._cards.values() if card.capabilities.get("supports_inference")]
+
     async def listing(self) -> list[dict[str, Any]]:
         await self._read()
         return [

@@ -33,11 +33,12 @@ class Limits:
             raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self._rate:g} requests a second.")
 
     @contextmanager
-    def stream(self, who: str) -> Iterator[None]:
+    def stream(self, who: str, drain: bool = False) -> Iterator[None]:
+        """With `drain`, a stopping bridge waits for it: its caller could not take it up again elsewhere."""
         if self.streams[who] >= self.max_streams:
             raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {self.max_streams} open streams for each caller.")
         self.streams[who] += 1
-        self._streaming.add(task := asyncio.current_task())
+        self._streaming.add(task := None if drain else asyncio.current_task())
         try:
             yield
         finally:

@@ -1,7 +1,6 @@
 """A2A's eleven operations, in terms of the mesh's client."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import datetime
@@ -11,11 +10,11 @@ from typing import Any, NamedTuple
 from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.a2a.parts import from_a2a
-from protolink_bridges.inbound import answers, updates, views
+from protolink_bridges.inbound import answers, owners, updates, views
 from protolink_bridges.inbound.auth import Caller
 from protolink_bridges.inbound.cards import Directory
 from protolink_bridges.inbound.push import Push
-from protolink_bus import AgentCard, AgentClient, Message, Part, RunContext, Task, TaskSummary
+from protolink_bus import AgentCard, AgentClient, Message, Part, Task, TaskSummary
 from protolink_bus.errors import ConflictError, NotFoundError, suggest
 
 Stream = AsyncGenerator[a2a.Update, None]
@@ -151,19 +150,7 @@ class Operations:
         return self._directory.describe(call.agent, extended=True)
 
     async def _own(self, call: Call, id: str) -> Task:
-        """The task, if this caller sent it to this agent. Any other looks as if it did not exist."""
-        try:
-            task = await self._client.get_task(id)
-            context = task.context or RunContext()
-            if (task.agent, context.metadata.get(views.CALLER), context.ancestors) == (
-                call.agent.name,
-                call.caller.id,
-                (),
-            ):
-                return task
-        except NotFoundError:
-            pass
-        raise A2AError(Reason.TASK_NOT_FOUND, f"There is no task {id!r}.")
+        return await owners.own_task(self._client, call.agent.name, call.caller, id)
 
     async def _describe(self, task: Task, history_length: int | None) -> a2a.Task:
         events = () if history_length == 0 else (await updates.stored_events(self._client, task.id))[0]
@@ -194,11 +181,7 @@ def _new_task(call: Call, request: a2a.Send) -> Task:
     task = Task(messages=[Message("user", parts, message.message_id, metadata=message.metadata)])
     if request.metadata or message.reference_task_ids:
         task.metadata = {"a2a": extras}
-    context_id = message.context_id or task.id
-    owner = hashlib.blake2b(repr((call.caller.id, context_id)).encode(), digest_size=16).hexdigest()
-    # Ending in the id of the task that opened the conversation spares that task the wait for its turn.
-    session = f"a2a-{owner}/{context_id}" if len(context_id) == len(task.id) else f"a2a-{owner}"
-    task.context = RunContext(session_id=session, metadata={views.CALLER: call.caller.id, views.CONTEXT: context_id})
+    task.context = owners.in_conversation(call.caller, task, message.context_id or task.id)
     if not message.context_id:
         task._open_conversation()
     return task

@@ -8,30 +8,13 @@ import msgspec
 from protolink_bridges.a2a import types as a2a
 from protolink_bridges.inbound import views
 from protolink_bus import AgentClient, Artifact, RunEvent, Task
+from protolink_bus.client.answer import AnswerTokens, Piece
 
-_REQUEST_CHANGES = {"approval.decided", "question.answered", "outcome.settled", "request.withdrawn"}
-
-
-class _Speakers:
-    """The tasks whose tokens are the result: the task itself and, in a flow, the agent of its last step."""
-
-    def __init__(self, task_id: str) -> None:
-        self._at_last_step = {task_id: False}
-
-    def __contains__(self, task_id: str) -> bool:
-        return task_id in self._at_last_step
-
-    def see(self, event: RunEvent) -> None:
-        if event.type == "workflow.node.started" and event.task_id in self:
-            self._at_last_step[event.task_id] = event.payload.get("last", False)
-        elif event.type == "action.started" and self._at_last_step.get(event.task_id):
-            child, within_function = event.payload.get("child_id"), "/" in (event.step or "")
-            if child and not within_function:
-                self._at_last_step[child] = False
+_REQUEST_CHANGES = {*views.ANSWERED, "request.withdrawn"}
 
 
 async def stored_events(
-    client: AgentClient, task_id: str, speakers: _Speakers | None = None
+    client: AgentClient, task_id: str, speakers: AnswerTokens | None = None
 ) -> tuple[list[RunEvent], str | None]:
     """The events that a task's history is made of, and the cursor after all that are stored."""
     dialogue, cursor = [], None
@@ -56,7 +39,7 @@ async def follow(
     tokens: bool = True,
 ) -> AsyncGenerator[a2a.Update, None]:
     """`begin` gives the snapshot. It runs once we listen, so that it may set the task going and no token is missed."""
-    speakers = _Speakers(task_id)
+    speakers = AnswerTokens(task_id)
     dialogue, cursor = ([], None) if new else await stored_events(client, task_id, speakers)
     async with client.watch(task_id, after=cursor) as events:
         task = await begin()
@@ -79,19 +62,15 @@ class _Reader:
         self._state = snapshot.status.state
         self._requests = [each.id for each in task.requests]
         self._artifacts = {each.artifact_id for each in snapshot.artifacts}
-        self._attempt: object = None
         self._chunks: list[str] = []
-        self._length = 0
 
     async def changes(
-        self, client: AgentClient, events: AsyncIterator[RunEvent], speakers: _Speakers | None
+        self, client: AgentClient, events: AsyncIterator[RunEvent], speakers: AnswerTokens | None
     ) -> AsyncGenerator[a2a.Update, None]:
         id = self._task.id
         async for event in events:
-            if speakers:
-                speakers.see(event)
-                if event.type == "llm.stream" and event.task_id in speakers and (chunk := self._chunk(event)):
-                    yield chunk
+            if speakers and (piece := speakers.see(event)):
+                yield self._chunk(piece)
             if event.task_id == id:
                 if event.final:
                     break
@@ -107,16 +86,12 @@ class _Reader:
         for update in self._catch_up(await client.get_task(id)):
             yield update
 
-    def _chunk(self, event: RunEvent) -> a2a.Update | None:
-        text, offset = event.payload["text"], event.payload["offset"]
-        attempt = (event.task_id, event.step, event.payload["attempt"])
-        if not offset:
-            self._attempt, self._chunks, self._length = attempt, [], 0
-        elif (attempt, offset) != (self._attempt, self._length):  # past a gap, wait for the reply
-            return None
-        self._chunks.append(text)
-        self._length += len(text)
-        return self._update(self._result(text), append=bool(offset), last=False)
+    def _chunk(self, piece: Piece) -> a2a.Update:
+        """Drafts too, since A2A can replace them."""
+        if not piece.offset:
+            self._chunks = []
+        self._chunks.append(piece.text)
+        return self._update(self._result(piece.text), append=bool(piece.offset), last=False)
 
     def _own(self, event: RunEvent) -> Iterator[a2a.Update]:
         payload = event.payload

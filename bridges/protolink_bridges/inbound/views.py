@@ -10,11 +10,15 @@ from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.parts import to_a2a
 from protolink_bridges.a2a.protojson import encode
 from protolink_bus import ApprovalRequest, Artifact, Message, Part, Question, RunEvent, Task, TaskState, UnknownOutcome
+from protolink_bus.data.failure import Failure
 
-CALLER, CONTEXT = "a2a_caller", "a2a_context"
+CALLER, CONTEXT, DOOR = "a2a_caller", "a2a_context", "door"
 """Keys of `RunContext.metadata`, which only the bridge sets."""
 RESULT = "result"
 """The id of the artifact that tokens stream into, and that the task's result ends up in."""
+
+ANSWERED = ("approval.decided", "question.answered", "outcome.settled")
+"""The events that close a request with an answer."""
 
 STATES = {state: a2a.State[state.name] for state in TaskState}
 _FOR_CALLERS = {"rejected", "denied", "canceled", "budget_exceeded", "invalid_arguments", "tool_error", "timeout"}
@@ -80,17 +84,20 @@ def artifact(made: Artifact, id: str) -> a2a.Artifact:
 def status(task: Task) -> a2a.Status:
     said, at = None, task.updated_at or task.created_at
     if task.requests:
-        text = "\n".join(map(_wording, task.requests))
+        text = "\n".join(map(wording, task.requests))
         said = note(task, f"{task.requests[-1].id}+{len(task.requests)}", text, {"requests": _requests(task)})
-    elif failure := task.failure:
-        code = (failure.code == "task_failed" and failure.attributes.get("cause")) or failure.code  # a delegate's
-        text = failure.message if code in _FOR_CALLERS else f"The agent failed ({code})."
-        said = note(task, f"{task.id}:end", text)
+    elif task.failure:
+        said = note(task, f"{task.id}:end", failure_text(task.failure))
     elif task.state.ended and _is_own(last := task.messages[-1]):
         said = message(task, last)
     elif task.status_message:
         said = note(task, f"{task.id}:waiting", "The task is stored, and waits for a worker that can run it.")
     return a2a.Status(STATES[task.state], said, at)
+
+
+def failure_text(failure: Failure) -> str:
+    code = (failure.code == "task_failed" and failure.attributes.get("cause")) or failure.code  # a delegate's
+    return failure.message if code in _FOR_CALLERS else f"The agent failed ({code})."
 
 
 def working(task: Task, at: datetime, said: a2a.Message | None = None) -> a2a.Update:
@@ -99,10 +106,10 @@ def working(task: Task, at: datetime, said: a2a.Message | None = None) -> a2a.Up
     )
 
 
-def _wording(request: ApprovalRequest | Question | UnknownOutcome) -> str:
+def wording(request: ApprovalRequest | Question | UnknownOutcome, limit: int | None = 1000) -> str:
     if isinstance(request, Question):
         return request.prompt
-    action = f"{request.action.name} {encode(request.action.payload).decode()[:1000]}"
+    action = f"{request.action.name} {encode(request.action.payload).decode()[:limit]}"
     if isinstance(request, ApprovalRequest):
         return f"{request.agent} needs approval for: {action}"
     return f"{request.agent} was interrupted, and does not know whether this took effect: {action}"

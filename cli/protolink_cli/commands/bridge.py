@@ -26,7 +26,7 @@ from protolink_cli.terminal.output import print_json, print_text
 SECRET, KEYS = "PROTOLINK_JWT_SECRET", "PROTOLINK_API_KEYS"
 _AS_GIVEN = (
     *("host", "port", "root", "public_url", "grpc_port", "legacy", "approvers", "certificate", "private_key"),
-    *("allowed_hosts", "allowed_origins", "allowed_webhooks", "max_body", "max_streams", "rate"),
+    *("allowed_hosts", "allowed_origins", "allowed_webhooks", "max_body", "max_streams", "rate", "mcp", "openai"),
 )
 
 
@@ -40,6 +40,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--public-url", metavar="URL", help="the base of the URLs in the cards, where a proxy stands in front")
     add("--grpc-port", type=port_number, metavar="PORT", help='serve gRPC too (needs the "grpc" extra)')
     add("--no-legacy", dest="legacy", action="store_false", help="serve only A2A 1.0, and not 0.3")
+    add("--mcp", action="store_true", help="offer the agents as MCP tools too, at /mcp")
+    add("--openai", action="store_true", help="offer them as models of the OpenAI chat API too, at /v1")
     about = "bring an A2A agent into the mesh; its credential is $A2A_NAME_TOKEN or $A2A_NAME_API_KEY"
     add("--remote", type=_remote, metavar="NAME=URL", **many, help=about)
 
@@ -85,7 +87,9 @@ async def run(args: Namespace) -> None:
             print_json({"url": bridge.address, "grpc_port": bridge.grpc_port, "remote": remote, "bus": bus})
         else:
             joined = f"\nIn the mesh from outside: {', '.join(remote)}" if remote else ""
-            print_text(f"A2A for {bus} is at {bridge.address}/agents{joined}")
+            doors = f"\nMCP is at {bridge.address}/mcp" if args.mcp else ""
+            doors += f"\nThe OpenAI API is at {bridge.address}/v1" if args.openai else ""
+            print_text(f"A2A for {bus} is at {bridge.address}/agents{doors}{joined}")
         await first(worker.serve() if worker else stop_signal(), bridge.watch_connection())
 
 

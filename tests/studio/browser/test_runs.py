@@ -6,9 +6,11 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from protolink_bridges import Bridge
 from protolink_bus import Agent, MockLLM
 from protolink_studio.mesh import take_snapshot
 from protolink_studio.page import static_page
+from tests.bridge.doors import SIGN_IN, Chat, mcp_client, openai_client
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 
@@ -136,3 +138,16 @@ async def test_a_share_is_not_rounded_to_the_whole_and_costs_fit_their_card(stud
     for width in 390, 1024, 1440:
         await page.set_viewport_size({"width": width, "height": 800})
         assert await page.locator(".stat").evaluate_all("all => all.every((it) => it.scrollWidth <= it.clientWidth)")
+
+
+async def test_a_run_says_who_sent_it_through_which_door(studio, bus):
+    await bus.serve(Agent("poet", llm="mock"))
+    async with Bridge(port=0, mcp=True, openai=True, **SIGN_IN, **bus.settings) as bridge:
+        async with mcp_client(bridge.address) as ann:
+            await ann.call_tool("poet", {"prompt": "Rain?"})
+        async with openai_client(bridge.address, "bob") as bob:
+            await Chat(bob, "poet").say("Snow?")
+    for title, byline in ("Rain?", "from key:ann through MCP"), ("Snow?", "from key:bob through the OpenAI API"):
+        await studio.visit("runs", bus=bus.settings)
+        await studio.page.get_by_role("link", name=title).click()
+        await expect(studio.page.get_by_text(byline)).to_be_visible()

@@ -1,7 +1,7 @@
 """JSON-RPC and HTTP+JSON, with server-sent events for streams."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from protolink_bridges.a2a import protojson
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.inbound.auth import KEY_HEADER, Caller
 from protolink_bridges.inbound.bindings.jsonrpc import Exchange
-from protolink_bridges.inbound.operations import STREAMING, Stream
+from protolink_bridges.inbound.operations import STREAMING
 from protolink_bridges.inbound.service import Service
 
 JSON, A2A_JSON = "application/json", "application/a2a+json"
@@ -70,13 +70,13 @@ async def _rpc(service: Service, request: web.Request) -> web.StreamResponse:
 
     try:
         caller = await identify(service, request)
-        exchange.read(await _body(service, request))
+        exchange.read(await read_body(service, request))
         if service.is_legacy(version(request), offered=True):
             exchange.upgrade()
         call = (exchange.method, exchange.params, request.match_info.get("agent"), caller, exchange.legacy)
         if exchange.method in STREAMING:
             async with service.stream(*call) as updates:
-                return await _events(service, request, updates, exchange.result, failure)
+                return await send_events(service, request, updates, exchange.result, failure)
         return web.Response(body=exchange.result(await service.perform(*call)), content_type=JSON)
     except Exception as error:
         refusal = service.refusal(error)
@@ -93,14 +93,14 @@ async def _rest(service: Service, method: str, request: web.Request) -> web.Stre
     try:
         caller = await identify(service, request)
         service.is_legacy(version(request))
-        body = await _body(service, request)
+        body = await read_body(service, request)
         params = protojson.decode(body) if body else dict(request.query)
         if not isinstance(params, dict):
             raise A2AError(Reason.INVALID_REQUEST, "The body is one JSON object.")
         call = (method, params | request.match_info, request.match_info.get("agent"), caller)
         if method in STREAMING:
             async with service.stream(*call) as updates:
-                return await _events(service, request, updates, protojson.encode, _rest_error)
+                return await send_events(service, request, updates, protojson.encode, _rest_error)
         return web.Response(body=protojson.encode(await service.perform(*call)), content_type=media_type)
     except Exception as error:
         return refuse(service.refusal(error), media_type=media_type)
@@ -110,7 +110,7 @@ def _rest_error(error: A2AError) -> bytes:
     return _ERROR_EVENT % protojson.encode({"error": error.for_rest()})
 
 
-async def _body(service: Service, request: web.Request) -> bytes:
+async def read_body(service: Service, request: web.Request) -> bytes:
     try:
         body = None if (request.content_length or 0) > service.max_body else await request.read()
     except web.HTTPRequestEntityTooLarge:
@@ -122,10 +122,10 @@ async def _body(service: Service, request: web.Request) -> bytes:
     return body
 
 
-async def _events(
+async def send_events(
     service: Service,
     request: web.Request,
-    updates: Stream,
+    updates: AsyncIterator[Any],
     item: Callable[[Any], bytes],
     failure: Callable[[A2AError], bytes],
 ) -> web.StreamResponse:

@@ -83,11 +83,13 @@ export function runPage(id, source, signal) {
 /** @param {Task} task @param {Record<string, string>} source */
 function byline({ id, agent, created_at, context }, source) {
   const parent = context?.ancestors?.at(-1);
+  const { door, a2a_caller: caller } = context?.metadata ?? {};
   return h(
     "p",
     { class: "muted clip" },
     `${agent} · ${moment(created_at)} · `,
     h("code", {}, id),
+    door && caller && ` · from ${caller} through ${door}`,
     context?.session_id && [" · session ", h("code", {}, context.session_id)],
     parent && [
       " · ",

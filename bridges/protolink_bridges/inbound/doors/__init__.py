@@ -1,0 +1,1 @@
+"""Other protocols than A2A, for the same agents and callers."""

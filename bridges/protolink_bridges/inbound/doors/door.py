@@ -1,0 +1,51 @@
+"""What the doors have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from aiohttp import web
+
+from protolink_bridges.a2a import protojson
+from protolink_bridges.a2a.errors import A2AError
+from protolink_bridges.inbound import views
+from protolink_bridges.inbound.auth import Caller
+from protolink_bridges.inbound.bindings import http
+from protolink_bridges.inbound.service import Service
+from protolink_bus import AgentClient, Question, Task
+from protolink_bus.data.requests import InboxRequest
+from protolink_bus.data.values import as_text
+
+
+class Door(ABC):
+    def __init__(self, service: Service, client: AgentClient) -> None:
+        self._service, self._client = service, client
+
+    @abstractmethod
+    def add_to(self, app: web.Application) -> None: ...
+
+    async def _admit(self, request: web.Request) -> Caller:
+        caller = await http.identify(self._service, request)
+        self._service.limits.count_request(caller.id)
+        return caller
+
+
+def describe(request: InboxRequest) -> str:
+    """With all of its arguments, since this text is all that an approver sees."""
+    if isinstance(request, Question):
+        return request.prompt
+    previews = [part for each in request.action.artifacts for part in each.parts if part.type != "file"]
+    return "\n\n".join([views.wording(request, limit=None), *(as_text(part.content) for part in previews)])
+
+
+def why_no_answer(task: Task) -> str:
+    why = f": {views.failure_text(task.failure)}" if task.failure else "."
+    unsure = " An action of its was cut short, and may have taken effect." if task.may_have_happened else ""
+    return f"Task {task.id} is {task.state}{why}{unsure}"
+
+
+def typed_result(text: str) -> Any:
+    """An action's result as a person has typed it: JSON, or else text."""
+    try:
+        return protojson.decode(text.encode())
+    except A2AError:
+        return text
