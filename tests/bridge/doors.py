@@ -1,5 +1,6 @@
 """The official clients, as the tests of the doors use them."""
 
+import ssl
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -10,12 +11,13 @@ from mcp.types import ElicitResult
 
 KEYS = {"ann": "a" * 16, "bob": "b" * 16}
 SIGN_IN = {"api_keys": KEYS, "approvers": ["key:ann"]}
+_HTTP = {"trust_env": False, "verify": ssl.create_default_context()}  # making one for each client stalls the loop
 
 
 @asynccontextmanager
 async def mcp_client(address, who="ann", **options):
     async with (
-        httpx2.AsyncClient(headers={"X-API-Key": KEYS[who]}, trust_env=False, timeout=60) as http,
+        httpx2.AsyncClient(headers={"X-API-Key": KEYS[who]}, **_HTTP, timeout=60) as http,
         mcp.Client(streamable_http_client(f"{address}/mcp", http_client=http), **options) as client,
     ):
         yield client
@@ -33,7 +35,7 @@ def filling(action="accept", **content):
 
 
 def openai_client(address, who="ann", **options):
-    http = httpx2.AsyncClient(trust_env=False)
+    http = httpx2.AsyncClient(**_HTTP)
     return openai.AsyncOpenAI(base_url=f"{address}/v1", api_key=KEYS.get(who, who), http_client=http, **options)
 
 

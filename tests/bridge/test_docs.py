@@ -1,10 +1,13 @@
 """The examples in the docs, run as they are printed."""
 
+import asyncio
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+from protolink_bus import Agent, MockLLM
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,3 +33,12 @@ def test_the_curl_and_websocket_examples_work(shell, bridge_process):
 
     *_, artifact, end = run(sys.executable, *blocks("a2a-websocket.md", "python")).splitlines()
     assert "{'text': 'Hello'}" in artifact and "TASK_STATE_COMPLETED" in end
+
+
+async def test_the_examples_of_the_doors_work(serve, shell, bridge_process):
+    await serve(Agent("triage", llm=MockLLM(["How can I help?"])))
+    place = (await asyncio.to_thread(bridge_process, "--mcp", "--openai")).url.removeprefix("http://")
+    for code in blocks("doors.md", "python")[1:]:
+        command = [sys.executable, "-c", code.replace("127.0.0.1:8000", place)]
+        output = await asyncio.to_thread(subprocess.check_output, command, env=shell.env | {"no_proxy": "*"}, text=True)
+        assert output.strip() == "How can I help?"

@@ -14,6 +14,7 @@ PRELUDES = {
 example = (root / "docs/blueprints.md").read_text().split("```json")[1].split("```")[0]
 open("help_desk.studio.json", "w").write(example)
 """,
+    "doors.md": CLIENT + "await serve(Agent('triage', llm='mock'))",
     "flows.md": CLIENT
     + """
 from protolink_bus.flows import *
@@ -46,6 +47,8 @@ async with Worker(agent, sinks=[RunStore("runs.db")]):
 
 COMPILED_ONLY = {
     ("a2a-websocket.md", "ws_connect"): "tests/bridge/test_docs.py runs it against a bridge",
+    ("doors.md", "mcp.Client("): "tests/bridge/test_docs.py runs it against a bridge",
+    ("doors.md", "OpenAI("): "the same",
     ("events.md", 'client.consume("billing"'): "it never ends",
     ("telemetry.md", "await feed("): "it never ends, and needs a collector",
 }

@@ -140,6 +140,7 @@ def test_a_child_that_answers_speaks_to_any_depth_and_no_other_does():
     for parent, child, answers in ("root", "one", True), ("one", "two", True), ("root", "x", False), ("x", "y", True):
         tokens.see(event(parent, "action.started", child_id=child, **{"answers": True} if answers else {}))
         tokens.see(event(child, "context.prepared", result={}))
+        tokens.see(event(child, "llm.call.started"))
     heard = {id: tokens.see(event(id, "llm.stream", text=id, offset=0, attempt=1)) for id in ("two", "x", "y")}
     assert heard == {"two": ("two", 0, False), "x": None, "y": None}
 
@@ -148,6 +149,7 @@ def test_lost_tokens_are_made_up_for_and_a_remark_that_is_not_made_again_does_no
     def begin():
         answer = AnswerText("root")
         answer.tokens.see(event("root", "context.prepared", result={}))
+        answer.tokens.see(event("root", "llm.call.started"))
         assert answer.see(answer.tokens.see(event("root", "llm.stream", text="Let ", offset=0, attempt=1))) == "Let "
         return answer
 

@@ -26,6 +26,7 @@ from protolink_bus import AgentClient
 from protolink_bus.background import Background
 
 _SESSION, _SESSION_IDLE = "Mcp-Session-Id", 1800
+_VERSION = version("protolink-bus")
 
 
 class MCPDoor(Door):
@@ -35,7 +36,7 @@ class MCPDoor(Door):
         self._tools = tools = Tools(service, client, self._background)
         server = Server(
             "protolink-bus",
-            version=version("protolink-bus"),
+            version=_VERSION,
             on_list_tools=tools.listing,
             on_call_tool=tools.call,
             get_tool_input_schema=lambda name: None,  # no argument goes in a header, so no call needs a listing
