@@ -44,6 +44,7 @@ export interface Task {
   context?: {
     session_id?: string;
     ancestors?: string[];
+    metadata?: { door?: string; a2a_caller?: string };
     budget?: Budget;
     limits?: { task_id: string; budget?: Budget }[];
   };
