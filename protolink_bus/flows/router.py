@@ -1,6 +1,6 @@
 """One member out of several."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from protolink_bus.data.content import Part
@@ -16,7 +16,8 @@ from protolink_bus.flows.mermaid import CHOICE, Drawing, Figure
 from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Visit
 from protolink_bus.inference.attempts import get_reply
-from protolink_bus.llm import LLM, ChatMessage, Request, create_llm
+from protolink_bus.llm import LLM, ChatMessage, Request
+from protolink_bus.llm.fallback import as_model
 
 
 class Router(Flow):
@@ -34,7 +35,7 @@ class Router(Flow):
         *,
         default: Member | None = None,
         choose: Callable[[Task], Any] | None = None,
-        llm: LLM | str | None = None,
+        llm: LLM | str | Sequence[LLM | str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -42,7 +43,7 @@ class Router(Flow):
             raise UsageError(f"A Router takes a dict of members by key, not {repr(routes)[:80]}.")
         if choose is not None and (llm is not None or not callable(choose)):
             raise UsageError("A Router asks either a function (choose=) or a model (llm=).")
-        if not isinstance(llm, LLM | str | None):
+        if not isinstance(llm, LLM | str | list | tuple | None):
             raise UsageError(f"A Router's llm is a model or 'provider:model', not a {type(llm).__name__}.")
         self._keys: dict[str, str] = {}
         for key in routes:
@@ -51,7 +52,7 @@ class Router(Flow):
                 raise UsageError(f"The key {key!r} must have no square brackets, and differ from the rest in any case.")
         self.routes = {key: Step.of(each) for key, each in routes.items()}
         self.routing_prompt, self.choose = routing_prompt, choose
-        self.llm = create_llm(llm) if isinstance(llm, str) else llm
+        self.llm = as_model(llm)
         self._default: tuple[str, Step] | None = None
         if isinstance(default, str) and default in self.routes:
             self._default = (default, self.routes[default])

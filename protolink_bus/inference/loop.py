@@ -53,7 +53,7 @@ class Inference:
             roster = Roster([], 0) if is_aside else await toolbox.roster(run)
             told = [instruction, handoff.instruction(agent, await run._cards())] if handoffs else [instruction]
             setup = set_up(agent, llm, toolbox, roster, task, prompt, "\n\n".join(filter(None, told)))
-            setup.handoffs = handoffs
+            setup.handoffs, setup.draft = handoffs, bool(agent._handler or typed)
             if remembers:
                 await transcript.recall(setup)
             return msgspec.to_builtins(setup)
