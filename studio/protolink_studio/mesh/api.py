@@ -34,6 +34,7 @@ class Prompt(Struct, forbid_unknown_fields=True):
     id: str = ""
     """Sending the same id again starts nothing new."""
     session_id: str | None = None
+    if_busy: Literal["queue", "steer"] = "queue"
 
 
 class Text(Struct, forbid_unknown_fields=True):
@@ -170,7 +171,7 @@ class MeshApi:
             task_id = body.id or new_id()
             context = self._sending(body.agent, task_id)
             task = Task.create_infer(body.prompt, id=task_id, session_id=body.session_id, context=context)
-            return _json({"id": await reader.client.submit(body.agent, task)})
+            return _json({"id": await reader.client.submit(body.agent, task, if_busy=body.if_busy)})
 
     async def cancel(self, request: web.Request) -> web.Response:
         body = await _body(request, Cancel)

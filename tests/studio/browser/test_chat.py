@@ -159,3 +159,22 @@ async def test_markdown_is_drawn_as_it_streams_and_stop_can_be_pressed(studio, b
     await expect(studio.page.locator(".answer[aria-busy=true] strong").nth(40)).to_be_attached()
     await studio.page.get_by_role("button", name="Stop").click()
     await expect(studio.page.locator(".answer .notice")).to_contain_text("canceled")
+
+
+async def test_a_handed_off_turn_is_steered_and_runs_shows_both(studio, bus):
+    page, released = studio.page, asyncio.Event()
+    replies = [{"type": "tool_call", "tool": "brew", "args": {}}, lambda seen: f"Noted: {seen[-1].content}"]
+    (cafe := Agent("cafe", llm=MockLLM(replies))).tool(released.wait, name="brew")
+    await bus.serve(Agent("door", llm=MockLLM([{"type": "handoff", "agent": "cafe"}]), handoffs=[cafe]), cafe)
+    first = await bus.client.submit("door", turn("A tea"))
+    await studio.visit("chat/door/ours", bus=bus.settings)
+    await expect(page.locator(".step", has_text="brew")).to_be_visible()
+    await page.get_by_label("Steer").check()
+    await page.get_by_label("Message door").fill("Make it two")
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".said")).to_have_count(2)
+    released.set()
+    await expect(page.locator(".answer")).to_have_text(["Noted: Make it two", "The answer above covers this."])
+    await studio.visit(f"runs/task/{first}", bus=bus.settings)
+    for note in "door to cafe", "Steered":
+        await expect(page.get_by_text(note).first).to_be_visible()

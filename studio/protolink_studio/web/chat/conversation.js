@@ -18,6 +18,7 @@ import { chatTurn, rememberedTurn } from "./turn.js";
 
 /** Each turn in view reads its run, so a long conversation opens at its end. */
 const AT_ONCE = 20;
+const STEER = "A message reaches the turn that runs or waits, and does not queue behind it.";
 
 export class Conversation {
   /** @type {Map<string, Turn>} */ #turns = new Map();
@@ -26,6 +27,7 @@ export class Conversation {
   /** The stored tasks are searched back to `#before`, and watched from `#since`. */
   #before = "";
   #since = "";
+  #steers = h("input", { type: "checkbox" });
   #list = h("div", { class: "turns" });
   #reached = h("span", { class: "muted", role: "status" });
   #earlier = button("Show earlier turns", () => this.#showEarlier());
@@ -40,7 +42,8 @@ export class Conversation {
     this.onTurn = onTurn;
     this.isNew = !id;
     const place = () => href("chat", agent, this.isNew ? "" : this.query.session_id);
-    const box = composer(`Message ${agent}`, (prompt, turn) => this.#send(prompt, turn), place);
+    const steer = h("label", { class: "steer row muted", title: STEER }, this.#steers, "Steer");
+    const box = composer(`Message ${agent}`, (prompt, turn) => this.#send(prompt, turn), place, steer);
     this.elements = [this.#scroller, box.element];
     this.#followTheEnd();
     if (!id) {
@@ -55,7 +58,7 @@ export class Conversation {
   /** @param {string} prompt @param {string} turn */
   async #send(prompt, turn) {
     const { agent, session_id } = this.query;
-    await write("chat", { agent, prompt, id: turn, session_id });
+    await write("chat", { agent, prompt, id: turn, session_id, if_busy: this.#steers.checked ? "steer" : "queue" });
     addTurn(session_id, agent, turn, prompt);
     if (this.signal.aborted) return;
     history.replaceState(null, "", href("chat", agent, session_id));

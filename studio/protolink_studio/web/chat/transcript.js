@@ -78,9 +78,10 @@ function blocksOf(root, open) {
 /** @param {Span} span */
 const makesCalls = ({ kind, output }) => kind === "llm" && output?.message.tool_calls?.length > 0;
 
-/** What a task's model is saying, unless that has led to a call or has failed. @param {Span} span */
+/** What a task's model is saying, unless that has led to a call or has failed. @param {Span} span @returns {string} */
 export function saying(span) {
-  const latest = span.children.findLast(({ kind, text }) => kind === "llm" || text);
+  const latest = span.children.findLast(({ kind, text, answers }) => kind === "llm" || text || answers);
+  if (latest?.answers) return saying(latest);
   return latest && !makesCalls(latest) && !latest.failure ? latest.text : "";
 }
 

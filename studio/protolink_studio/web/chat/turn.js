@@ -39,7 +39,9 @@ export function chatTurn(id, signal, around) {
     showNotices(notices, run);
     const text = ended ? "" : saying(root);
     if (text) words.show(text);
-    const drawAnswer = () => h("div", { class: "stack" }, ended ? result(root) : words.show(text));
+    const isTakenIn = state === "completed" && root.events.at(-1)?.payload.metadata?.steered;
+    const ending = () => (isTakenIn ? h("p", { class: "muted" }, "The answer above covers this.") : result(root));
+    const drawAnswer = () => h("div", { class: "stack" }, ended ? ending() : words.show(text));
     sync(answer, ended || text ? [`${ended} ${root.end}`] : [], () => "answer", drawAnswer);
     answer.ariaBusy = String(!ended);
     fill(status, ended && !run.isCanceling ? spent(root) : doing(run));

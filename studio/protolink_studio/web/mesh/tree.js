@@ -48,6 +48,8 @@ export class Span {
   isEffect = false;
   /** Whether it was under way when its run was canceled, or when its caller stopped waiting for it. */
   isGivenUp = false;
+  /** Whether the conversation was handed to it, so that it answers for its parent. */
+  answers = false;
   /** Which try at a model call, a tool or a step it is. */
   attempt = 1;
   /** Why the try before it failed. @type {Failure | undefined} */ earlierFailure;
@@ -282,6 +284,7 @@ export class Tree {
       if (payload.child_id) {
         this.#tasks.set(payload.child_id, Object.assign(span, { taskId: payload.child_id, state: "submitted" }));
         this.unfinished.add(payload.child_id);
+        span.answers = Boolean(payload.answers);
       }
     } else if (span?.request && payload.answer) {
       span.output = payload.answer;
