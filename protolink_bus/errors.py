@@ -130,6 +130,17 @@ class InputRequiredError(ProtolinkError):
         self.task_id = task_id
 
 
+class InvalidOutputError(ProtolinkError):
+    """A task has completed, but its result does not fit the `output` that its caller asked for."""
+
+    code = "invalid_output"
+    public_attributes = ("task_id",)
+
+    def __init__(self, message: str, task_id: str) -> None:
+        super().__init__(message)
+        self.task_id = task_id
+
+
 class RejectedError(ProtolinkError):
     """An agent does not take this kind of task. Raised by a handler, it ends the task `rejected`."""
 

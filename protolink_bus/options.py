@@ -1,10 +1,15 @@
 """Checks of the options that users give, so that a mistake shows where it is made."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta
+from typing import Any
 
 from protolink_bus.errors import UsageError, suggest
+
+Seconds = float | timedelta
+Schema = Mapping[str, Any]
+"""JSON Schema."""
 
 _BY_NAME = (
     "Leave it out: agents find each other on the bus, by name. Worker(url=), AgentClient(url) or $NATS_URL says which"

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from contextvars import Context
 from datetime import datetime
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
 
 from protolink_bus.approvals import decide
 from protolink_bus.background import Background
-from protolink_bus.client import events, listing
+from protolink_bus.client import answers, events, listing, outputs
 from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, prepare, submit
 from protolink_bus.data.card import AgentCard
@@ -25,13 +25,24 @@ from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
-from protolink_bus.options import check_known
+from protolink_bus.options import Schema, check_known
 from protolink_bus.settings import Settings
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 _UNSET: Any = object()
 CANCEL_WAIT = 5.0
+
+
+class SendOptions(TypedDict, total=False):
+    """The keywords of `send_task`."""
+
+    context: RunContext | None
+    timeout: float | None
 
 
 class AgentClient:
@@ -100,9 +111,24 @@ class AgentClient:
             return outcome.applied(task, agent)
         return await self.wait(task.id)
 
-    async def ask(self, agent: str, task: Task | str, **options: Any) -> Any:
-        """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none."""
-        return (await self.send_task(agent, task, **options)).raise_for_state().result
+    @overload
+    async def ask(
+        self, agent: str, task: Task | str, *, output: Schema | None = None, **options: Unpack[SendOptions]
+    ) -> Any: ...
+    @overload
+    async def ask(
+        self, agent: str, task: Task | str, *, output: "TypeForm[T]", **options: Unpack[SendOptions]
+    ) -> T: ...
+    async def ask(self, agent: str, task: Task | str, *, output: Any = None, **options: Unpack[SendOptions]) -> Any:
+        """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none.
+
+        A model is told to answer as `output`, a type or a JSON Schema. Another result raises `InvalidOutputError`.
+        """
+        if output is None:
+            return (await self.send_task(agent, task, **options)).raise_for_state().result
+        declared = await outputs.declare(output)
+        ended = await self.send_task(agent, outputs.asking_for(task, declared), **options)
+        return await outputs.read(ended.raise_for_state(), declared)
 
     async def wait(self, task_id: str, *, timeout: float | None = None, until_end: bool = False) -> Task:
         """The task, once it has ended or, unless `until_end`, once it or a descendant needs a person."""
@@ -266,7 +292,7 @@ class AgentClient:
     ) -> None:
         request = await self._request(getattr(id, "id", id), kind)
         answer = Answer(request.id, request.digest, verdict, to_json(value, "The answer"), reason, by or self._who())
-        await self.mesh.inbox.answer(request, answer)
+        await self.mesh.inbox.answer(request, await answers.checked(request, answer))
 
     async def _request(self, id: str, kind: str) -> InboxRequest:
         if is_request_id(id):

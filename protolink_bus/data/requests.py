@@ -54,6 +54,12 @@ class ApprovalRequest(_Request, tag="approval", kw_only=True):
 
 class Question(_Request, tag="question", kw_only=True):
     prompt: str
+    output_schema: dict[str, Any] | None = None
+    """What the reply must fit."""
+    follows: str | None = None
+    """The request that this one asks again, since its answer could not be used."""
+    reason: str | None = None
+    """What was wrong with that answer."""
 
 
 class UnknownOutcome(_Request, tag="outcome", kw_only=True):

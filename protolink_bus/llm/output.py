@@ -1,13 +1,15 @@
 """A typed answer: its schema, the check that a reply fits, and the value."""
 
+import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 import pydantic
 
-from protolink_bus.data.values import with_ordered_sets
+from protolink_bus.data.values import encode, with_ordered_sets
 from protolink_bus.errors import UsageError
 from protolink_bus.llm.parser import may_be
 from protolink_bus.tools.signature import describe, schema_checker
@@ -38,6 +40,40 @@ class Output:
             raise UsageError(
                 f"An output is JSON Schema or a type such as a pydantic model, not {declared!r}."
             ) from None
+
+    @property
+    def is_type(self) -> bool:
+        return self._adapter is not None
+
+    @property
+    def is_text(self) -> bool:
+        return self._declared is str
+
+    @property
+    def kind(self) -> Any:
+        """The annotation of its values."""
+        return self._declared if self.is_type else Any
+
+    async def read(self, value: Any) -> Any:
+        """From a JSON value, or from text that holds one. Raises a `ValueError` that says what does not fit."""
+        try:
+            return await self._read_json(encode(value))
+        except ValueError:
+            if isinstance(value, str):
+                with suppress(ValueError, msgspec.DecodeError, RecursionError):
+                    return await self._read_json(value.encode())
+            raise
+
+    async def _read_json(self, data: bytes) -> Any:
+        if self._adapter is None:
+            value = msgspec.json.decode(data)
+            if wrong := await asyncio.to_thread(lambda: schema_checker(self.schema)(value)):
+                raise ValueError(wrong)
+            return value
+        try:
+            return with_ordered_sets(self._adapter.validate_json(data), self._declared)
+        except pydantic.ValidationError as error:
+            raise ValueError(describe(error)) from None
 
     def verify(self) -> None:
         """Raise if the schema itself is wrong. Like `problem`, it may be slow, and belongs off the event loop."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -27,6 +28,15 @@ _WAITS_FOR = {"approval": "an approval", "question": "a reply", "outcome": "an u
 
 def outcome_key(step: str, attempt: str) -> str:
     return f"{step}/outcome-{attempt}"
+
+
+def numbered(first: str, number: int) -> str:
+    """The key of a request that is made again, since an answer could not be used."""
+    return first if number == 1 else f"{first}-{number}"
+
+
+def newest(task: RunningTask, first: str) -> int:
+    return next(number for number in count(1) if numbered(first, number + 1) not in task.history.steps)
 
 
 def _is_answered(task: RunningTask, key: str) -> bool:
@@ -68,6 +78,7 @@ async def _open(task: RunningTask, step: OpenStep, key: str, request: InboxReque
     task.steps.check_open()
     if not _is_answered(task, key):
         task.steps.emit(step, REQUESTS[request.kind], {"request": to_json(request, "The request")}, key)
+        task.asked[key] = request
         if answer:
             _record(task, key, request.kind, answer)
         else:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, ContextVar
 from datetime import datetime, timedelta
 from functools import cached_property, partial
-from typing import Any, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from protolink_bus.data import ids
 from protolink_bus.data.annotations import returns_of
@@ -19,7 +19,6 @@ from protolink_bus.data.classes import UnknownClassError
 from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
-from protolink_bus.data.requests import Question
 from protolink_bus.data.results import give_back
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import canonical, restore, to_json, to_steady_json
@@ -28,17 +27,21 @@ from protolink_bus.engine.cancellation import CancellationToken
 from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.errors import UsageError, WaitTimeoutError
 from protolink_bus.llm import Reply
+from protolink_bus.llm.output import Output
 from protolink_bus.memory.conversations import Bookmark, Turn
 from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
-from protolink_bus.options import as_timedelta
-from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, requests, rounds
+from protolink_bus.options import Schema, Seconds, as_timedelta
+from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, questions, rounds
 from protolink_bus.run.foreign import ForeignTool
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 __all__ = ["ForeignTool", "ModelCall", "OpenTurn", "Run", "current_run", "make_current"]
 
@@ -171,33 +174,30 @@ class Run(Injected):
         child = await delegation.call_agent(self.__task, getattr(agent, "name", agent), task, context, remember)
         return child.raise_for_state() if check else child
 
+    @overload
+    async def infer(
+        self, prompt: Task | str, *, output: Schema | None = None, instruction: str | None = None
+    ) -> Any: ...
+    @overload
+    async def infer(self, prompt: Task | str, *, output: "TypeForm[T]", instruction: str | None = None) -> T: ...
     async def infer(self, prompt: Task | str, *, output: Any = None, instruction: str | None = None) -> Any:
         """Let this agent's model work on a prompt, with its tools and delegates, until it answers."""
         task = prompt if isinstance(prompt, Task) else Task.create_infer(prompt)
         return await self.__task.served.infer(self, task, output, instruction)
 
-    async def ask(self, question: str, *, timeout: float | timedelta | None = None) -> Any:
-        """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`."""
-        task, around = self.__task, self.__steps.current()
+    @overload
+    async def ask(self, question: str, *, output: Schema | None = None, timeout: Seconds | None = None) -> Any: ...
+    @overload
+    async def ask(self, question: str, *, output: "TypeForm[T]", timeout: Seconds | None = None) -> T: ...
+    async def ask(self, question: str, *, output: Any = None, timeout: Seconds | None = None) -> Any:
+        """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`.
+
+        A reply that does not fit `output`, a type or a JSON Schema, is refused, and the question stays open.
+        """
         seconds = None if timeout is None else as_timedelta(timeout).total_seconds()
-        if around and any(each.is_effect for each in around.enclosing()):
-            raise UsageError("A tool or step that asks must be idempotent=True: it starts again after the reply.")
-
-        async def work(step: OpenStep) -> Any:
-            async def request() -> tuple[Question, None]:
-                return Question(prompt=question, **requests.envelope(task, key, digest, seconds)), None
-
-            key, digest = f"{step.key}/question", ids.short_hash(question.encode())
-            answer = await requests.ask(task, step, key, request)
-            if answer.verdict == "expire":
-                raise WaitTimeoutError(
-                    f"Nobody replied {f'within {seconds:g} s' if seconds else 'in time'} to: {question}"
-                )
-            return answer.value
-
-        step = self.__steps.ask("ask", "ask", question)
-        step.question = question
-        return await self.__steps.run(step, work, "step.completed")
+        declared = None if output is None else Output(output)
+        reply = await questions.ask(self.__task, question, seconds, declared)
+        return self.__give_back(reply, declared.kind if declared else Any, "ask")
 
     async def sleep(self, duration: float | timedelta) -> None:
         """Wait for seconds or for weeks, holding no worker."""

@@ -11,12 +11,14 @@ import msgspec
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import Budget, RunContext
 from protolink_bus.data.ids import root_of, short_hash
+from protolink_bus.data.requests import InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
 from protolink_bus.memory.home import Home
+from protolink_bus.mesh.history import REQUESTS
 from protolink_bus.mesh.turns import TURN
 from protolink_bus.run.policy import Policy
 from protolink_bus.run.retry import EarlierTask
@@ -119,6 +121,12 @@ class RunningTask:
         """The arguments that earlier executions have recorded, by step."""
         events = (each for each in self.history.events if each.type == "action.requested")
         return {each.step: each.payload["payload"] for each in events}
+
+    @cached_property
+    def asked(self) -> dict[str, InboxRequest]:
+        """Every request by its key, open or not."""
+        events = (each for each in self.history.events if each.type in REQUESTS.values())
+        return {each.step or "": msgspec.convert(each.payload["request"], InboxRequest) for each in events}
 
     def requested_tool(self, name: str | None) -> Tool | None:
         """The tool for the calls that earlier executions have requested. An MCP server may have changed it since."""
