@@ -15,7 +15,7 @@ from protolink_bus.engine.sinks import EventSink, InMemoryEventSink
 from protolink_bus.errors import ProtolinkError
 from protolink_bus.llm import MockLLM, create_llm
 from protolink_bus.memory.conversations import Conversation, Turn
-from protolink_bus.run.policy import CapabilityPolicy, Policy
+from protolink_bus.run.policy import CapabilityPolicy, Policy, RequireApproval
 from protolink_bus.settings import Settings
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ __all__ = [
     "Policy",
     "ProtolinkError",
     "Question",
+    "RequireApproval",
     "Run",
     "RunAction",
     "RunContext",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 import msgspec
 
+from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
@@ -81,7 +82,7 @@ class Agent:
         can_ask: bool = False,
         max_result_chars: int | None = None,
         policy: Policy | None = None,
-        approval_handler: Callable[..., Any] | None = None,
+        approval_handler: ApprovalHandler | None = None,
         approval_timeout: float | timedelta | None = None,
         budget: Budget | None = None,
         max_iterations: int = 25,

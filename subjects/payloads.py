@@ -95,6 +95,14 @@ event(
     payload=dict[str, Any],
     capabilities=optional(list[str]),
 )
+event(
+    "action.edited",
+    "An approver's `changes` to a tool call are valid, and `payload` takes the place of the requested one.",
+    payload=dict[str, Any],
+    changes=dict[str, Any],
+    request_id=str,
+    approved=bool,
+)
 event("action.repeating", "The action is the same call as this `step`, which was given up on.", step=str)
 event(
     "action.started",
@@ -163,7 +171,8 @@ event("timer.started", "The task sleeps until `due`.", name=str, due=datetime)
 event("timer.fired", "The sleep is over.", **ended, result=None)
 
 event("approval.required", "An action waits for a person's approval.", request=ApprovalRequest)
-event("approval.decided", "It was approved or denied, or it expired.", **answered)
+event("approval.escalated", "Nobody has answered, and it is now this group's.", request_id=str, group=str)
+event("approval.decided", "It was approved, edited or denied, or it expired.", **answered)
 event("question.asked", "The task waits for a reply.", request=Question)
 event("question.answered", "The reply came, or the question expired.", **answered)
 event("outcome.unknown", "An action was cut short, and waits to be settled.", request=UnknownOutcome)

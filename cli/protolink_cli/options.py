@@ -98,6 +98,12 @@ def json_value(text: str) -> Any:
         raise ArgumentTypeError(f'not JSON ({error}). Text needs double quotes, as in \'{{"a": "b"}}\'.') from None
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json_value(text), dict):
+        raise ArgumentTypeError("not a JSON object, such as '{\"amount\": 200}'.")
+    return value
+
+
 def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # Path.expanduser raises at an unknown user
 

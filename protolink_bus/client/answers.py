@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from protolink_bus.data.requests import Answer, InboxRequest, Question
+from protolink_bus.approvals import changes_to
+from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Question
 from protolink_bus.data.values import to_json
-from protolink_bus.errors import UsageError
+from protolink_bus.errors import InvalidArgumentsError, UsageError
 
 
 async def checked(request: InboxRequest, answer: Answer) -> Answer:
@@ -16,7 +17,24 @@ async def checked(request: InboxRequest, answer: Answer) -> Answer:
     if answer.verdict == "reply" and isinstance(request, Question) and request.output_schema is not None:
         value = await asyncio.to_thread(_reply, request.output_schema, answer.value)
         return msgspec.structs.replace(answer, value=value)
+    if answer.verdict == "edit" and isinstance(request, ApprovalRequest):
+        if not (changes := changes_to(request, answer.value)):
+            return msgspec.structs.replace(answer, verdict="approve", value=None)
+        await asyncio.to_thread(_check_edit, request, changes)
+        return msgspec.structs.replace(answer, value=changes)
     return answer
+
+
+def _check_edit(request: ApprovalRequest, changes: dict[str, Any]) -> None:
+    """What is shown has been validated, and need not fit the schema any more. So only new problems count."""
+    from protolink_bus.tools.json_text import summarize
+    from protolink_bus.tools.schemas import SchemaChecker  # slow to import
+
+    problems, shown = SchemaChecker(request.input_schema or {}).problems, request.action.payload
+    known = problems(shown)
+    if new := [each for each in problems(shown | changes) if each not in known]:
+        why = f"Wrong arguments for tool {request.action.name!r}: {summarize(new)}. The request is still open."
+        raise InvalidArgumentsError(why)
 
 
 def _reply(schema: dict[str, Any], value: Any) -> Any:

@@ -8,7 +8,7 @@ from contextvars import Context
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
 
-from protolink_bus.approvals import decide
+from protolink_bus.approvals import ApprovalHandler, decide
 from protolink_bus.background import Background
 from protolink_bus.client import answers, events, listing, outputs
 from protolink_bus.client.retry import retry
@@ -55,7 +55,7 @@ class AgentClient:
         self,
         url: str | None = None,
         *,
-        approval_handler: Callable[..., Any] | None = None,
+        approval_handler: ApprovalHandler | None = None,
         name: str | None = None,
         **settings: Any,
     ) -> None:
@@ -153,7 +153,7 @@ class AgentClient:
             ):
                 answered = True
                 with suppress(ConflictError):
-                    await self.mesh.inbox.answer(request, answer)
+                    await self.mesh.inbox.answer(request, await answers.checked(request, answer))
         return answered
 
     async def get_task(self, task_id: str) -> Task:
@@ -259,16 +259,30 @@ class AgentClient:
 
     # People
 
-    async def inbox(self, task_id: str | None = None) -> list[InboxRequest]:
-        """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants."""
-        return await self.mesh.inbox.requests(task_id)
+    async def inbox(self, task_id: str | None = None, *, group: str | None = None) -> list[InboxRequest]:
+        """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants.
 
-    async def approvals(self, task_id: str | None = None) -> list[ApprovalRequest]:
-        return [each for each in await self.inbox(task_id) if isinstance(each, ApprovalRequest)]
+        With `group`, only the approvals that are this group's now.
+        """
+        found = await self.mesh.inbox.requests(task_id)
+        return [each for each in found if group is None or (isinstance(each, ApprovalRequest) and each.group == group)]
 
-    async def approve(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
-        """Like each way to answer, it raises `ConflictError` if another answer came first."""
-        await self._answer(request_id, "approval", "approve", None, reason, by)
+    async def approvals(self, task_id: str | None = None, *, group: str | None = None) -> list[ApprovalRequest]:
+        return [each for each in await self.inbox(task_id, group=group) if isinstance(each, ApprovalRequest)]
+
+    async def approve(
+        self,
+        request_id: str,
+        *,
+        args: Mapping[str, Any] | None = None,
+        reason: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """Like each way to answer, it raises `ConflictError` if another answer came first.
+
+        `args` changes those of a tool's arguments that it names. The others stay as the request shows them.
+        """
+        await self._answer(request_id, "approval", "approve" if args is None else "edit", args, reason, by)
 
     async def deny(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
         await self._answer(request_id, "approval", "deny", None, reason, by)

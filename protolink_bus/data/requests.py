@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from protolink_bus.data.content import Artifact
 from protolink_bus.data.failure import Failure
@@ -42,10 +42,30 @@ class _Request(Struct, tag_field="kind", omit_defaults=True, repr_omit_defaults=
         return str(self.__struct_config__.tag)
 
 
+class Escalation(Struct):
+    """From this time on, the request is this group's."""
+
+    group: str
+    at: datetime
+
+
 class ApprovalRequest(_Request, tag="approval", kw_only=True):
     action: RunAction
     reason: str | None = None
     """Why it is asked, if not only because a policy says so."""
+    input_schema: dict[str, Any] | None = None
+    """The tool's, if an approver may edit the arguments."""
+    follows: str | None = None
+    """The request that this one asks again, since it was answered with an edit that could not simply run."""
+    group: str | None = None
+    """Who is asked. In the journal that is the first group, and in the inbox the one whose turn it is."""
+    escalations: list[Escalation] = []
+    """The groups that come after it."""
+
+    def at(self, time: datetime) -> Self:
+        """As it stands at that time."""
+        past = [each for each in self.escalations if each.at <= time]
+        return structs.replace(self, group=past[-1].group, escalations=self.escalations[len(past) :]) if past else self
 
     @property
     def previews(self) -> list[Artifact]:
@@ -87,11 +107,26 @@ class ApprovalDecision(Struct, omit_defaults=True):
     approved: bool
     reason: str | None = None
     decided_by: str | None = None
+    args: dict[str, Any] | None = None
+    """With `approved`, the tool's arguments to change."""
 
 
-Verdict = Literal["approve", "deny", "reply", "retry", "result", "fail", "expire"]
+class Edit(Struct):
+    """A tool call's arguments after an approver has changed them."""
+
+    payload: dict[str, Any]
+    """All of them, validated. They take the place of those that were requested."""
+    changes: dict[str, Any]
+    """What approvers have given."""
+    request_id: str
+    approved: bool
+    """If not, the call is judged like a new one."""
+
+
+# An edit is a verdict of its own, so that nothing which knows only "approve" can take it for one.
+Verdict = Literal["approve", "edit", "deny", "reply", "retry", "result", "fail", "expire"]
 VERDICTS: dict[str, tuple[Verdict, ...]] = {
-    "approval": ("approve", "deny"),
+    "approval": ("approve", "edit", "deny"),
     "question": ("reply",),
     "outcome": ("retry", "result", "fail"),
 }

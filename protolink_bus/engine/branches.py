@@ -89,6 +89,8 @@ class OpenStep(Struct, eq=False):
     """How many waits inside it are pending. With none, it is at work."""
     action: Any = None
     """Its `RunAction`, if it is one."""
+    editor: Any = None
+    """What takes an approver's edit, if its arguments can be edited."""
     attempt: str = ""
     returns: Any = Any
     """The type that its caller wants back."""

@@ -5,6 +5,8 @@ import mimetypes
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from protolink_bus.data.values import as_text
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.llm import Attachment, ChatMessage, ToolCall
@@ -16,6 +18,13 @@ def result_message(call: ToolCall, result: Any, max_chars: int) -> ChatMessage:
     files: list[Attachment] = []
     text = result if type(result) is str else as_text(_take_files(result, files, depth=2))
     return ChatMessage("tool", shorten(text, max_chars), files or (), call_id=call.id, name=call.name)
+
+
+def with_edit(message: ChatMessage, edited: dict[str, Any], max_chars: int) -> ChatMessage:
+    """Or the model would report what it had asked for, and not what was done."""
+    changed = shorten(as_text(edited), max_chars)
+    note = f"[An approver changed this call. These arguments took the place of yours: {changed}]"
+    return replace(message, content=f"{note}\n{message.content}")
 
 
 def without_files(message: ChatMessage) -> ChatMessage:

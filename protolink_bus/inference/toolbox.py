@@ -10,7 +10,7 @@ from protolink_bus.agent import RESERVED, Agent
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import to_json
 from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
-from protolink_bus.inference.results import result_message
+from protolink_bus.inference.results import result_message, with_edit
 from protolink_bus.inference.roster import DELEGATION, SEARCH, Roster, roster_of
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
@@ -52,19 +52,22 @@ class Toolbox:
 
     async def act(self, run: Run, call: ToolCall, max_chars: int, remember: bool = False) -> ChatMessage:
         """Run one call. What goes wrong goes back to the model, unless the budget is spent."""
+        edited: dict[str, Any] = {}
         try:
             if call.name not in RESERVED:
-                result = await run.call_tool(call.name, call.args)
+                result = await run.call_tool(call.name, call.args, on_edit=edited.update)
             elif call.name == AGENT_CALL:
-                result = _answer(await run.call(*_delegation(self._agent, call.args), remember=remember))
+                result = _answer(await run.call(*_delegation(self._agent, call.args), remember=remember), edited)
             else:
                 result = await self._search(run, call.args.get("query"))
         except BudgetExceededError:
             raise
         except Exception as error:
             text = str(error) if isinstance(error, ProtolinkError) else f"{type(error).__name__}: {error}"
-            return ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
-        return result_message(call, result, max_chars)
+            message = ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
+        else:
+            message = result_message(call, result, max_chars)
+        return with_edit(message, edited, max_chars) if edited else message
 
     async def _search(self, run: Run, query: Any) -> Any:
         if not isinstance(query, str):
@@ -76,9 +79,11 @@ class Toolbox:
         return await run._record(SEARCH.name, work, query)
 
 
-def _answer(child: Task) -> Any:
-    """The result with all its parts, such as a text and a picture."""
+def _answer(child: Task, edited: dict[str, Any]) -> Any:
+    """The result with all its parts, such as a text and a picture. `edited` gets what an approver has changed."""
     parts = next((each.parts for each in reversed(child.artifacts) if each.kind == "result" and each.parts), [])
+    if parts and isinstance(changes := parts[0].metadata.get("edited_args"), dict):
+        edited.update(changes)
     values = [to_json(part, "The result") if part.type == "file" else part.content for part in parts]
     return values[0] if len(values) == 1 else values or None
 

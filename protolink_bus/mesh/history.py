@@ -13,7 +13,7 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import ActionStart, Notes, RunEvent
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.requests import ApprovalRequest, InboxRequest, PossibleEffect
+from protolink_bus.data.requests import ApprovalRequest, Edit, InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission, Summary
 
@@ -303,12 +303,18 @@ def tokens_of(event: RunEvent) -> dict[str, Any]:
     return used
 
 
+def edits_in(events: Sequence[RunEvent]) -> dict[str, Edit]:
+    """The newest of each tool call, by its key."""
+    edited = (each for each in events if each.type == "action.edited")
+    return {(each.step or "").removesuffix("/edit"): msgspec.convert(each.payload, Edit) for each in edited}
+
+
 def lineage(task: Task) -> tuple[str, ...]:
     """The ids from the root down to this task."""
     return (*task.context.ancestors, task.id) if task.context else (task.id,)
 
 
-_PAYLOADS = {NOTES: Notes, "action.started": ActionStart}
+_PAYLOADS = {NOTES: Notes, "action.started": ActionStart, "action.edited": Edit}
 """Those that a worker relies on outside the task's code, where an error would not end the task."""
 _STATES = {state.value: state for state in TaskState}
 _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from protolink_bus.bus import Bus
 from protolink_bus.data.ids import now, short_hash
-from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
+from protolink_bus.data.requests import VERDICTS, Answer, ApprovalRequest, InboxRequest
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import to_json
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError
@@ -72,7 +72,7 @@ class Inbox:
         # An answer that has left the queue since the journal was read is in the journal by now.
         await self._journals.read_on(history)
         still_open = {each.id for each in history.requests.values()}
-        return [each for each in found if each.id in still_open]
+        return [_as_of_now(each) for each in found if each.id in still_open]
 
     async def stored_answer(self, request: InboxRequest) -> Answer | None:
         """The first valid answer in the queue."""
@@ -98,7 +98,7 @@ class Inbox:
     async def answer(self, request: InboxRequest, answer: Answer) -> None:
         """Store the answer, or raise `ConflictError` if another came first."""
         if not answer.fits(request):
-            verbs = " or ".join(VERDICTS[request.kind])
+            verbs = " or ".join(each for each in VERDICTS[request.kind] if each != "edit")
             raise UsageError(f"Request {request.id} is of kind {request.kind}: its answer is {verbs}.")
         history = await self._journals.status(request.task_id, request.agent)
         while True:
@@ -122,6 +122,10 @@ class Inbox:
 
 def counts(answer: Answer, stored_at: float, request: InboxRequest) -> bool:
     return answer.fits(request) and (request.expires_at is None or stored_at <= request.expires_at.timestamp())
+
+
+def _as_of_now(request: InboxRequest) -> InboxRequest:
+    return request.at(now()) if isinstance(request, ApprovalRequest) else request
 
 
 def _expired(request: InboxRequest) -> bool:

@@ -20,7 +20,7 @@ from protolink_bus.mesh.subjects import NONE, SIGNALS, Subjects, place, task_at,
 
 Body = Submission | Wake | Cancel | Answer
 
-ANSWER_KINDS = {"approve": "decisions", "deny": "decisions", "reply": "input"}
+ANSWER_KINDS = {"approve": "decisions", "edit": "decisions", "deny": "decisions", "reply": "input"}
 """Each has a subject of its own, so that permissions can tell who may answer what. The rest are `settlements`."""
 
 _submission = msgspec.json.Decoder(Submission).decode

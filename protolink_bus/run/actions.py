@@ -1,24 +1,19 @@
 """A side effect's way from request to result: policy, approval, budget, and what to do if it was cut short."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import msgspec
-
-from protolink_bus.approvals import decide
-from protolink_bus.data.content import Artifact, Part
-from protolink_bus.data.context import EFFECTS, Usage
-from protolink_bus.data.requests import Answer, ApprovalRequest, RunAction
+from protolink_bus.data.context import Usage
+from protolink_bus.data.requests import RunAction
 from protolink_bus.data.results import from_fields, record
-from protolink_bus.engine.branches import HANDLER, OpenStep, labelled
+from protolink_bus.engine.branches import HANDLER, OpenStep
 from protolink_bus.engine.script import split
-from protolink_bus.errors import DeniedError, OutcomeUnknownError, StepError
+from protolink_bus.errors import OutcomeUnknownError, StepError
 from protolink_bus.functions import is_async
-from protolink_bus.run import artifacts, outcomes, repeats, requests
+from protolink_bus.run import artifacts, outcomes, repeats
+from protolink_bus.run.approval import authorize
 from protolink_bus.run.budget import charge
-from protolink_bus.run.policy import effect_of, strictest
 from protolink_bus.run.task import RunningTask
 from protolink_bus.tools.tool import ToolTimeoutError
 
@@ -32,6 +27,11 @@ def announce(task: RunningTask, step: OpenStep, action: RunAction, with_payload:
         if action.capabilities:
             payload["capabilities"] = action.capabilities
         task.steps.emit(step, "action.requested", payload)
+
+
+def may_be_asked(task: RunningTask) -> bool:
+    """Whether a person may be, or may have been, asked about its actions. Most tasks pay nothing for that."""
+    return bool(task.agent.policy or task.context.limits or task.earlier or task.history.had_requests)
 
 
 def start(
@@ -52,7 +52,7 @@ def start(
 async def _start_with_leave(
     task: RunningTask, step: OpenStep, idempotent: bool, preview: Effect | None, resumes: bool, child_id: str | None
 ) -> None:
-    await _authorize(task, step, idempotent, preview)
+    await authorize(task, step, idempotent, preview)
     if task.earlier and not idempotent:
         await outcomes.wait_for_threads(task, task.earlier.task_ids, lambda _, attempt: attempt.name == step.name)
     if task.context.limits and step.key != HANDLER:
@@ -85,6 +85,8 @@ async def perform(
     if len(task.steps.in_flight) > 1:
         await repeats.wait_for_cancels(task, step)
     unknown, abandoned = outcomes.find(task, step, idempotent), task.served.environment.abandoned
+    if step.editor and (step.first or task.earlier):
+        step.editor.take_over()
     # A thread cannot be stopped, so sync code is never started only to be cancelled.
     resumes = step.resumed and idempotent and unknown is None and is_async(function)
     if step.resumed and unknown is None and (offered := outcomes.offered(task, step)):
@@ -136,63 +138,3 @@ def _end_attempt(task: RunningTask, step: OpenStep, idempotent: bool, error: Bas
         return
     is_given_up = isinstance(error, ToolTimeoutError) or (step.cancel and isinstance(error, asyncio.CancelledError))
     artifacts.keep_only(task, step, {} if is_given_up else made)
-
-
-async def _authorize(task: RunningTask, step: OpenStep, idempotent: bool, preview: Effect | None) -> None:
-    action, agent, key = step.action, task.agent, f"{step.key}/approval"
-    limits = () if step.key == HANDLER else task.context.limits
-    effects = [effect_of(limit.permissions, action) for limit in limits if limit.permissions]
-    if agent.policy and step.key != HANDLER:
-        verdict = agent.policy.evaluate(action, task.context)
-        effects.append(await verdict if inspect.isawaitable(verdict) else verdict)
-        if effects[-1] not in EFFECTS:
-            raise DeniedError(f"The policy gave {effects[-1]!r}, which is none of {', '.join(EFFECTS)}.")
-    if step.needs_approval:
-        effects.append("require_approval")
-    if repeated := _why_a_repeat(task, step, idempotent):
-        effects.append("require_approval")
-    effect = strictest(effects)
-    if effect == "deny":
-        requests.withdraw(task, key)
-        needs = f" ({', '.join(action.capabilities)})" if action.capabilities else ", which declares no capability"
-        raise DeniedError(f"The policy does not allow {action.name!r}{needs}.")
-    if effect == "allow" and key not in task.history.steps:  # once asked, a question stands
-        return
-
-    async def request() -> tuple[ApprovalRequest, Answer | None]:
-        if step.hidden and effects.count("require_approval") > bool(repeated):
-            name, kind = next(iter(step.hidden.items()))
-            raise DeniedError(
-                f"{action.name!r} needs approval, and {name!r} cannot be shown: a {kind} does not show it all."
-                " Pass plain values, and bind a client or a connection with functools.partial."
-            )
-        with labelled("preview"):
-            shown = msgspec.structs.replace(action, artifacts=_previews(await preview() if preview else None))
-        made = ApprovalRequest(action=shown, **requests.envelope(task, key, action.digest, agent.approval_timeout))
-        if repeated:
-            made.reason = repeated
-        return made, await decide(agent.approval_handler, made, f"the handler of {agent.name}")
-
-    answer = await requests.ask(task, step, key, request)
-    if answer.verdict == "expire":
-        raise DeniedError(f"Nobody approved {action.name!r} in time.")
-    if answer.verdict != "approve" or answer.digest != action.digest:
-        by = f" by {answer.decided_by}" if answer.decided_by else ""
-        raise DeniedError(f"{action.name!r} was denied{by}{f': {answer.reason}' if answer.reason else '.'}")
-
-
-def _why_a_repeat(task: RunningTask, step: OpenStep, idempotent: bool) -> str | None:
-    action = step.action
-    if task.earlier and task.earlier.repeats_effect(step.key, action.kind, action.name, idempotent):
-        return "This is a retry, and an earlier attempt has run this, or begun to. It would run again."
-    if action.name in task.history.unsettled:
-        return "An earlier round gave up on a call of this name, which may have happened. This one may repeat it."
-    return None
-
-
-def _previews(shown: Any) -> list[Artifact]:
-    if shown is None:
-        return []
-    items = shown if isinstance(shown, list) and all(isinstance(each, Artifact) for each in shown) else [shown]
-    parts = [each.parts if isinstance(each, Artifact) else [Part.of(each)] for each in items]
-    return [Artifact(some, "preview", getattr(each, "name", None)) for each, some in zip(items, parts, strict=True)]

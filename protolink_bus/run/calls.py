@@ -17,7 +17,7 @@ from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.errors import DeniedError, InvalidArgumentsError, NotFoundError, OutcomeUnknownError, suggest
 from protolink_bus.functions import call_function
 from protolink_bus.mesh.history import RESULTS
-from protolink_bus.run import actions, arguments, likeness, repeats
+from protolink_bus.run import actions, arguments, edits, likeness, repeats
 from protolink_bus.run.task import RunningTask
 from protolink_bus.tools.tool import Tool
 
@@ -26,7 +26,12 @@ ARGS_KEYWORD = "args="
 
 
 def call_tool(
-    task: RunningTask, bind: Callable[[OpenStep], object], name: str, args: dict[str, Any], returns: Any
+    task: RunningTask,
+    bind: Callable[[OpenStep], object],
+    name: str,
+    args: dict[str, Any],
+    returns: Any,
+    on_edit: edits.OnEdit | None = None,
 ) -> Awaitable[Any]:
     """Run one of the agent's tools on JSON arguments, and give its result as JSON. `bind` makes the call's `Run`."""
     steps, tools = task.steps, task.served.tools
@@ -44,9 +49,12 @@ def call_tool(
         """The tool, what it gets, and the same as JSON."""
         if tool is None:
             raise NotFoundError(f"Agent {task.agent.name!r} has no tool {name!r}.{suggest(name, tools)}")
-        kwargs = tool.validate(args)
+        edit = task.edits.get(step.key) if task.history.events else None
+        kwargs = tool.validate(args | edit.changes if edit else args)
         shown, hidden = arguments.show(kwargs, are_from_json=True)
         step.hidden = hidden and {key: kind for key, kind in hidden.items() if key in args}
+        if edit:
+            return tool, arguments.as_recorded(tool, kwargs, edit.payload, was_asked=True), edit.payload
         if (recorded := task.requested.get(step.key) if task.history.events else None) is None:
             return tool, kwargs, shown
         if task.is_from_first_release and recorded == args:  # which recorded them as they were given
@@ -55,6 +63,7 @@ def call_tool(
         return tool, arguments.as_recorded(tool, kwargs, recorded, was_asked), recorded
 
     validated = None
+    may_be_edited = actions.may_be_asked(task)
     if is_resumed:
         try:
             validated = validate()
@@ -72,7 +81,9 @@ def call_tool(
         if is_noted:
             repeats.note_call(task, step, "tool", name, shown)
         run = bind(step) if found.signature.run_parameter or found.preview or found.reconcile else None
-        own = partial(_own_copy, kwargs, args)
+        own = partial(_own_copy, task, step, kwargs, args)
+        if may_be_edited:
+            step.editor = edits.Editor(task, step, found, args, kwargs)
         preview = found.preview and partial(_with_arguments, found.preview, found, own, run)
         reconcile = found.reconcile and partial(_reconcile, found.reconcile, found, own, run)
 
@@ -81,7 +92,8 @@ def call_tool(
 
         return actions.perform(task, step, effect, found.function, found.idempotent, preview, reconcile)
 
-    return steps.run(step, work)
+    call = steps.run(step, work)
+    return edits.telling(task, step, call, on_edit) if on_edit and may_be_edited else call
 
 
 def is_unfinished(task: RunningTask, step: OpenStep) -> bool:
@@ -108,10 +120,10 @@ async def _reconcile(function: Callable[..., Any], tool: Tool, own: Callable[[],
     return found
 
 
-def _own_copy(kwargs: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _own_copy(task: RunningTask, step: OpenStep, kwargs: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """So that what a preview or an attempt changes in its arguments does not reach the next."""
-    copies = dict(kwargs)
-    for name in copies.keys() & given.keys():
+    copies, edit = dict(kwargs), task.edits.get(step.key)
+    for name in copies.keys() & {*given, *(edit.changes if edit else ())}:
         with suppress(Exception):  # a validator may have made it anything
             copies[name] = deepcopy(kwargs[name])
     return copies

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from protolink_bus.data.ids import now
-from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
+from protolink_bus.data.requests import VERDICTS, Answer, ApprovalRequest, InboxRequest
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.data.wire import Notice
@@ -63,7 +63,7 @@ async def ask(task: RunningTask, step: OpenStep, key: str, make: MakeRequest) ->
         raise
     record = task.history.steps[key]
     answer = msgspec.convert(record.payload["answer"], Answer)
-    if answer.verdict not in ("approve", "retry"):  # it ends the step, and so may win a race
+    if answer.verdict not in ("approve", "edit", "retry"):  # it ends the step, and so may win a race
         stored_at = record.payload.get("stored_at")
         await task.steps.wait_in_order(step, datetime.fromisoformat(stored_at) if stored_at else record.timestamp)
     return answer
@@ -92,13 +92,25 @@ async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
         if caller := history.submission.caller:  # whoever waits for the root should look
             task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(history.lineage[0])))
     while request := history.requests.get(key):
-        await task.steps.wait(step, key, request.expires_at)
+        escalates_at = await _escalate(task, step, key, request) if isinstance(request, ApprovalRequest) else None
+        await task.steps.wait(step, key, escalates_at or request.expires_at)
         if key in history.requests and request.expires_at and request.expires_at <= now():
             # An answer that was stored in time counts, even if no worker was up to take it.
             in_time = await task.mesh.inbox.stored_answer(request)
             if key in history.requests:
                 answer = in_time or Answer(request.id, request.digest, "expire")
                 _record(task, key, request.kind, answer, request.expires_at)
+
+
+async def _escalate(task: RunningTask, step: OpenStep, key: str, request: ApprovalRequest) -> datetime | None:
+    """Tell those who follow events whose turn it is, and give the time of the next. The inbox goes by the clock."""
+    current = request.at(now())
+    passed = len(request.escalations) - len(current.escalations)
+    is_new = passed and (own_key := f"{key}-escalated-{passed}") not in task.history.steps
+    is_unanswered = is_new and not await task.mesh.inbox.stored_answer(request)
+    if is_unanswered and key in task.history.requests and task.execution.is_open:
+        task.steps.emit(step, "approval.escalated", {"request_id": request.id, "group": current.group}, own_key)
+    return current.escalations[0].at if current.escalations else None
 
 
 def withdraw(task: RunningTask, key: str) -> None:

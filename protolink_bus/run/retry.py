@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from protolink_bus.data.events import RunEvent
+from protolink_bus.data.requests import Edit
 from protolink_bus.data.values import canonical
 from protolink_bus.data.wire import Retry, Submission
 from protolink_bus.engine.branches import OpenStep
@@ -13,7 +14,7 @@ from protolink_bus.engine.script import Recording
 from protolink_bus.errors import RejectedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
-from protolink_bus.mesh.history import RESULTS, SUCCESSES, History
+from protolink_bus.mesh.history import RESULTS, SUCCESSES, History, edits_in
 from protolink_bus.mesh.turns import TURN
 
 MAX_ATTEMPTS = 1000
@@ -45,6 +46,9 @@ class EarlierTask:
         for key, first in (dict.fromkeys(earlier.started, earlier) | (older.unsettled if older else {})).items():
             if key not in earlier.steps or earlier.steps[key].type not in RESULTS:
                 self.unsettled[key] = first
+        inherited = {key: each for key, each in older.edits.items() if key not in earlier.started} if older else {}
+        self.edits: dict[str, Edit] = inherited | edits_in(earlier.events)
+        """What approvers have changed in the newest attempt at each tool call."""
         if older:
             self._results, self.sources = self._left_from(older, earlier), dict(older.sources)
         self.rounds: list[tuple[History, RunEvent]] = [] if older is None else list(older.rounds)

@@ -33,6 +33,7 @@ from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
 from protolink_bus.options import Schema, Seconds, as_timedelta
 from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, questions, rounds
+from protolink_bus.run.edits import OnEdit
 from protolink_bus.run.foreign import ForeignTool
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
@@ -389,12 +390,21 @@ class Run(Injected):
             started["price"] = dict(price)
         return model_calls.call_model(self.__task, respond, started, not_before)
 
-    def call_tool(self, name: str, args: dict[str, Any], tool: ForeignTool | None = None) -> Awaitable[Any]:
-        """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given."""
-        return self.__call_own_tool(name, args, Any) if tool is None else foreign.call(self.__task, name, args, tool)
+    def call_tool(
+        self, name: str, args: dict[str, Any], tool: ForeignTool | None = None, *, on_edit: OnEdit | None = None
+    ) -> Awaitable[Any]:
+        """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given.
 
-    def __call_own_tool(self, name: str, args: dict[str, Any], returns: Any) -> Awaitable[Any]:
-        return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns)
+        If an approver has edited the call, `on_edit` gets the changed arguments just before its result or its error.
+        """
+        if tool is not None:
+            return foreign.call(self.__task, name, args, tool)
+        return self.__call_own_tool(name, args, Any, on_edit)
+
+    def __call_own_tool(
+        self, name: str, args: dict[str, Any], returns: Any, on_edit: OnEdit | None = None
+    ) -> Awaitable[Any]:
+        return calls.call_tool(self.__task, partial(Run, self.__task), name, args, returns, on_edit)
 
     async def record(self, name: str, function: Callable[[], Awaitable[T] | T], key: Any = None) -> T:
         """A step for code that has no effect, and may decide otherwise next time. No policy or budget sees it.

@@ -8,17 +8,18 @@ from typing import Any, Protocol
 
 import msgspec
 
+from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import Budget, RunContext
 from protolink_bus.data.ids import root_of, short_hash
-from protolink_bus.data.requests import InboxRequest
+from protolink_bus.data.requests import Edit, InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
 from protolink_bus.memory.home import Home
-from protolink_bus.mesh.history import REQUESTS
+from protolink_bus.mesh.history import REQUESTS, edits_in
 from protolink_bus.mesh.turns import TURN
 from protolink_bus.run.policy import Policy
 from protolink_bus.run.retry import EarlierTask
@@ -32,7 +33,7 @@ class Rules(Protocol):
 
     name: str
     policy: Policy | None
-    approval_handler: Callable[..., Any] | None
+    approval_handler: ApprovalHandler | None
     approval_timeout: float | None
     budget: Budget | None
     delegates: tuple[str, ...] | None
@@ -127,6 +128,11 @@ class RunningTask:
         """Every request by its key, open or not."""
         events = (each for each in self.history.events if each.type in REQUESTS.values())
         return {each.step or "": msgspec.convert(each.payload["request"], InboxRequest) for each in events}
+
+    @cached_property
+    def edits(self) -> dict[str, Edit]:
+        """The newest edit of each tool call that has one."""
+        return edits_in(self.history.events)
 
     def requested_tool(self, name: str | None) -> Tool | None:
         """The tool for the calls that earlier executions have requested. An MCP server may have changed it since."""

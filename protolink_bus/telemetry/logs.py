@@ -19,7 +19,14 @@ from protolink_bus.telemetry.exporter import agent_names
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50, "off": 100}
 _CHATTY = ("aiohttp", "anthropic", "asyncio", "filelock", "httpcore", "httpx", "mcp", "nats", "openai", "urllib3")
 """Below a warning, these tell of every request, and some show its body."""
-_MILESTONES = {"task.status", "task.resumed", "approval.required", "approval.decided", "question.asked"}
+_MILESTONES = {
+    "task.status",
+    "task.resumed",
+    "approval.required",
+    "approval.escalated",
+    "approval.decided",
+    "question.asked",
+}
 
 
 class Log:

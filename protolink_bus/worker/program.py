@@ -82,7 +82,7 @@ class AgentProgram:
             raise RejectedError(f"Agent {agent.name!r} takes no tasks from {callers[0]!r}.")
         if parts := self._tool_calls(task):
             calls = [_tool_call(part) for part in parts]
-            outputs = [Part.tool_output(id, await run.call_tool(name, args)) for name, args, id in calls]
+            outputs = [await _tool_output(run, *call) for call in calls]
             return {"state": TaskState.COMPLETED, "artifacts": [Artifact(outputs)]}
         if agent._handler is not None:
             known = {each.id for each in task.messages} | {each.id for each in task.artifacts}
@@ -166,6 +166,14 @@ def _tool_call(part: Part) -> tuple[str, dict[str, Any], str | None]:
     if (name := tool_name(part)) is None or not isinstance(args := part.content.get("args", {}), dict):
         raise RejectedError("A tool call needs a `tool_name`, and an object as its `args`.")
     return name, args, part.content.get("call_id")
+
+
+async def _tool_output(run: Run, name: str, args: dict[str, Any], id: str | None) -> Part:
+    edited: dict[str, Any] = {}
+    part = Part.tool_output(id, await run.call_tool(name, args, on_edit=edited.update))
+    if edited:
+        part.metadata["edited_args"] = edited
+    return part
 
 
 class _Returned(msgspec.Struct, omit_defaults=True):

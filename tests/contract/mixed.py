@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import nats
 
-from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, Run, Task, Worker
+from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM, RequireApproval, Run, Task, Worker
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.values import encode
 from protolink_bus.data.wire import JournalEntry, Wake
@@ -24,7 +24,13 @@ BIG = "x" * 1_200_000
 
 
 def clerk():
-    agent = Agent("clerk", "Keeps the books.", policy=CapabilityPolicy({"books.write": "require_approval"}))
+    in_turn = RequireApproval("support", timeout=0.05, then=RequireApproval("finance"))
+    policy = CapabilityPolicy({"books.write": "require_approval", "money": in_turn})
+    agent = Agent("clerk", "Keeps the books.", policy=policy)
+
+    @agent.tool(capabilities=["money"])
+    def refund(amount: int) -> int:
+        return amount
 
     @agent.tool(idempotent=True)
     def echo(text: str) -> str:
@@ -165,6 +171,11 @@ async def submit_work(client, approver):
     task = await client.send_task("desk", "delegate")
     await approver.approve(task.requests[0].id, by="ann")
     assert (await ended(task)).result == "saved"
+    task = await client.send_task("clerk", Task.create_tool_call("refund", {"amount": 500}))
+    async for event in client.events(task.id):
+        if event.type == "approval.escalated":
+            await approver.approve(event.payload["request_id"], args={"amount": 200}, by="ann")
+    assert (await ended(task)).result == 200
     task = await client.send_task("clerk", save())
     await approver.deny(task.requests[0].id, reason="Not today.", by="ann")
     assert (await ended(task)).failure.code == "denied"

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from protolink_bus import AgentClient, ApprovalRequest, Question, UnknownOutcome
-from protolink_cli.options import hint, json_value
+from protolink_bus.errors import UsageError
+from protolink_cli.options import hint, json_object, json_value
 from protolink_cli.terminal.output import note, preview_lines, stderr, styled
 from protolink_cli.terminal.text import as_json, as_text, brief, call, plural
 
@@ -51,9 +52,15 @@ def summary(request: Request) -> str:
 def show_request(request: Request, console: Console = stderr, *, whole: bool = False) -> None:
     if isinstance(request, Question):
         title, lines = f"{request.agent} asks", preview_lines(request.prompt)
+        if request.output_schema is not None:
+            lines.append(styled(("the reply must fit: ", "dim"), as_json(request.output_schema)))
+        lines += [styled((request.reason, "yellow"))] if request.reason else []
     elif isinstance(request, ApprovalRequest):
         title, lines = f"{request.agent} wants to run {request.action.name}", _action(request, whole)
         lines += [styled((request.reason, "yellow"))] if request.reason else []
+        lines += [styled(("for ", "dim"), request.group)] if request.group else []
+        for each in request.escalations:
+            lines.append(styled((f"goes to {each.group} at {each.at.astimezone():%Y-%m-%d %H:%M:%S}", "dim")))
     else:
         title = f"{request.agent} was cut short in {request.action.name}. Did it happen?"
         lines = [*_action(request, whole), styled(("idempotency key: ", "dim"), request.idempotency_key)]
@@ -96,21 +103,42 @@ async def ask_person(client: AgentClient, request: Request) -> bool:
         return await _approve(client, request)
     if isinstance(request, UnknownOutcome):
         return await _settle(client, request)
-    while (answer := await read_line("Your answer (Ctrl-D for later): ")) == "":
-        pass
-    if answer is not None:
-        await client.reply(request.id, answer)
-    return answer is not None
+    while (answer := await read_line("Your answer (Ctrl-D for later): ")) is not None:
+        try:
+            if answer:
+                await client.reply(request.id, answer)
+                return True
+        except UsageError as error:
+            note((str(error), "yellow"))
+    return False
 
 
 async def _approve(client: AgentClient, request: ApprovalRequest) -> bool:
-    while (choice := await _choose("Approve?", "yes", "no", "show all", "later")) == "show all":
-        show_request(request, whole=True)
+    choices = ["yes", "no", *(["edit"] if request.input_schema is not None else []), "show all", "later"]
+    while (choice := await _choose("Approve?", *choices)) in ("edit", "show all"):
+        if choice == "show all":
+            show_request(request, whole=True)
+        elif await _edit(client, request):
+            return True
     if choice == "yes":
         await client.approve(request.id)
     elif choice == "no":
         await client.deny(request.id, reason=await read_line("Why? (Enter to skip) ") or None)
     return choice != "later"
+
+
+async def _edit(client: AgentClient, request: ApprovalRequest) -> bool:
+    if not (typed := await read_line("Approve with these arguments changed, as JSON (Enter to go back): ")):
+        return False
+    try:
+        await client.approve(request.id, args=json_object(typed))
+    except ArgumentTypeError as error:
+        note(f"That is {error}")
+    except UsageError as error:
+        note((str(error), "yellow"))
+    else:
+        return True
+    return False
 
 
 async def _settle(client: AgentClient, request: UnknownOutcome) -> bool:

@@ -21,6 +21,7 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MAX_BUSY_LINES = 6
 _VERDICTS = {
     "approve": "approved",
+    "edit": "edited",
     "deny": "denied",
     "reply": "answered",
     "expire": "expired",
@@ -147,6 +148,11 @@ class TreeView:
                 f"→ {payload['name']}" if is_delegation else call(payload["name"], payload["payload"])
             )
             return
+        if event.type == "action.edited":
+            step = (event.step or "").removesuffix("/edit")
+            node.actions[step] = call(node.actions.get(step, "").partition("(")[0], payload["payload"])
+            self._line(depth, "!", node.agent, f"the call is now {node.actions[step]}", "yellow")
+            return
         what = node.actions.get(event.step, payload.get("name", ""))
         if child := payload.get("child_id"):
             self._nodes.setdefault(child, _Node(payload["name"], depth))
@@ -202,7 +208,10 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
         kept = f": {plural(node.recorded, 'step')} kept, not redone" if node.recorded else ""
         return "↻", f"resumed after a crash{kept}", "bold yellow"
     if event.type == "approval.required":
-        return "?", f"needs approval for {payload['request']['action']['name']}", "yellow"
+        group = f" from {group}" if (group := payload["request"].get("group")) else ""
+        return "?", f"needs approval{group} for {payload['request']['action']['name']}", "yellow"
+    if event.type == "approval.escalated":
+        return "?", f"nobody has answered, so it goes to {payload['group']}", "yellow"
     if event.type == "question.asked":
         return "?", f"asks: {payload['request']['prompt']}", "yellow"
     if event.type == "outcome.unknown":

@@ -44,7 +44,7 @@ class Cancel(Struct, forbid_unknown_fields=True):
 
 class Answer(Struct, forbid_unknown_fields=True):
     id: str
-    verdict: Literal["approve", "deny", "reply", "retry", "result", "fail"]
+    verdict: Literal["approve", "edit", "deny", "reply", "retry", "result", "fail"]
     value: Any = None
     reason: str | None = None
 
@@ -121,9 +121,9 @@ class MeshApi:
     async def markdown(self, request: web.Request) -> web.Response:
         return _json(await asyncio.to_thread(markdown.parse, (await _body(request, Text)).text))
 
-    async def inbox(self, _: web.Request) -> web.Response:
+    async def inbox(self, request: web.Request) -> web.Response:
         async with self._connection.use() as reader:
-            return _json(await reader.inbox())
+            return _json(await reader.inbox(request.query.get("group") or None))
 
     async def telemetry(self, request: web.Request) -> web.Response:
         get = request.query.get
@@ -180,6 +180,10 @@ class MeshApi:
             match body.verdict:
                 case "approve":
                     await client.approve(body.id, reason=body.reason)
+                case "edit":
+                    if not isinstance(body.value, dict):
+                        raise UsageError("An edit's value is an object of arguments by name.")
+                    await client.approve(body.id, args=body.value, reason=body.reason)
                 case "deny":
                     await client.deny(body.id, reason=body.reason)
                 case "reply":

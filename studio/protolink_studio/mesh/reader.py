@@ -51,9 +51,17 @@ class Reader:
         depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
         return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
 
-    async def inbox(self) -> dict[str, Any]:
-        requests = await self.client.inbox()
-        return {"requests": requests[:PAGE], "total": len(requests)}
+    async def inbox(self, group: str | None = None) -> dict[str, Any]:
+        """`elsewhere` has the ids of the open requests that are not this group's."""
+        every = await self.client.inbox()
+        groups = {each.id: getattr(each, "group", None) for each in every}
+        requests = [each for each in every if group in (None, groups[each.id])]
+        return {
+            "requests": requests[:PAGE],
+            "total": len(requests),
+            "groups": sorted(set(filter(None, groups.values()))),
+            "elsewhere": [id for id, own in groups.items() if group not in (None, own)],
+        }
 
     async def telemetry(self, window: str, by: str, only: str | None, patience: float | None) -> dict[str, Any]:
         """The figures, after reading what is new. If that takes over `patience`, it goes on, and they say so."""

@@ -10,6 +10,7 @@ from protolink_cli.terminal.text import ago
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--task", metavar="ID", help="only those of this task and its descendants")
+    parser.add_argument("--group", metavar="NAME", help="only the approvals that are this group's now")
     parser.add_argument("--full", action="store_true", help="show each with all its arguments and its preview")
     add_json_option(parser)
     add_bus_options(parser)
@@ -19,15 +20,19 @@ async def run(args: Namespace) -> None:
     async with connect(args) as client:
         if args.task is not None:
             await client.get_task(args.task)  # a mistyped id is no empty inbox
-        requests = await client.inbox(args.task)
+        requests = await client.inbox(args.task, group=args.group)
     if args.json:
         print_json(requests)
     elif not requests:
-        note("Nothing waits for a person.")
+        note(f"Nothing waits for {'a person' if args.group is None else f'the group {args.group!r}'}.")
     elif args.full:
         for request in requests:
             show_request(request, stdout, whole=True)
             print_text(f"{how_to_answer(request, args)}\n\n")
     else:
-        rows = [(each.id, each.kind, each.agent, ago(each.created_at), summary(each)) for each in requests]
-        print_table(("REQUEST", "KIND", "AGENT", "ASKED", "WHAT"), rows)
+        table = [("REQUEST", "KIND", "AGENT", "GROUP", "ASKED", "WHAT")]
+        for each in requests:
+            group = getattr(each, "group", None) or ""
+            table.append((each.id, each.kind, each.agent, group, ago(each.created_at), summary(each)))
+        heading, *rows = zip(*(column for column in zip(*table, strict=True) if any(column[1:])), strict=True)
+        print_table(heading, rows)

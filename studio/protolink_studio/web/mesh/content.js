@@ -36,6 +36,7 @@ export const toneOf = (state) => ALL_STATES[state]?.[1] ?? "";
 /** @type {Record<string, string>} */
 const VERDICTS = {
   approve: "Approved",
+  edit: "Edited",
   deny: "Denied",
   reply: "Answered",
   retry: "Run again",

@@ -9,10 +9,14 @@ import { parseJson } from "../ui/json.js";
 import { steady } from "../ui/steady.js";
 import { exactly, folded, showParts, verdictLine } from "./content.js";
 import { live, read, write } from "./data.js";
+import { argumentFields } from "./edit.js";
 import { prose } from "./prose.js";
 
 /** @import { Decision, Request } from "./types.js" */
 /** @typedef {(verdict: string, more?: {reason?: string, value?: unknown}) => Promise<void>} Answer */
+
+/** @type {Record<string, string>} */
+const TONES = { approve: "good", edit: "info", reply: "good", result: "good", retry: "info", deny: "bad", fail: "bad" };
 
 /** An answered card keeps its place and its size, so that the next one does not slide under the pointer. */
 export class RequestCard {
@@ -20,14 +24,27 @@ export class RequestCard {
   #isSending = false;
   #isAsking = false;
   #controls = h("fieldset", { class: "row" });
+  #group = h("span", { class: "group row" });
 
   /** @param {Request} request @param {() => void} onAnswer @param {boolean} [linked] */
   constructor(request, onAnswer, linked = false) {
     this.id = request.id;
     this.onAnswer = onAnswer;
-    this.#controls.append(...{ approval, question, outcome }[request.kind](this.#answer));
-    const parts = [heading(request, linked), ...subject(request), live && this.#controls];
+    this.#controls.append(...{ approval, question, outcome }[request.kind](this.#answer, request));
+    this.showGroup(request);
+    const parts = [heading(request, linked, this.#group), ...subject(request), live && this.#controls];
     this.element = h("section", { class: "request card warn" }, ...parts);
+  }
+
+  /** Whose turn it is, which changes with time. @param {Request} request */
+  showGroup({ group, escalations: [next] = [] }) {
+    const then = next && `then ${next.group}, ${moment(next.at)}`;
+    this.#group.hidden = !(group || then);
+    fill(
+      this.#group,
+      group && h("span", { class: "chip" }, `for ${group}`),
+      then && h("small", { class: "muted" }, then),
+    );
   }
 
   /** @param {boolean} isOpen @param {Decision} [decision] If the caller knows it. */
@@ -67,7 +84,7 @@ export class RequestCard {
     if (this.isAnswered) return;
     this.isAnswered = true;
     const { verdict, value } = decision;
-    const tone = { approve: "good", reply: "good", result: "good", retry: "info", deny: "bad", fail: "bad" }[verdict];
+    const tone = TONES[verdict];
     const words = h("span", {}, verdictLine(decision), value !== undefined && [": ", h("b", {}, asText(value))]);
     const line = h("div", { class: "verdict row", role: "status" });
     styled(fill(line, icon(tone && tone !== "bad" ? "check" : "close"), words), {
@@ -79,8 +96,8 @@ export class RequestCard {
   }
 }
 
-/** @param {Request} request @param {boolean} linked */
-function heading({ kind, agent, action, created_at, expires_at, task_id }, linked) {
+/** @param {Request} request @param {boolean} linked @param {HTMLElement} group */
+function heading({ kind, agent, action, created_at, expires_at, task_id }, linked, group) {
   const verb = { approval: "asks to run", question: "has a question", outcome: "cannot tell what became of" }[kind];
   return h(
     "header",
@@ -88,6 +105,7 @@ function heading({ kind, agent, action, created_at, expires_at, task_id }, linke
     icon(kind === "outcome" ? "warning" : "person"),
     h("span", {}, h("b", {}, agent), ` ${verb} `, action && h("code", {}, action.name)),
     action?.capabilities?.map((name) => h("span", { class: "chip" }, name)),
+    group,
     h("span", { class: "spacer" }),
     h("small", { class: "muted" }, expires_at ? `expires ${moment(expires_at)}` : moment(created_at)),
     linked && h("a", { href: href("runs", "task", task_id.split("~")[0]) }, "Open run"),
@@ -95,15 +113,16 @@ function heading({ kind, agent, action, created_at, expires_at, task_id }, linke
 }
 
 /** @param {Request} request */
-function subject({ prompt = "", action, idempotency_key, reason }) {
-  if (!action) return [prose(prompt)];
+function subject({ prompt = "", action, idempotency_key, reason, output_schema }) {
+  const why = reason && h("p", { class: "notice warn" }, reason);
+  if (!action) return [why, prose(prompt), output_schema && folded("The reply must fit", () => output_schema)];
   const previews = (action.artifacts ?? []).flatMap(({ name, parts }) => [
     name && h("h3", {}, name),
     ...showParts(parts, exactly),
   ]);
   const advice = "It was cut short, and may or may not have had its effect. Find out, then settle it. Its key is ";
   return [
-    reason && h("p", { class: "notice warn" }, reason),
+    why,
     idempotency_key && h("p", { class: "muted" }, advice, h("code", {}, idempotency_key)),
     ...(previews.length ? [...previews, folded("Arguments", () => action.payload)] : [exactly(action.payload)]),
   ];
@@ -112,15 +131,25 @@ function subject({ prompt = "", action, idempotency_key, reason }) {
 /** @param {string} label */
 const field = (label) => h("input", { placeholder: label, "aria-label": label });
 
-/** @param {Answer} answer */
-function approval(answer) {
+/** @param {Answer} answer @param {Request} request */
+function approval(answer, { action, input_schema }) {
   const reason = field("Reason (optional)");
-  /** @param {string} verdict */
-  const decide = (verdict) => () => answer(verdict, { reason: reason.value || undefined });
+  const fields = input_schema && Object.keys(action?.payload).length > 0 ? argumentFields(action?.payload) : null;
+  /** @param {string} verdict @param {unknown} [value] */
+  const decide = (verdict, value) => answer(verdict, { reason: reason.value || undefined, value });
+  function approve() {
+    const changes = fields?.changes() ?? {};
+    return Object.keys(changes).length ? decide("edit", changes) : decide("approve");
+  }
+  // The fields do not close again, or an edit that nobody sees could be sent.
+  const edit = button("Edit", () => {
+    if (fields) [fields.element.hidden, edit.hidden] = [false, true];
+    fields?.element.querySelector("textarea")?.focus();
+  });
   return [
-    reason,
-    steady(button("Deny", decide("deny"))),
-    steady(button("Approve", decide("approve"), { icon: "check", tone: "primary" })),
+    ...(fields ? [fields.element, reason, edit] : [reason]),
+    steady(button("Deny", () => decide("deny"))),
+    steady(button("Approve", approve, { icon: "check", tone: "primary" })),
   ];
 }
 

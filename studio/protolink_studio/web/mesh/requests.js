@@ -17,11 +17,13 @@ export class RequestList {
     this.links = links;
   }
 
-  /** @param {Request[]} open */
-  show(open) {
+  /** @param {Request[]} open @param {string[]} [elsewhere] The ids of open ones that do not belong in this list. */
+  show(open, elsewhere = []) {
     const [cards, ids] = [this.#cards, new Set(open.map(({ id }) => id))];
+    for (const id of elsewhere) cards.delete(id);
     for (const request of open)
-      if (!cards.has(request.id)) cards.set(request.id, new RequestCard(request, this.onAnswer, this.links));
+      if (cards.has(request.id)) cards.get(request.id)?.showGroup(request);
+      else cards.set(request.id, new RequestCard(request, this.onAnswer, this.links));
     for (const card of cards.values()) card.update(ids.has(card.id));
     const answered = [...cards.values()].filter((card) => card.isAnswered && !ids.has(card.id));
     for (const { id } of answered.slice(0, -ANSWERED_KEPT)) cards.delete(id);

@@ -29,6 +29,7 @@ export class Span {
   /** @type {RunEvent[]} */ events = [];
   /** @type {number | undefined} */ end;
   /** A prompt's parts, a call's arguments or a note's text. @type {any} */ input;
+  /** A call's arguments before an approver edited them. @type {any} */ requested;
   /** @type {any} */ output;
   /** @type {Failure | undefined} */ failure;
   /** @type {Artifact[]} */ artifacts = [];
@@ -230,6 +231,11 @@ export class Tree {
       const given = payload.kind === "step" && !payload.capabilities ? undefined : payload.payload;
       return open(ACTIONS[payload.kind] ?? "module", payload.name, payload.kind === "agent.call" ? given.parts : given);
     }
+    if (type === "action.edited") {
+      const call = this.#enclosing(task, key);
+      return Object.assign(call, { requested: call.requested ?? call.input, input: payload.payload });
+    }
+    if (type === "approval.escalated") return this.#note(task, event, at, "person", "Escalated", `to ${payload.group}`);
     if (type === "timer.started") {
       const due = new Date(payload.due);
       return Object.assign(open("clock", "Sleep", `until ${due.toLocaleString()}`), { due: due.getTime() });

@@ -30,8 +30,12 @@ export interface Request {
   expires_at?: string;
   prompt?: string;
   reason?: string;
+  group?: string;
+  escalations?: { group: string; at: string }[];
+  input_schema?: Json;
+  output_schema?: Json;
   idempotency_key?: string;
-  action?: { kind: string; name: string; payload: unknown; capabilities?: string[]; artifacts?: Artifact[] };
+  action?: { kind: string; name: string; payload: Json; capabilities?: string[]; artifacts?: Artifact[] };
 }
 export interface Task {
   id: string;

@@ -85,14 +85,19 @@ function ofModel({ text, output }) {
 }
 
 /** @param {Span} span */
-function ofStep({ kind, input, output, request, state }) {
+function ofStep({ kind, input, requested, output, request, state }) {
   if (!request) {
     const given = typeof input === "string" ? h("p", {}, input) : argumentsOf(kind, input);
-    return [given, state === "completed" && output !== undefined && section("Result", exactly(output))];
+    const before = requested && section("Before the edit", exactly(requested));
+    return [given, before, state === "completed" && output !== undefined && section("Result", exactly(output))];
   }
   const previews = request.action?.artifacts?.flatMap(({ parts }) => showParts(parts, exactly));
   return [
-    section("Asked", request.action ? (previews ?? exactly(request.action.payload)) : prose(input)),
+    request.reason && h("p", { class: "notice warn" }, request.reason),
+    section(
+      request.group ? `Asked of ${request.group}` : "Asked",
+      request.action ? (previews ?? exactly(request.action.payload)) : prose(input),
+    ),
     output && section("Answer", h("p", {}, verdictLine(output)), "value" in output && exactly(output.value)),
   ];
 }

@@ -2,7 +2,7 @@ import { live, poll, read } from "../mesh/data.js";
 import { pageHeader, showUnavailable } from "../mesh/page.js";
 import { RequestList } from "../mesh/requests.js";
 import { boot } from "../shell/boot.js";
-import { href } from "../shell/router.js";
+import { choices, href, keepChoices } from "../shell/router.js";
 import { emptyState } from "../ui/components.js";
 import { fill, h } from "../ui/dom.js";
 import { count } from "../ui/format.js";
@@ -41,14 +41,35 @@ export async function mount(root, { path: [section = "", name], signal }) {
     subtitle ?? (boot.snapshot?.has_older_runs ? only : "Every task, newest first."),
     tabs,
   );
-  const body = section === "inbox" ? [requests.element, rest] : runList(name ?? "", source, signal);
+  let group = section === "inbox" && live ? (choices().get("group") ?? "") : "";
+  const groups = h("select", { "aria-label": "Group", onchange: chooseGroup });
+  const filter = h("div", { class: "row", hidden: true }, groups);
+  const body = section === "inbox" ? [filter, requests.element, rest] : runList(name ?? "", source, signal);
   root.append(h("div", { class: "page stack" }, header, body));
 
+  function chooseGroup() {
+    group = groups.value;
+    keepChoices(href("runs", "inbox"), [["group", group]]);
+    refresh();
+  }
+
+  /** A group stays on offer once it was seen, so that nothing moves under the pointer. @param {string[]} names */
+  function listGroups(names) {
+    const known = new Set([...groups.options].map(({ value }) => value));
+    for (const name of new Set(["", group, ...names]))
+      if (!known.has(name)) groups.append(new Option(name || "Any group", name, false, name === group));
+    filter.hidden = !live || groups.length < 2;
+  }
+
   async function loadInbox() {
-    const inbox = await read("inbox", {}, signal);
-    fill(waiting, inbox.total > 0 && count(inbox.total));
+    const asked = group;
+    const inbox = await read("inbox", asked ? { group: asked } : {}, signal);
+    if (asked !== group) return;
+    const all = inbox.total + inbox.elsewhere.length;
+    fill(waiting, all > 0 && count(all));
     if (section !== "inbox") return;
-    requests.show(inbox.requests);
+    listGroups(inbox.groups);
+    requests.show(inbox.requests, inbox.elsewhere);
     const more = inbox.total - inbox.requests.length;
     fill(
       rest,
