@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, get_args, overload
 
 import msgspec
 
 from protolink_bus.approvals import ApprovalHandler
-from protolink_bus.data.card import AgentCard, AgentSkill
+from protolink_bus.data.card import Addressee, AgentCard, AgentSkill, CardOptions
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
 from protolink_bus.errors import UsageError
@@ -20,12 +20,16 @@ from protolink_bus.options import check_count, check_known, check_seconds
 from protolink_bus.plugins import Plugin
 from protolink_bus.run.policy import Policy
 from protolink_bus.storage import Storage
-from protolink_bus.tools.tool import Tool, ToolSource
+from protolink_bus.tools.tool import Tool, ToolOptions, ToolSource
 
 if TYPE_CHECKING:
+    from protolink_bus.data.task import Task
     from protolink_bus.knowledge import Knowledge
+    from protolink_bus.run.run import Run
 
 F = TypeVar("F", bound=Callable[..., Any])
+Handler = TypeVar("Handler", bound="Callable[[Task, Run], Any]")
+OnAbort = TypeVar("OnAbort", bound=Callable[[str, dict[str, Any]], Any])
 Retrieval = Literal["auto", "always", "required"]
 RETRIEVAL: tuple[Retrieval, ...] = get_args(Retrieval)
 """From the mildest to the strictest."""
@@ -71,9 +75,9 @@ class Agent:
         system_prompt: str = "",
         override_system_prompt: bool = False,
         tools: Iterable[Tool | ToolSource | Callable[..., Any]] = (),
-        delegates: Iterable["str | Agent"] | None = None,
-        never_calls: Iterable["str | Agent"] = (),
-        called_by: Iterable["str | Agent"] | None = None,
+        delegates: Iterable[Addressee] | None = None,
+        never_calls: Iterable[Addressee] = (),
+        called_by: Iterable[Addressee] | None = None,
         output: Any = None,
         knowledge: "Knowledge | Sequence[Knowledge] | None" = None,
         retrieval: Retrieval = "auto",
@@ -90,7 +94,7 @@ class Agent:
         max_concurrency: int | None = None,
         lifespan: Callable[..., Any] | None = None,
         skills: Literal["auto", "fixed"] | Sequence[AgentSkill] = "auto",
-        **card: Any,
+        **card: Unpack[CardOptions],
     ) -> None:
         check_known("An agent", ["card", *card] if isinstance(name, dict | AgentCard) else card, OPTIONS)
         check_name("An agent's name", name)
@@ -171,8 +175,8 @@ class Agent:
     @overload
     def tool(self, function: F, /) -> F: ...
     @overload
-    def tool(self, /, **options: Any) -> Callable[[F], F]: ...
-    def tool(self, function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
+    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+    def tool(self, function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
         """Make a function one of this agent's tools, and leave it as it is. The options are `Tool`'s."""
 
         def add(function: F) -> F:
@@ -182,9 +186,9 @@ class Agent:
         return add if function is None else add(function)
 
     @overload
-    def handler(self, function: F, *, idempotent: bool = False) -> F: ...
+    def handler(self, function: Handler, *, idempotent: bool = False) -> Handler: ...
     @overload
-    def handler(self, *, idempotent: bool = False) -> Callable[[F], F]: ...
+    def handler(self, *, idempotent: bool = False) -> Callable[[Handler], Handler]: ...
     def handler(self, function: Callable[..., Any] | None = None, *, idempotent: bool = False) -> Any:
         """Give this agent's tasks to `function(task, run)`, whose return value is the result.
 
@@ -199,7 +203,7 @@ class Agent:
         self._handler, self._is_handler_idempotent = function, idempotent
         return function
 
-    def on_abort(self, function: F) -> F:
+    def on_abort(self, function: OnAbort) -> OnAbort:
         """Call `function(task_id, results)` before a task ends without completing, to stop what it began elsewhere.
 
         `results` has the newest result of each finished step and tool, by name. A crash may repeat the call.
@@ -214,6 +218,6 @@ class Agent:
 OPTIONS = _CARD_FIELDS | inspect.signature(Agent).parameters.keys() - {"card"}
 
 
-def _names(agents: Iterable[str | Agent] | Agent) -> tuple[str, ...]:
+def _names(agents: Iterable[Addressee] | Agent) -> tuple[str, ...]:
     agents = [agents] if isinstance(agents, str | Agent) else agents
     return tuple(getattr(each, "name", str(each)) for each in agents)

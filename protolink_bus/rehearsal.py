@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import msgspec
 
@@ -28,7 +28,7 @@ from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, check
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.run.task import ServedAgent
-from protolink_bus.settings import Settings
+from protolink_bus.settings import Settings, SettingsOptions
 from protolink_bus.worker.program import AgentProgram
 from protolink_bus.worker.serving import Servable, opened
 
@@ -50,7 +50,7 @@ class Rehearsal(NamedTuple):
     error: BaseException | None = None
 
 
-async def check_waiting_tasks(*agents: Servable, **settings: Any) -> list[Rehearsal]:
+async def check_waiting_tasks(*agents: Servable, **settings: Unpack[SettingsOptions]) -> list[Rehearsal]:
     """The unfinished tasks of these agents that this code would break. The keyword arguments are `Settings`."""
     async with AgentClient(**settings) as client, _opened(client.mesh, agents) as served:
         some = asyncio.Semaphore(256)

@@ -3,8 +3,9 @@
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from protolink_bus.errors import UsageError, suggest
 from protolink_bus.scrubbing import hide
@@ -53,8 +54,9 @@ class Settings:
         return "NATS_URL" if name == "url" else f"PROTOLINK_{name.upper()}"
 
     @classmethod
-    def load(cls, **given: Any) -> Self:
+    def load(cls, **options: "Unpack[SettingsOptions]") -> Self:
         """What is given and not None, else the environment, else the defaults."""
+        given: Mapping[str, Any] = options
         kinds = {each.name: each.metadata["type"] for each in fields(cls)}
         for name in given.keys() - kinds.keys():
             raise UsageError(f"There is no setting {name!r}.{suggest(name, kinds)}")
@@ -70,6 +72,36 @@ class Settings:
         if values.get("max_payload", 4096) < 4096:
             raise UsageError(f"max_payload is at least 4096 bytes, not {values['max_payload']}.")
         return cls(**values)
+
+
+class SettingsBesideUrl(TypedDict, total=False):
+    """The settings as keywords. None leaves one to its variable or its default."""
+
+    namespace: str | None
+    domain: str | None
+    credentials: str | os.PathLike[str] | None
+    user: str | None
+    password: str | None
+    token: str | None
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
+    inbox_prefix: str | None
+    stream_replicas: int | None
+    max_bytes: int | None
+    max_payload: int | None
+    outage_timeout: float | None
+    max_concurrency: int | None
+    lease: float | None
+    linger: float | None
+    drain_timeout: float | None
+    cleanup_timeout: float | None
+    max_crashes: int | None
+    retention: float | None
+
+
+class SettingsOptions(SettingsBesideUrl, total=False):
+    url: str | None
 
 
 def _number(name: str, value: Any, kind: type) -> Any:

@@ -1,4 +1,4 @@
-"""Writes the JSON Schemas from the wire types, and the table of event types in the docs: `make contract`."""
+"""Writes the JSON Schemas, the payloads' classes and the docs' table of event types: `make contract`."""
 
 import json
 import re
@@ -10,10 +10,13 @@ from protolink_bus.data import wire
 from protolink_bus.data.card import AgentCard
 from protolink_bus.memory.access import Inquiry, Response
 from protolink_bus.mesh.objects import Reference
+from scripts.step_types import formatted
+from subjects import payload_classes
 from subjects.payloads import EVENTS
 
 FOLDER = Path(__file__).parent
 EVENTS_PAGE = FOLDER.parent / "docs/events.md"
+CLASSES = FOLDER.parent / "protolink_bus/payloads.py"
 BOOKKEEPING = ("instant", "reused", "same_round", "start", "after_callbacks", "engine")
 DIALECT = "http://json-schema.org/draft-07/schema#"  # the one that AsyncAPI's own schemas extend
 
@@ -32,6 +35,7 @@ def generated():
     return {
         FOLDER / "schemas/wire.json": _document("Message bodies", dict(sorted(schemas.items()))),
         FOLDER / "schemas/events.json": _document("The payload of each event type", events),
+        CLASSES: formatted(payload_classes.source(), CLASSES),
         EVENTS_PAGE: re.sub(r"\| Type \| Payload \|.*\n(\|.*\n)+", lambda _: _table(events), EVENTS_PAGE.read_text()),
     }
 

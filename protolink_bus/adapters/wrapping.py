@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 from protolink_bus.adapters.options import Options
 from protolink_bus.agent import Agent
+from protolink_bus.agent_options import WrapOptions
 from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import to_json
@@ -47,7 +48,7 @@ def wrap(
     deps: Callable[[Task, Run], Any] | None = None,
     run_options: Mapping[str, Any] | None = None,
     adapter: Callable[[Any, Options], Adapter] | None = None,
-    **agent_options: Any,
+    **agent_options: Unpack[WrapOptions],
 ) -> Agent:
     """An `Agent` that runs a pydantic-ai agent, an OpenAI Agents SDK agent or a compiled LangGraph graph.
 

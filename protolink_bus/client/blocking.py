@@ -9,17 +9,19 @@ from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from protolink_bus.client.client import AgentClient
+from protolink_bus.client.blocking_types import BlockingMethods, BlockingStorage
+from protolink_bus.client.client import AgentClient, ClientOptions
+from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import UsageError
 from protolink_bus.threads import worker_loops
 
 
-class BlockingClient:
+class BlockingClient(BlockingMethods):
     """Use it with `with`. It takes `AgentClient`'s arguments, and runs one on a thread of its own."""
 
-    def __init__(self, url: str | None = None, **options: Any) -> None:
+    def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
         self._unopened = AgentClient(url, **options)
         self._is_open = False
         # By process: a fork takes no thread along. What the child inherits stays untouched, as it is the parent's too.
@@ -40,7 +42,7 @@ class BlockingClient:
         if thread := self._threads.pop(os.getpid(), None):
             thread.close()
 
-    def __getattr__(self, name: str) -> Any:
+    def _find(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if not hasattr(AgentClient, name):
@@ -49,8 +51,11 @@ class BlockingClient:
             return partial(self._call, lambda client: getattr(client, name))
         return getattr(self._thread().client, name)
 
+    if not TYPE_CHECKING:  # which would then pass any name
+        __getattr__ = _find
+
     @contextmanager
-    def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[Any]]:
+    def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[RunEvent]]:
         thread = self._thread()
         watching = thread.client.watch(task_id, after=after)
         events: Any = thread.wait(watching.__aenter__)
@@ -60,7 +65,7 @@ class BlockingClient:
             if thread.is_running:
                 thread.wait(partial(watching.__aexit__, None, None, None))
 
-    def storage(self, namespace: str, *, ttl: float | None = None) -> Any:
+    def storage(self, namespace: str, *, ttl: float | None = None) -> BlockingStorage:
         def method(name: str, client: AgentClient) -> Any:
             if client not in storages:
                 storages[client] = client.storage(namespace, ttl=ttl)
@@ -69,7 +74,8 @@ class BlockingClient:
         client = self._thread().client
         storages = {client: client.storage(namespace, ttl=ttl)}
         names = ("get", "put", "delete", "keys")
-        return SimpleNamespace(**{name: partial(self._call, partial(method, name)) for name in names})
+        methods = {name: partial(self._call, partial(method, name)) for name in names}
+        return cast(BlockingStorage, SimpleNamespace(**methods))
 
     def _call(self, method_of: Callable[[AgentClient], Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread()

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from contextvars import Context
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from protolink_bus.approvals import ApprovalHandler, decide
 from protolink_bus.background import Background
 from protolink_bus.client import answers, events, listing, outputs
 from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, prepare, submit
-from protolink_bus.data.card import AgentCard
+from protolink_bus.data.card import Addressee, AgentCard, name_of
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
@@ -26,7 +26,7 @@ from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.options import Schema, check_known
-from protolink_bus.settings import Settings
+from protolink_bus.settings import Settings, SettingsBesideUrl
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
 
@@ -36,6 +36,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _UNSET: Any = object()
 CANCEL_WAIT = 5.0
+
+
+Answered = str | InboxRequest | Task
+"""A request, or a task with only one such request open, or the id of either."""
+
+
+class ClientOptions(SettingsBesideUrl, total=False):
+    """The keywords of `AgentClient`."""
+
+    approval_handler: ApprovalHandler | None
+    name: str | None
 
 
 class SendOptions(TypedDict, total=False):
@@ -57,7 +68,7 @@ class AgentClient:
         *,
         approval_handler: ApprovalHandler | None = None,
         name: str | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsBesideUrl],
     ) -> None:
         check_known("A client", settings.keys() & {"transport", "a2a"}, ())
         self.settings = Settings.load(url=url, **settings)
@@ -92,19 +103,19 @@ class AgentClient:
 
     # Tasks
 
-    async def submit(self, agent: str, task: Task | str, *, context: RunContext | None = None) -> str:
+    async def submit(self, agent: Addressee, task: Task | str, *, context: RunContext | None = None) -> str:
         """Store a task, or a prompt, and give its id."""
         task, new = prepare(task, context)
-        await submit(self.mesh, getattr(agent, "name", agent), task, new)
+        await submit(self.mesh, name_of(agent), task, new)
         return task.id
 
     async def send_task(
-        self, agent: str, task: Task | str, *, context: RunContext | None = None, timeout: float | None = None
+        self, agent: Addressee, task: Task | str, *, context: RunContext | None = None, timeout: float | None = None
     ) -> Task:
         """`submit`, then `wait`."""
         if timeout is not None:
             return await self.wait(await self.submit(agent, task, context=context), timeout=timeout)
-        mesh, agent = self.mesh, getattr(agent, "name", agent)
+        mesh, agent = self.mesh, name_of(agent)
         task, new = prepare(task, context)
         heard = self._results.expect(task.id)
         if await submit(mesh, agent, task, new, self._results.caller) and (outcome := await heard):
@@ -113,13 +124,15 @@ class AgentClient:
 
     @overload
     async def ask(
-        self, agent: str, task: Task | str, *, output: Schema | None = None, **options: Unpack[SendOptions]
+        self, agent: Addressee, task: Task | str, *, output: Schema | None = None, **options: Unpack[SendOptions]
     ) -> Any: ...
     @overload
     async def ask(
-        self, agent: str, task: Task | str, *, output: "TypeForm[T]", **options: Unpack[SendOptions]
+        self, agent: Addressee, task: Task | str, *, output: "TypeForm[T]", **options: Unpack[SendOptions]
     ) -> T: ...
-    async def ask(self, agent: str, task: Task | str, *, output: Any = None, **options: Unpack[SendOptions]) -> Any:
+    async def ask(
+        self, agent: Addressee, task: Task | str, *, output: Any = None, **options: Unpack[SendOptions]
+    ) -> Any:
         """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none.
 
         A model is told to answer as `output`, a type or a JSON Schema. Another result raises `InvalidOutputError`.
@@ -272,7 +285,7 @@ class AgentClient:
 
     async def approve(
         self,
-        request_id: str,
+        request_id: Answered,
         *,
         args: Mapping[str, Any] | None = None,
         reason: str | None = None,
@@ -284,15 +297,21 @@ class AgentClient:
         """
         await self._answer(request_id, "approval", "approve" if args is None else "edit", args, reason, by)
 
-    async def deny(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
+    async def deny(self, request_id: Answered, *, reason: str | None = None, by: str | None = None) -> None:
         await self._answer(request_id, "approval", "deny", None, reason, by)
 
-    async def reply(self, id: str, answer: Any, *, by: str | None = None) -> None:
+    async def reply(self, id: Answered, answer: Any, *, by: str | None = None) -> None:
         """Answer a question, given its id or that of a task with only one open."""
         await self._answer(id, "question", "reply", answer, None, by)
 
     async def settle(
-        self, id: str, *, retry: bool = False, result: Any = _UNSET, fail: str | bool = False, by: str | None = None
+        self,
+        id: Answered,
+        *,
+        retry: bool = False,
+        result: Any = _UNSET,
+        fail: str | bool = False,
+        by: str | None = None,
     ) -> None:
         """Say what became of an interrupted action: run it again, take this as its result, or fail it."""
         if retry + (result is not _UNSET) + bool(fail) != 1:
@@ -302,9 +321,9 @@ class AgentClient:
         await self._answer(id, "outcome", verdict, result if verdict == "result" else None, reason, by)
 
     async def _answer(
-        self, id: str, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
+        self, id: Answered, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
     ) -> None:
-        request = await self._request(getattr(id, "id", id), kind)
+        request = await self._request(cast(str, getattr(id, "id", id)), kind)
         answer = Answer(request.id, request.digest, verdict, to_json(value, "The answer"), reason, by or self._who())
         await self.mesh.inbox.answer(request, await answers.checked(request, answer))
 
@@ -329,20 +348,20 @@ class AgentClient:
         """A key-value store on the bus, shared by all who name this namespace. It works while the client is open."""
         return JetStreamStorage.shared(self.mesh, namespace, ttl)
 
-    async def list_conversations(self, agent: str) -> list[Conversation]:
+    async def list_conversations(self, agent: Addressee) -> list[Conversation]:
         """An agent's conversations, the most recently used first."""
-        return await access.list_conversations(self.mesh, getattr(agent, "name", agent))
+        return await access.list_conversations(self.mesh, name_of(agent))
 
-    async def export_conversation(self, agent: str, session_id: str, *, delegates: bool = False) -> list[Turn]:
+    async def export_conversation(self, agent: Addressee, session_id: str, *, delegates: bool = False) -> list[Turn]:
         """Every turn with its messages, also those that the model now sees only as a summary.
 
         `delegates` adds the turns that delegates and a flow's members remember, each with its `agent`.
         """
-        return await access.export_conversation(self.mesh, getattr(agent, "name", agent), session_id, delegates)
+        return await access.export_conversation(self.mesh, name_of(agent), session_id, delegates)
 
-    async def delete_conversation(self, agent: str, session_id: str) -> None:
+    async def delete_conversation(self, agent: Addressee, session_id: str) -> None:
         """Remove its turns and `run.state.conversation`, and its delegates'. Journals stay until they expire."""
-        await access.delete_conversation(self.mesh, getattr(agent, "name", agent), session_id)
+        await access.delete_conversation(self.mesh, name_of(agent), session_id)
 
     # Agents
 

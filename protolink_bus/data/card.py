@@ -1,6 +1,7 @@
 """What others can discover about an agent."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypedDict, cast
 
 from msgspec import Struct
 
@@ -37,3 +38,30 @@ class AgentCard(Struct, omit_defaults=True, repr_omit_defaults=True):
     """The ids of the workers that are up."""
     outdated_replicas: list[str] = []
     """Those among them that serve another card than this, the newest."""
+
+
+class CardOptions(TypedDict, total=False):
+    """The fields that an agent's author gives as keywords."""
+
+    role: str
+    version: str
+    tags: Sequence[str]
+    input_formats: Sequence[str]
+    output_formats: Sequence[str]
+    capabilities: dict[str, Any]
+    metadata: dict[str, Any]
+    advertised: bool
+    expose_chat: bool
+    expose_a2a: bool
+
+
+class _Served(Protocol):
+    def served_agents(self) -> object: ...
+
+
+Addressee = str | AgentCard | _Served
+"""An agent or a named flow, its card, or its name."""
+
+
+def name_of(agent: Addressee) -> str:
+    return cast(str, getattr(agent, "name", agent))

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Self, get_origin
+from typing import Any, Self, TypedDict, Unpack, get_origin
 
 from msgspec import Struct, field, structs
 
@@ -38,6 +38,16 @@ _ENDED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.CANCELED, T
 def check_state(state: str | None) -> None:
     if state is not None and state not in list(TaskState):
         raise UsageError(f"There is no state {state!r}.{suggest(state, map(str, TaskState))}")
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keywords of `Task.create`."""
+
+    id: str
+    session_id: str | None
+    budget: Budget | None
+    context: RunContext | None
+    metadata: dict[str, Any] | None
 
 
 class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, dict=True):
@@ -88,7 +98,9 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
         return cls(id=id, messages=[message], context=context, metadata=metadata or {})
 
     @classmethod
-    def create_infer(cls, prompt: str, *, user: str | None = None, output_schema: Any = None, **options: Any) -> Self:
+    def create_infer(
+        cls, prompt: str, *, user: str | None = None, output_schema: Any = None, **options: Unpack[TaskOptions]
+    ) -> Self:
         """A prompt for a model. `output_schema` is JSON Schema or a type; the options are `create`'s."""
         if isinstance(output_schema, type) or get_origin(output_schema):
             from pydantic import TypeAdapter
@@ -98,7 +110,11 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
 
     @classmethod
     def create_tool_call(
-        cls, tool_name: str, args: dict[str, Any] | None = None, call_id: str | None = None, **options: Any
+        cls,
+        tool_name: str,
+        args: dict[str, Any] | None = None,
+        call_id: str | None = None,
+        **options: Unpack[TaskOptions],
     ) -> Self:
         """A call of one tool, with no model in between. The options are `create`'s."""
         return cls.create(Message("user", [Part.tool_call(tool_name, args, call_id)]), **options)

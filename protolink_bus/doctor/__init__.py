@@ -1,19 +1,21 @@
 """What a client can find out about the state of a server and of the mesh on it. It stores nothing."""
 
 from collections.abc import Awaitable
-from typing import Any
+from typing import Unpack
 
 from protolink_bus import bus
 from protolink_bus.doctor import server, work
 from protolink_bus.doctor.finding import Finding
 from protolink_bus.errors import PermissionDeniedError, UsageError
 from protolink_bus.mesh import Mesh
-from protolink_bus.settings import Settings
+from protolink_bus.settings import Settings, SettingsOptions
 
 __all__ = ["Finding", "diagnose"]
 
 
-async def diagnose(*, monitor_url: str | None = None, stuck_after: float = 900, **settings: Any) -> list[Finding]:
+async def diagnose(
+    *, monitor_url: str | None = None, stuck_after: float = 900, **settings: Unpack[SettingsOptions]
+) -> list[Finding]:
     """`monitor_url` is the server's HTTP monitoring address. The other keyword arguments are `Settings`."""
     if (loaded := Settings.load(**settings)).url.startswith("memory:"):
         raise UsageError("A bus in memory has no server to examine. Give the URL of a nats-server.")

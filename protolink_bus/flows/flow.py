@@ -4,11 +4,13 @@ import inspect
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec import structs
 
 from protolink_bus.agent import OPTIONS, Agent
+from protolink_bus.agent_options import FlowOptions
+from protolink_bus.client.client import ClientOptions
 from protolink_bus.data.content import Artifact
 from protolink_bus.data.ids import new_id
 from protolink_bus.data.task import Task, TaskState
@@ -40,6 +42,10 @@ _LIMITS = frozenset(
 """Options that bind an agent's own tasks. A nested flow that has one is therefore called, not run in line."""
 
 
+class ExecuteOptions(ClientOptions, total=False):
+    url: str | None
+
+
 class Flow(Node):
     """With a `name`, a worker serves it like an agent; the remaining keyword arguments are that `Agent`'s.
 
@@ -50,7 +56,12 @@ class Flow(Node):
     llm: LLM | None = None
 
     def __init__(
-        self, *, name: str | None = None, description: str = "", inject_context: bool = True, **options: Any
+        self,
+        *,
+        name: str | None = None,
+        description: str = "",
+        inject_context: bool = True,
+        **options: Unpack[FlowOptions],
     ) -> None:
         if misplaced := sorted(options.keys() & {"output", "retries", "timeout"}):
             owner = "the agent of its last step" if misplaced[0] == "output" else "a Step"
@@ -60,7 +71,7 @@ class Flow(Node):
             check_known("A flow", options, OPTIONS | own)
         self.name, self.description, self.inject_context = name, description, inject_context
         self._label = name or type(self).__name__.strip("_").lower()
-        self._options = {"role": "flow", **options}
+        self._options: dict[str, Any] = {"role": "flow", **options}
         self._agent = self._as_agent(self._label if name is None else name)
         self._has_own_task = not _LIMITS.isdisjoint(options)
 
@@ -82,7 +93,7 @@ class Flow(Node):
 
     # Running
 
-    async def execute(self, task: Task | str, **settings: Any) -> Task:
+    async def execute(self, task: Task | str, **settings: Unpack[ExecuteOptions]) -> Task:
         """Run it now, serving its `Agent` members meanwhile, and give the task once it has ended.
 
         The keyword arguments are `AgentClient`'s. If no bus is named and none is needed, it runs in memory.
@@ -93,7 +104,7 @@ class Flow(Node):
         self_contained = all(each.agent for each in nodes if isinstance(each, AgentNode))
         # With no name there is no conversation that anybody could go on with, or delete.
         entry = self._agent if self.name else self._as_agent(f"flow-{new_id()}", advertised=False, remember=False)
-        return await execute(entry, _agents(nodes), task, self_contained, settings)
+        return await execute(entry, _agents(nodes), task, self_contained, dict(settings))
 
     async def handle(self, task: Task, run: Run) -> Task:
         """Run it as part of another agent's handler. Gives the task with all that its members produced."""

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
+from protolink_bus.agent_options import GraphOptions
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import as_text, to_json
@@ -12,7 +13,7 @@ from protolink_bus.errors import UsageError, suggest
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, for_reader, listing, look_ahead
 from protolink_bus.flows.mermaid import JUNCTION, Drawing, Figure
-from protolink_bus.flows.step import Member, Step
+from protolink_bus.flows.step import Member, NodeOptions, Step
 from protolink_bus.flows.visit import Output, Visit
 from protolink_bus.options import check_count
 
@@ -34,7 +35,9 @@ class Graph(Flow):
     It fails rather than make more than `max_iterations` visits in all, or `max_node_visits` to one node.
     """
 
-    def __init__(self, *, max_iterations: int = 50, max_node_visits: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, *, max_iterations: int = 50, max_node_visits: int | None = None, **options: Unpack[GraphOptions]
+    ) -> None:
         super().__init__(**options)
         self.max_iterations = check_count("max_iterations", max_iterations)
         self.max_node_visits = None if max_node_visits is None else check_count("max_node_visits", max_node_visits)
@@ -42,7 +45,7 @@ class Graph(Flow):
         self._edges: dict[str, _Edge] = {}
         self._entry = ""
 
-    def add_node(self, name: str, member: Member | None = None, **options: Any) -> Self:
+    def add_node(self, name: str, member: Member | None = None, **options: Unpack[NodeOptions]) -> Self:
         """With no `member`, it is the agent of that name. The options are `Step`'s."""
         check_name("A node's name", name)
         if name in self.nodes or name == END:

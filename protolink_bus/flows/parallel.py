@@ -3,10 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from msgspec import structs
 
+from protolink_bus.agent_options import MapOptions, ParallelOptions
 from protolink_bus.data.content import Message, Part
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import check_name
@@ -44,7 +45,7 @@ class Parallel(Flow):
         *,
         max_concurrency: int | None = None,
         collect_failures: bool = False,
-        **options: Any,
+        **options: Unpack[ParallelOptions],
     ) -> None:
         super().__init__(**options)
         if isinstance(branches, Mapping):
@@ -59,7 +60,9 @@ class Parallel(Flow):
         self.collect_failures = collect_failures
 
     @staticmethod
-    def map(member: Member, over: Iterable[Any] | Callable[[Task], Any] | None = None, **options: Any) -> "Parallel":
+    def map(
+        member: Member, over: Iterable[Any] | Callable[[Task], Any] | None = None, **options: Unpack[MapOptions]
+    ) -> "Parallel":
         """Run one member on each item of a list, and give the list of its outputs. An item is all that it gets.
 
         The list is the previous output, or `over`: a list, or a function that makes one of the task.
@@ -130,7 +133,9 @@ class Parallel(Flow):
 
 
 class _Map(Parallel):
-    def __init__(self, member: Member, over: Iterable[Any] | Callable[[Task], Any] | None, **options: Any) -> None:
+    def __init__(
+        self, member: Member, over: Iterable[Any] | Callable[[Task], Any] | None, **options: Unpack[MapOptions]
+    ) -> None:
         self._step = Step.of(member)
         super().__init__([self._step], **options)
         if not (over is None or callable(over)):

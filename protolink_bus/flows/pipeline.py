@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self, Unpack
 
+from protolink_bus.agent_options import PipelineOptions
 from protolink_bus.errors import UsageError
 from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, for_reader, look_ahead
 from protolink_bus.flows.mermaid import Drawing, Figure
-from protolink_bus.flows.step import Member, Step
+from protolink_bus.flows.step import Member, Step, StepOptions
 from protolink_bus.flows.visit import Output, Visit
 from protolink_bus.options import check_count
 
@@ -16,14 +17,16 @@ from protolink_bus.options import check_count
 class Pipeline(Flow):
     """Each step gets the output of the one before, and the original request. It stops at a step that fails."""
 
-    def __init__(self, steps: Iterable[Member] = (), *, max_steps: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, steps: Iterable[Member] = (), *, max_steps: int | None = None, **options: Unpack[PipelineOptions]
+    ) -> None:
         super().__init__(**options)
         if isinstance(steps, str) or not isinstance(steps, Iterable) or isinstance(steps, set | dict):
             raise UsageError(f"A Pipeline takes a list of steps, not {repr(steps)[:80]}.")
         self.steps = [Step.of(each) for each in steps]
         self.max_steps = None if max_steps is None else check_count("max_steps", max_steps)
 
-    def add_step(self, member: Member, **options: Any) -> Self:
+    def add_step(self, member: Member, **options: Unpack[StepOptions]) -> Self:
         """The options are `Step`'s."""
         self.steps.append(Step.of(member, **options))
         return self

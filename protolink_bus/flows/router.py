@@ -1,8 +1,9 @@
 """One member out of several."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
+from protolink_bus.agent_options import RouterOptions
 from protolink_bus.data.content import Part
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import Task
@@ -33,7 +34,7 @@ class Router(Flow):
         default: Member | None = None,
         choose: Callable[[Task], Any] | None = None,
         llm: LLM | str | None = None,
-        **options: Any,
+        **options: Unpack[RouterOptions],
     ) -> None:
         super().__init__(**options)
         if not isinstance(routes, Mapping) or not routes:

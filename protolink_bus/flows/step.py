@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from protolink_bus.agent import Agent
 from protolink_bus.data.failure import Failure
@@ -18,6 +18,21 @@ from protolink_bus.options import check_count, check_seconds
 MAX_RETRY_DELAY = 60.0
 _FINAL = frozenset({"denied", "budget_exceeded", "canceled", "rejected"})
 """Somebody said no, so another attempt would be wrong."""
+
+
+class NodeOptions(TypedDict, total=False):
+    """`Step`'s keywords, but for the name, which a graph's node has already."""
+
+    retries: int
+    retry_delay: float
+    timeout: float | timedelta | None
+    tool: str | None
+    idempotent: bool
+    capabilities: Sequence[str]
+
+
+class StepOptions(NodeOptions, total=False):
+    name: str | None
 
 
 class Step:
@@ -62,7 +77,7 @@ class Step:
         self._repeatable = idempotent or not isinstance(self.node, FunctionNode)
 
     @classmethod
-    def of(cls, member: "Member", **options: Any) -> "Step":
+    def of(cls, member: "Member", **options: Unpack[StepOptions]) -> "Step":
         if not isinstance(member, Step):
             return cls(member, **options)
         if options:

@@ -1,17 +1,18 @@
 """Models by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from protolink_bus.errors import UsageError, suggest
 from protolink_bus.llm.base import LLM
-from protolink_bus.llm.mock import MockLLM
+from protolink_bus.llm.mock import MockLLM, ScriptedReply
 from protolink_bus.llm.providers.anthropic import AnthropicLLM
 from protolink_bus.llm.providers.compatible import DIALECTS, OpenAICompatibleLLM
 from protolink_bus.llm.providers.llama_cpp import LlamaCppLLM
 from protolink_bus.llm.providers.ollama import OllamaLLM
 from protolink_bus.llm.providers.openai import OpenAILLM
+from protolink_bus.llm.providers.remote import RemoteOptions
 
 PROVIDERS: dict[str, Callable[..., LLM]] = {
     "mock": MockLLM,
@@ -24,7 +25,17 @@ PROVIDERS: dict[str, Callable[..., LLM]] = {
 """What `create_llm` can make. Add your own under a lower-case name."""
 
 
-def create_llm(provider: str, model: str | None = None, **options: Any) -> LLM:
+class ProviderOptions(RemoteOptions, total=False):
+    """What any of the built-in providers takes."""
+
+    load_params: dict[str, Any] | None
+    replies: Sequence[ScriptedReply] | ScriptedReply
+    default_response: ScriptedReply
+    mock_responses: Mapping[str, ScriptedReply] | None
+    sequential_responses: Sequence[ScriptedReply] | None
+
+
+def create_llm(provider: str, model: str | None = None, **options: Unpack[ProviderOptions]) -> LLM:
     """`create_llm("ollama", model="gemma3")`, or `create_llm("ollama:gemma3")`. An option of None is left unset."""
     name, _, named_model = (part.strip() for part in provider.partition(":"))
     if name.lower() not in PROVIDERS:

@@ -11,7 +11,7 @@ from protolink_bus.engine.branches import HANDLER, OpenStep
 from protolink_bus.engine.script import split
 from protolink_bus.errors import OutcomeUnknownError, StepError
 from protolink_bus.functions import is_async
-from protolink_bus.run import artifacts, outcomes, repeats
+from protolink_bus.run import artifacts, outcomes, repeats, unawaited
 from protolink_bus.run.approval import authorize
 from protolink_bus.run.budget import charge
 from protolink_bus.run.task import RunningTask
@@ -117,6 +117,8 @@ async def perform(
                 raise
             unknown, step.is_effect = outcomes.Unknown(step.key, step.attempt), False
         else:
+            if task.writes:
+                unawaited.check(task, step)
             if task.history.made_in:
                 artifacts.keep_only(task, step, step.artifacts or {})
             return record(result, step.returns, step.name)

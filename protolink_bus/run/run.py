@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from protolink_bus.data import ids
 from protolink_bus.data.annotations import returns_of
-from protolink_bus.data.card import AgentCard
+from protolink_bus.data.card import Addressee, AgentCard, name_of
 from protolink_bus.data.classes import UnknownClassError
 from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.context import RunContext
@@ -32,11 +32,12 @@ from protolink_bus.memory.conversations import Bookmark, Turn
 from protolink_bus.memory.home import Home
 from protolink_bus.memory.places import Place
 from protolink_bus.options import Schema, Seconds, as_timedelta
-from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, questions, rounds
+from protolink_bus.run import calls, delegation, foreign, model_calls, orphans, questions, rounds, unawaited
 from protolink_bus.run.edits import OnEdit
 from protolink_bus.run.foreign import ForeignTool
 from protolink_bus.run.model_calls import ModelCall
 from protolink_bus.run.state import State
+from protolink_bus.run.step_types import typed_step
 from protolink_bus.run.task import Prompt, RunningTask
 from protolink_bus.run.turn import OpenTurn, add_turn, open_turn, unique
 from protolink_bus.tools.signature import Injected
@@ -115,10 +116,7 @@ class Run(Injected):
         key: str = self.__remember("idempotency key", lambda: task.idempotency_key(ids.new_id()))
         return key
 
-    @overload
-    async def step(self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
-    @overload
-    async def step(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+    @typed_step
     async def step(
         self,
         name: str,
@@ -159,7 +157,7 @@ class Run(Injected):
 
     async def call(
         self,
-        agent: str,
+        agent: Addressee,
         task: Task | str,
         *,
         context: RunContext | None = None,
@@ -172,7 +170,7 @@ class Run(Injected):
         It sees nothing of other calls, unless they say `remember=True`, or `remember` with the same name.
         """
         task = task if isinstance(task, Task) else Task.create_infer(task)
-        child = await delegation.call_agent(self.__task, getattr(agent, "name", agent), task, context, remember)
+        child = await delegation.call_agent(self.__task, name_of(agent), task, context, remember)
         return child.raise_for_state() if check else child
 
     @overload
@@ -263,6 +261,7 @@ class Run(Injected):
         """
         if not isinstance(task, Task | str):
             raise UsageError(f"continue_as_new takes a Task or a prompt, not {type(task).__name__}.")
+        unawaited.check(self.__task)
         await rounds.continue_as_new(self.__task, task if isinstance(task, Task) else Task.create_infer(task))
         raise asyncio.CancelledError
 

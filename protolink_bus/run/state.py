@@ -23,6 +23,7 @@ from protolink_bus.memory.conversations import state_prefix
 from protolink_bus.memory.home import Folder, Stamped, for_each, load
 from protolink_bus.memory.places import place_of
 from protolink_bus.mesh.history import RESULTS
+from protolink_bus.run import unawaited
 from protolink_bus.run.task import RunningTask
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
@@ -141,11 +142,11 @@ class Store:
         """`ttl` is the value's lifetime in seconds."""
         stored = to_json(value, f"The value of {key!r}")
         # The step goes by the value as given: as JSON, a set has another order in each process.
-        return self._either_way(self._step("set", key, value, partial(self._write, key, lambda _: stored, ttl, False)))
+        return self._change("set", key, value, partial(self._write, key, lambda _: stored, ttl, False))
 
     def delete(self, key: str) -> Any:
         write = partial(self._write, key, lambda _: msgspec.UNSET, self._storage.ttl or _DELETED_FOR, False)
-        return self._either_way(self._step("delete", key, None, write))
+        return self._change("delete", key, None, write)
 
     def update(self, key: str, change: Callable[[Any], Any], default: Any = None, *, ttl: float | None = None) -> Any:
         """Replace the value, or else `default`, with `change(value)` in one atomic step, and give the new value.
@@ -159,7 +160,13 @@ class Store:
             start = to_json(default, "The default") if value is msgspec.UNSET else value
             return to_json(change(start), f"The new value of {key!r}")
 
-        return self._either_way(self._step("update", key, None, partial(self._write, key, changed, ttl, True)))
+        return self._change("update", key, None, partial(self._write, key, changed, ttl, True))
+
+    def _change(self, verb: str, key: str, value: Any, write: Callable[[OpenStep], Awaitable[Any]]) -> Any:
+        work = self._step(verb, key, value, write)
+        if asyncio._get_running_loop() is self._task.served.environment.loop:
+            unawaited.watch(self._task, work, f"run.state.{self._name}.{verb}({repr(key)[:80]})")
+        return self._either_way(work)
 
     def _either_way(self, work: Coroutine[Any, Any, Any]) -> Any:
         ours, running = self._task.served.environment.loop, asyncio._get_running_loop()

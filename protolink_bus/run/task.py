@@ -1,6 +1,6 @@
 """A task in a worker, with the agent that it is for."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -82,6 +82,8 @@ class RunningTask:
         self.asked_by_model: dict[str, tuple[Prompt, list[object]]] = {}
         """For each effect or child that a model has asked for: under which prompt, and the forms of that call."""
         self.has_given_up_prompt = False
+        self.writes: list[tuple[Coroutine[Any, Any, Any], OpenStep | None, str]] = []
+        """Those to `run.state` that async code may not have awaited, each with the step around it and its name."""
         self.is_in_inbox = False
         self.model_calls = count()
         self.before_end: list[Callable[[], Awaitable[None]]] = []

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any, Self, Unpack
 from unittest.mock import patch
 
 from protolink_bus.agent import Agent
@@ -16,24 +16,35 @@ from protolink_bus.data.requests import ApprovalRequest
 from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Wake
 from protolink_bus.engine.clock import Alarm
+from protolink_bus.engine.sinks import EventSink
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.llm import MockLLM
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.options import as_timedelta
 from protolink_bus.run.run import Run
+from protolink_bus.settings import SettingsBesideUrl, SettingsOptions
 from protolink_bus.testing.crashes import Crashes
 from protolink_bus.tools.tool import Tool
 from protolink_bus.worker.serving import Servable
 from protolink_bus.worker.worker import Worker
 
 
+class ServeOptions(SettingsOptions, total=False):
+    sinks: Sequence[EventSink]
+
+
 class MeshTester:
     """An empty mesh of its own: in memory, or in a new namespace of the server at `url`. Use it with `async with`."""
 
-    def __init__(self, url: str | None = None, **settings: Any) -> None:
+    def __init__(self, url: str | None = None, **settings: Unpack[SettingsBesideUrl]) -> None:
         name = ids.new_id()
-        self.settings = {"url": url or f"memory://{name}", "namespace": name, "drain_timeout": 0, **settings}
+        self.settings: dict[str, Any] = {
+            "url": url or f"memory://{name}",
+            "namespace": name,
+            "drain_timeout": 0,
+            **settings,
+        }
         """What another client or worker needs to join it."""
         self.client = AgentClient(**self.settings, approval_handler=self._decide)
         self._workers: list[Worker] = []
@@ -52,9 +63,9 @@ class MeshTester:
         if self._crashes and self._crashes.planned and error is None:
             raise AssertionError(f"These steps never ran, so there was no crash: {', '.join(self._crashes.planned)}.")
 
-    async def serve(self, *agents: Servable, **settings: Any) -> Worker:
+    async def serve(self, *agents: Servable, **settings: Unpack[ServeOptions]) -> Worker:
         """Start a worker for these agents and flows, but for those of them that have a stub."""
-        self._workers.append(worker := Worker(*agents, **self.settings | settings))
+        self._workers.append(worker := Worker(*agents, **self.settings | dict[str, Any](settings)))
         worker.agents = [each for each in worker.agents if each.name not in self._stubs]
         return await self._stack.enter_async_context(worker)
 

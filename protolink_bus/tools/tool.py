@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypedDict, runtime_checkable
 
 from protolink_bus.errors import OutcomeUnknownError, ToolError, UsageError
 from protolink_bus.functions import call_function
@@ -23,6 +23,22 @@ Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Awaitab
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
     return call_function(function, *args, **kwargs)
+
+
+class ToolOptions(TypedDict, total=False):
+    """`Tool`'s keywords, for `Agent.tool`."""
+
+    name: str | None
+    description: str | None
+    input_schema: Mapping[str, Any] | None
+    output_schema: dict[str, Any] | None
+    tags: Sequence[str]
+    examples: Sequence[Any]
+    capabilities: Sequence[str]
+    idempotent: bool
+    timeout: float | timedelta | None
+    preview: Callable[..., Any] | None
+    reconcile: Callable[..., Any] | None
 
 
 class Tool:

@@ -20,7 +20,7 @@ from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import RejectedError, UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.mesh.turns import TURN, takes_turn
-from protolink_bus.run import handler, outcomes, requests, rounds
+from protolink_bus.run import handler, outcomes, requests, rounds, unawaited
 from protolink_bus.run.retry import EarlierTask
 from protolink_bus.run.reuse import carry_over
 from protolink_bus.run.run import Run, make_current
@@ -48,6 +48,8 @@ class AgentProgram:
             await self._claim()
         running.steps.check_open()
         ending: Ending = await self._task.steps.root.run(asyncio.current_task(), self.work(task))
+        if running.writes:
+            unawaited.check(running)
         return ending
 
     async def _claim(self) -> None:

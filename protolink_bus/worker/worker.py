@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 import msgspec
 
@@ -29,7 +29,7 @@ from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageErr
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.retention import Retention
 from protolink_bus.plugins import Plugin
-from protolink_bus.settings import Settings
+from protolink_bus.settings import Settings, SettingsOptions
 from protolink_bus.worker.dispatcher import Dispatcher
 from protolink_bus.worker.endings import TAKEN
 from protolink_bus.worker.presence import Presence
@@ -54,7 +54,7 @@ class Load(NamedTuple):
 class Worker:
     """Serves agents, sharing each one's queue with its other replicas. The keyword arguments are `Settings`."""
 
-    def __init__(self, *agents: Servable, sinks: Sequence[EventSink] = (), **settings: Any) -> None:
+    def __init__(self, *agents: Servable, sinks: Sequence[EventSink] = (), **settings: Unpack[SettingsOptions]) -> None:
         for each in agents:
             if not hasattr(each, "served_agents"):
                 raise UsageError(f"A worker serves agents and named flows, not {each!r}. Give the bus as url=.")

@@ -30,7 +30,7 @@ def bank(empty):
 
 def test_a_group_lists_its_requests_and_edits_one(bank):
     terminal = bank.terminal(*REFUND, "--id", "r1")
-    for shown in "for support", "goes to finance at", "Approve?":
+    for shown in "support", "goes to finance at", "Approve?":
         terminal.expect_exact(shown)
     table = bank("approvals", "list", "--group", "support").stdout
     assert "GROUP" in table and "support" in table

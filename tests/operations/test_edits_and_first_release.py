@@ -53,7 +53,8 @@ def old_worker(tmp_path, settings):
     )
     if archive.returncode:
         pytest.skip("This checkout has no history.")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path, filter="data")
 
     @asynccontextmanager
     async def old_worker():

@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, Unpack
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -21,6 +21,7 @@ from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentClient
 from protolink_bus.addresses import as_address, is_loopback, is_plain_path, listening_socket, with_port
 from protolink_bus.errors import MissingExtraError, UsageError
+from protolink_bus.settings import SettingsOptions
 
 RATE_OFF_LOOPBACK = 100.0
 
@@ -58,7 +59,7 @@ class Bridge:
         max_body: int = 16 * 2**20,
         max_streams: int = 2500,
         rate: float | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsOptions],
     ) -> None:
         if any(isinstance(each, str) for each in (approvers, allowed_hosts, allowed_origins, allowed_webhooks)):
             raise UsageError("approvers and the allowed hosts, origins and webhooks are lists, not single strings.")

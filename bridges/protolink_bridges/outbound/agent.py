@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Unpack
 
 import aiohttp
 import msgspec
@@ -13,6 +13,7 @@ from yarl import URL
 from protolink_bridges.outbound.peer import SILENCE, NoAnswerError, Peer, RemoteError
 from protolink_bridges.outbound.relay import SEND, Relay, Sends, task_id_of
 from protolink_bus import Agent, AgentSkill, Run, Task
+from protolink_bus.agent_options import RemoteAgentOptions
 from protolink_bus.errors import UsageError
 from protolink_bus.telemetry import get_logger
 
@@ -27,7 +28,13 @@ class RemoteAgent(Agent):
     """
 
     def __init__(
-        self, name: str, url: str, *, token_env: str | None = None, api_key_env: str | None = None, **options: Any
+        self,
+        name: str,
+        url: str,
+        *,
+        token_env: str | None = None,
+        api_key_env: str | None = None,
+        **options: Unpack[RemoteAgentOptions],
     ) -> None:
         try:
             self._url = URL(url)
@@ -37,7 +44,8 @@ class RemoteAgent(Agent):
             raise UsageError(f"The URL of the remote agent {name!r} must begin with http:// or https://.")
         if self._url.user or self._url.password:
             raise UsageError(f"The URL of {name!r} holds a user or password. Give credentials by the environment.")
-        super().__init__(name, lifespan=self._connected, delegates=(), **{"expose_a2a": False, **options})
+        with_default: RemoteAgentOptions = {"expose_a2a": False, **options}
+        super().__init__(name, lifespan=self._connected, delegates=(), **with_default)
         self._variables, self._given = (token_env, api_key_env), options.keys()
         self._sends = Sends()
         self.handler(self._relay)
