@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from contextvars import Context
 from datetime import datetime
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack, cast, overload
 
-from protolink_bus.approvals import decide
+from protolink_bus.approvals import ApprovalHandler, decide
 from protolink_bus.background import Background
-from protolink_bus.client import events, listing, streaming
+from protolink_bus.client import answers, events, listing, outputs, streaming
 from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, as_task, prepare, submit
-from protolink_bus.data.card import AgentCard
+from protolink_bus.data.card import Addressee, AgentCard, name_of
 from protolink_bus.data.context import RunContext
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
@@ -25,13 +25,39 @@ from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.inbox import is_request_id
-from protolink_bus.options import check_known
-from protolink_bus.settings import Settings
+from protolink_bus.options import Schema, check_known
+from protolink_bus.settings import Settings, SettingsBesideUrl
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 _UNSET: Any = object()
 CANCEL_WAIT = 5.0
+
+
+Answered = str | InboxRequest | Task
+"""A request, or a task with only one such request open, or the id of either."""
+
+
+class ClientOptions(SettingsBesideUrl, total=False):
+    """The keywords of `AgentClient`."""
+
+    approval_handler: ApprovalHandler | None
+    name: str | None
+
+
+class SubmitOptions(TypedDict, total=False):
+    context: RunContext | None
+    if_busy: IfBusy
+
+
+class SendOptions(SubmitOptions, total=False):
+    """The keywords of `send_task`."""
+
+    timeout: float | None
 
 
 class AgentClient:
@@ -44,9 +70,9 @@ class AgentClient:
         self,
         url: str | None = None,
         *,
-        approval_handler: Callable[..., Any] | None = None,
+        approval_handler: ApprovalHandler | None = None,
         name: str | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsBesideUrl],
     ) -> None:
         check_known("A client", settings.keys() & {"transport", "a2a"}, ())
         self.settings = Settings.load(url=url, **settings)
@@ -82,16 +108,16 @@ class AgentClient:
     # Tasks
 
     async def submit(
-        self, agent: str, task: Task | str, *, context: RunContext | None = None, if_busy: IfBusy = "queue"
+        self, agent: Addressee, task: Task | str, *, context: RunContext | None = None, if_busy: IfBusy = "queue"
     ) -> str:
         """Store a task, or a prompt, and give its id. `if_busy` is for a conversation that has a turn under way."""
         task, new = prepare(task, context)
-        await submit(self.mesh, getattr(agent, "name", agent), task, new, if_busy=if_busy)
+        await submit(self.mesh, name_of(agent), task, new, if_busy=if_busy)
         return task.id
 
     async def send_task(
         self,
-        agent: str,
+        agent: Addressee,
         task: Task | str,
         *,
         context: RunContext | None = None,
@@ -101,19 +127,42 @@ class AgentClient:
         """`submit`, then `wait`."""
         if timeout is not None:
             return await self.wait(await self.submit(agent, task, context=context, if_busy=if_busy), timeout=timeout)
-        mesh, agent = self.mesh, getattr(agent, "name", agent)
+        mesh, agent = self.mesh, name_of(agent)
         task, new = prepare(task, context)
         heard = self._results.expect(task.id)
         if await submit(mesh, agent, task, new, self._results.caller, if_busy) and (outcome := await heard):
             return outcome.applied(task, agent)
         return await self.wait(task.id)
 
-    async def ask(self, agent: str, task: Task | str, **options: Any) -> Any:
-        """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none."""
-        return (await self.send_task(agent, task, **options)).raise_for_state().result
+    @overload
+    async def ask(
+        self, agent: Addressee, task: Task | str, *, output: Schema | None = None, **options: Unpack[SendOptions]
+    ) -> Any: ...
+    @overload
+    async def ask(
+        self, agent: Addressee, task: Task | str, *, output: "TypeForm[T]", **options: Unpack[SendOptions]
+    ) -> T: ...
+    async def ask(
+        self, agent: Addressee, task: Task | str, *, output: Any = None, **options: Unpack[SendOptions]
+    ) -> Any:
+        """The result of `send_task`. Raises `TaskFailedError` or `InputRequiredError` if there is none.
+
+        A model is told to answer as `output`, a type or a JSON Schema. Another result raises `InvalidOutputError`.
+        """
+        if output is None:
+            return (await self.send_task(agent, task, **options)).raise_for_state().result
+        declared = await outputs.declare(output)
+        ended = await self.send_task(agent, outputs.asking_for(task, declared), **options)
+        return await outputs.read(ended.raise_for_state(), declared)
 
     async def stream(
-        self, agent: str, task: Task | str, *, until_end: bool = False, drafts: bool = False, **options: Any
+        self,
+        agent: Addressee,
+        task: Task | str,
+        *,
+        until_end: bool = False,
+        drafts: bool = False,
+        **options: Unpack[SubmitOptions],
     ) -> AsyncGenerator[str, None]:
         """`ask`, with the answer as text in pieces. The other keyword arguments are `submit`'s.
 
@@ -159,7 +208,7 @@ class AgentClient:
             ):
                 answered = True
                 with suppress(ConflictError):
-                    await self.mesh.inbox.answer(request, answer)
+                    await self.mesh.inbox.answer(request, await answers.checked(request, answer))
         return answered
 
     async def get_task(self, task_id: str) -> Task:
@@ -265,26 +314,46 @@ class AgentClient:
 
     # People
 
-    async def inbox(self, task_id: str | None = None) -> list[InboxRequest]:
-        """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants."""
-        return await self.mesh.inbox.requests(task_id)
+    async def inbox(self, task_id: str | None = None, *, group: str | None = None) -> list[InboxRequest]:
+        """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants.
 
-    async def approvals(self, task_id: str | None = None) -> list[ApprovalRequest]:
-        return [each for each in await self.inbox(task_id) if isinstance(each, ApprovalRequest)]
+        With `group`, only the approvals that are this group's now.
+        """
+        found = await self.mesh.inbox.requests(task_id)
+        return [each for each in found if group is None or (isinstance(each, ApprovalRequest) and each.group == group)]
 
-    async def approve(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
-        """Like each way to answer, it raises `ConflictError` if another answer came first."""
-        await self._answer(request_id, "approval", "approve", None, reason, by)
+    async def approvals(self, task_id: str | None = None, *, group: str | None = None) -> list[ApprovalRequest]:
+        return [each for each in await self.inbox(task_id, group=group) if isinstance(each, ApprovalRequest)]
 
-    async def deny(self, request_id: str, *, reason: str | None = None, by: str | None = None) -> None:
+    async def approve(
+        self,
+        request_id: Answered,
+        *,
+        args: Mapping[str, Any] | None = None,
+        reason: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """Like each way to answer, it raises `ConflictError` if another answer came first.
+
+        `args` changes those of a tool's arguments that it names. The others stay as the request shows them.
+        """
+        await self._answer(request_id, "approval", "approve" if args is None else "edit", args, reason, by)
+
+    async def deny(self, request_id: Answered, *, reason: str | None = None, by: str | None = None) -> None:
         await self._answer(request_id, "approval", "deny", None, reason, by)
 
-    async def reply(self, id: str, answer: Any, *, by: str | None = None) -> None:
+    async def reply(self, id: Answered, answer: Any, *, by: str | None = None) -> None:
         """Answer a question, given its id or that of a task with only one open."""
         await self._answer(id, "question", "reply", answer, None, by)
 
     async def settle(
-        self, id: str, *, retry: bool = False, result: Any = _UNSET, fail: str | bool = False, by: str | None = None
+        self,
+        id: Answered,
+        *,
+        retry: bool = False,
+        result: Any = _UNSET,
+        fail: str | bool = False,
+        by: str | None = None,
     ) -> None:
         """Say what became of an interrupted action: run it again, take this as its result, or fail it."""
         if retry + (result is not _UNSET) + bool(fail) != 1:
@@ -294,11 +363,11 @@ class AgentClient:
         await self._answer(id, "outcome", verdict, result if verdict == "result" else None, reason, by)
 
     async def _answer(
-        self, id: str, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
+        self, id: Answered, kind: str, verdict: Verdict, value: Any, reason: str | None, by: str | None
     ) -> None:
-        request = await self._request(getattr(id, "id", id), kind)
+        request = await self._request(cast(str, getattr(id, "id", id)), kind)
         answer = Answer(request.id, request.digest, verdict, to_json(value, "The answer"), reason, by or self._who())
-        await self.mesh.inbox.answer(request, answer)
+        await self.mesh.inbox.answer(request, await answers.checked(request, answer))
 
     async def _request(self, id: str, kind: str) -> InboxRequest:
         if is_request_id(id):
@@ -321,20 +390,20 @@ class AgentClient:
         """A key-value store on the bus, shared by all who name this namespace. It works while the client is open."""
         return JetStreamStorage.shared(self.mesh, namespace, ttl)
 
-    async def list_conversations(self, agent: str) -> list[Conversation]:
+    async def list_conversations(self, agent: Addressee) -> list[Conversation]:
         """An agent's conversations, the most recently used first."""
-        return await access.list_conversations(self.mesh, getattr(agent, "name", agent))
+        return await access.list_conversations(self.mesh, name_of(agent))
 
-    async def export_conversation(self, agent: str, session_id: str, *, delegates: bool = False) -> list[Turn]:
+    async def export_conversation(self, agent: Addressee, session_id: str, *, delegates: bool = False) -> list[Turn]:
         """Every turn with its messages, also those that the model now sees only as a summary.
 
         `delegates` adds the turns that delegates and a flow's members remember, each with its `agent`.
         """
-        return await access.export_conversation(self.mesh, getattr(agent, "name", agent), session_id, delegates)
+        return await access.export_conversation(self.mesh, name_of(agent), session_id, delegates)
 
-    async def delete_conversation(self, agent: str, session_id: str) -> None:
+    async def delete_conversation(self, agent: Addressee, session_id: str) -> None:
         """Remove its turns and `run.state.conversation`, and its delegates'. Journals stay until they expire."""
-        await access.delete_conversation(self.mesh, getattr(agent, "name", agent), session_id)
+        await access.delete_conversation(self.mesh, name_of(agent), session_id)
 
     # Agents
 

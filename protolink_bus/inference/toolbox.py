@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from protolink_bus.agent import RESERVED, Agent
-from protolink_bus.data.content import Artifact
+from protolink_bus.data.content import Artifact, Part
 from protolink_bus.data.task import Task
 from protolink_bus.data.values import to_json
 from protolink_bus.errors import BudgetExceededError, InvalidArgumentsError, ProtolinkError
 from protolink_bus.inference.offers import DELEGATING
-from protolink_bus.inference.results import result_message
+from protolink_bus.inference.results import result_message, with_edit
 from protolink_bus.inference.roster import DELEGATION, SEARCH, Roster, roster_of
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.llm import AGENT_CALL, ChatMessage, ToolCall, ToolSpec
@@ -57,12 +57,14 @@ class Toolbox:
 
     async def act(self, run: Run, call: ToolCall, max_chars: int, remember: bool = False) -> ChatMessage:
         """Run one call. What goes wrong goes back to the model, unless the budget is spent or a hook stops it."""
+        edited: dict[str, Any] = {}
         try:
             if call.name not in RESERVED:
-                result = await run.call_tool(call.name, call.args)
+                result = await run.call_tool(call.name, call.args, on_edit=edited.update)
             elif call.name == AGENT_CALL:
                 asked = ModelsCall(call.args, partial(_delegation, self._agent), _answer)
-                result = _answer((await run._call_for_model(asked, remember)).artifacts)
+                artifacts = (await run._call_for_model(asked, remember)).artifacts
+                result, edited = _answer(artifacts), _edit_in(artifacts)
             else:
                 result = await self._search(run, call.args.get("query"))
         except BudgetExceededError:
@@ -71,8 +73,10 @@ class Toolbox:
             if stops_task(error):
                 raise
             text = str(error) if isinstance(error, ProtolinkError) else f"{type(error).__name__}: {error}"
-            return ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
-        return result_message(call, result, max_chars)
+            message = ChatMessage("tool", shorten(text, max_chars), call_id=call.id, name=call.name, is_error=True)
+        else:
+            message = result_message(call, result, max_chars)
+        return with_edit(message, edited, max_chars) if edited else message
 
     async def _search(self, run: Run, query: Any) -> Any:
         if not isinstance(query, str):
@@ -84,9 +88,19 @@ class Toolbox:
         return await run._record(SEARCH.name, work, query)
 
 
+def _result_parts(artifacts: list[Artifact]) -> list[Part]:
+    return next((each.parts for each in reversed(artifacts) if each.kind == "result" and each.parts), [])
+
+
+def _edit_in(artifacts: list[Artifact]) -> dict[str, Any]:
+    """What an approver has changed in the call of a delegate's tool."""
+    changes = parts[0].metadata.get("edited_args") if (parts := _result_parts(artifacts)) else None
+    return changes if isinstance(changes, dict) else {}
+
+
 def _answer(artifacts: list[Artifact]) -> Any:
     """The result with all its parts, such as a text and a picture."""
-    parts = next((each.parts for each in reversed(artifacts) if each.kind == "result" and each.parts), [])
+    parts = _result_parts(artifacts)
     values = [to_json(part, "The result") if part.type == "file" else part.content for part in parts]
     return values[0] if len(values) == 1 else values or None
 

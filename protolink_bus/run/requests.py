@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from itertools import count
 from typing import Any
 
 import msgspec
 
 from protolink_bus.data.ids import now
-from protolink_bus.data.requests import VERDICTS, Answer, InboxRequest
+from protolink_bus.data.requests import VERDICTS, Answer, ApprovalRequest, InboxRequest
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.data.wire import Notice
@@ -27,6 +28,15 @@ _WAITS_FOR = {"approval": "an approval", "question": "a reply", "outcome": "an u
 
 def outcome_key(step: str, attempt: str) -> str:
     return f"{step}/outcome-{attempt}"
+
+
+def numbered(first: str, number: int) -> str:
+    """The key of a request that is made again, since an answer could not be used."""
+    return first if number == 1 else f"{first}-{number}"
+
+
+def newest(task: RunningTask, first: str) -> int:
+    return next(number for number in count(1) if numbered(first, number + 1) not in task.history.steps)
 
 
 def _is_answered(task: RunningTask, key: str) -> bool:
@@ -53,7 +63,7 @@ async def ask(task: RunningTask, step: OpenStep, key: str, make: MakeRequest) ->
         raise
     record = task.history.steps[key]
     answer = msgspec.convert(record.payload["answer"], Answer)
-    if answer.verdict not in ("approve", "retry"):  # it ends the step, and so may win a race
+    if answer.verdict not in ("approve", "edit", "retry"):  # it ends the step, and so may win a race
         stored_at = record.payload.get("stored_at")
         await task.steps.wait_in_order(step, datetime.fromisoformat(stored_at) if stored_at else record.timestamp)
     return answer
@@ -68,6 +78,7 @@ async def _open(task: RunningTask, step: OpenStep, key: str, request: InboxReque
     task.steps.check_open()
     if not _is_answered(task, key):
         task.steps.emit(step, REQUESTS[request.kind], {"request": to_json(request, "The request")}, key)
+        task.asked[key] = request
         if answer:
             _record(task, key, request.kind, answer)
         else:
@@ -83,13 +94,25 @@ async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
         if session := task.context.session_id:
             await task.mesh.turns.wake_steering(task.context.agent_chain[0], session)
     while request := history.requests.get(key):
-        await task.steps.wait(step, key, request.expires_at)
+        escalates_at = await _escalate(task, step, key, request) if isinstance(request, ApprovalRequest) else None
+        await task.steps.wait(step, key, escalates_at or request.expires_at)
         if key in history.requests and request.expires_at and request.expires_at <= now():
             # An answer that was stored in time counts, even if no worker was up to take it.
             in_time = await task.mesh.inbox.stored_answer(request)
             if key in history.requests:
                 answer = in_time or Answer(request.id, request.digest, "expire")
                 _record(task, key, request.kind, answer, request.expires_at)
+
+
+async def _escalate(task: RunningTask, step: OpenStep, key: str, request: ApprovalRequest) -> datetime | None:
+    """Tell those who follow events whose turn it is, and give the time of the next. The inbox goes by the clock."""
+    current = request.at(now())
+    passed = len(request.escalations) - len(current.escalations)
+    is_new = passed and (own_key := f"{key}-escalated-{passed}") not in task.history.steps
+    is_unanswered = is_new and not await task.mesh.inbox.stored_answer(request)
+    if is_unanswered and key in task.history.requests and task.execution.is_open:
+        task.steps.emit(step, "approval.escalated", {"request_id": request.id, "group": current.group}, own_key)
+    return current.escalations[0].at if current.escalations else None
 
 
 def withdraw(task: RunningTask, key: str) -> None:

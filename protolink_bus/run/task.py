@@ -1,6 +1,6 @@
 """A task in a worker, with the agent that it is for."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 import msgspec
 
+from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import Budget, RunContext
 from protolink_bus.data.ids import root_of, short_hash
+from protolink_bus.data.requests import Edit, InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.claims import Ending
@@ -18,6 +20,7 @@ from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
 from protolink_bus.memory.home import Home
+from protolink_bus.mesh.history import REQUESTS, edits_in
 from protolink_bus.mesh.turns import TURN
 from protolink_bus.run.middleware import Hooks
 from protolink_bus.run.policy import Policy
@@ -32,7 +35,7 @@ class Rules(Protocol):
 
     name: str
     policy: Policy | None
-    approval_handler: Callable[..., Any] | None
+    approval_handler: ApprovalHandler | None
     approval_timeout: float | None
     budget: Budget | None
     delegates: tuple[str, ...] | None
@@ -86,6 +89,8 @@ class RunningTask:
         """In the root's queue, the last message that this turn has taken. With 0 it cannot be steered."""
         self.for_caller: Ending = {}
         """The `messages` and `metadata` that the model loop adds to a completed task."""
+        self.writes: list[tuple[Coroutine[Any, Any, Any], OpenStep | None, str]] = []
+        """Those to `run.state` that async code may not have awaited, each with the step around it and its name."""
         self.is_in_inbox = False
         self.model_calls = count()
         self.before_end: list[Callable[[], Awaitable[None]]] = []
@@ -126,6 +131,17 @@ class RunningTask:
         """The arguments that earlier executions have recorded, by step."""
         events = (each for each in self.history.events if each.type == "action.requested")
         return {each.step: each.payload["payload"] for each in events}
+
+    @cached_property
+    def asked(self) -> dict[str, InboxRequest]:
+        """Every request by its key, open or not."""
+        events = (each for each in self.history.events if each.type in REQUESTS.values())
+        return {each.step or "": msgspec.convert(each.payload["request"], InboxRequest) for each in events}
+
+    @cached_property
+    def edits(self) -> dict[str, Edit]:
+        """The newest edit of each tool call that has one."""
+        return edits_in(self.history.events)
 
     def requested_tool(self, name: str | None) -> Tool | None:
         """The tool for the calls that earlier executions have requested. An MCP server may have changed it since."""
