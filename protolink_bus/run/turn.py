@@ -16,15 +16,15 @@ from protolink_bus.storage.base import MAX_VALUE_BYTES
 class OpenTurn:
     """`past` is the conversation so far. What `messages` holds at the task's end, whatever end, is added to it."""
 
-    def __init__(self, home: Home, place: Place | None, bookmark: Bookmark) -> None:
+    def __init__(self, home: Home | None = None, place: Place | None = None, bookmark: Bookmark | None = None) -> None:
         self.past: list[ChatMessage] = []
         self.messages: list[ChatMessage] = []
-        self._home, self._place, self._bookmark = home, place, bookmark
+        self._home, self._place, self._bookmark = home, place, bookmark or Bookmark()
         self._seen_by: dict[str, int] = {}
 
     async def _since(self, turn: int) -> list[ChatMessage]:
         """Turns never change, so the journal needs only the bookmark."""
-        if (place := self._place) is None:
+        if self._home is None or (place := self._place) is None:
             return []
         past = await self._home.with_retry(
             lambda: Conversations(place.storage).read(place.session, self._bookmark, turn)
@@ -35,7 +35,7 @@ class OpenTurn:
 async def open_turn(task: RunningTask, reads_past: bool = True) -> OpenTurn:
     home = task.served.home
     if (place := place_of(home, task.context)) is None:
-        return OpenTurn(home, None, Bookmark())
+        return OpenTurn()
 
     async def look(step: OpenStep) -> object:
         return msgspec.to_builtins(await home.with_retry(lambda: Conversations(place.storage).bookmark(place.session)))

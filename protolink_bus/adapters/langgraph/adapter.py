@@ -31,7 +31,7 @@ class GraphAdapter:
     async def answer(self, task: Task, run: Run) -> Any:
         run.vouch_for("langgraph", "langchain", "langchain_core")
         given, said = exchange.read_task(task, self._inputs)
-        turn = await run.open_turn() if self._options.remember else OpenTurn([])
+        turn = await run.open_turn() if self._options.remember else OpenTurn()
         progress = Progress(run, self._options)
         graph, past, saver, kwargs = self._graph, turn.past, None, dict(self._options.run_options)
         thread = thread_of(run, self._options.remember)

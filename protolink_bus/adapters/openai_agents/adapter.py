@@ -41,7 +41,7 @@ class AgentsAdapter:
     async def answer(self, task: Task, run: Run) -> Any:
         run.vouch_for("agents")
         options = self._options
-        turn = await run.open_turn() if options.remember else OpenTurn([])
+        turn = await run.open_turn() if options.remember else OpenTurn()
         turn.messages += opening(task)
         said, transcript = messages.as_input([*turn.past, *turn.messages]), Transcript(turn.messages)
         given = {**options.run_options, "context": options.make_deps(task, run)}
