@@ -596,6 +596,14 @@ async def test_a_hosted_servers_request_lands_in_the_inbox(client, responses, re
     assert "mcpr_1" not in str(responses.requests[-1]["input"][1:])
 
 
+@pytest.mark.parametrize("include_usage", [None, False])
+async def test_any_server_is_asked_for_usage_unless_the_settings_say_no(client, model, serve, include_usage):
+    settings = agents.ModelSettings(include_usage=include_usage)
+    await serve(wrap(Agent("Shop", model=model_at(model.url), model_settings=settings), "shop"))
+    await client.ask("shop", script())
+    assert model.requests[0]["stream_options"] == {"include_usage": include_usage is None}
+
+
 def stubborn(url):
     retry = agents.ModelRetrySettings(3, policy=lambda context: bool(record("policy")))
     return agent_at(url, model_settings=agents.ModelSettings(retry=retry, timeout=30))

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, nullcontext
+from dataclasses import replace
 from typing import Any, cast
 
 from agents import Model, ModelBehaviorError, ModelProvider, ModelResponse, Usage
@@ -20,6 +21,7 @@ from protolink_bus.adapters.openai_agents.transcript import Transcript
 from protolink_bus.llm import Reply
 from protolink_bus.run.run import current_run
 
+_POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 _ENDINGS = frozenset({"response.completed", "response.incomplete", "response.failed", "response.error", "error"})
 
 
@@ -64,14 +66,15 @@ class DurableModel(Model):
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reply:
         model, transcript = self._model, self._transcript
-        instructions, input = args[:2] or (kwargs["system_instructions"], kwargs["input"])
+        request = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        instructions, input = request["system_instructions"], request["input"]
 
         async def respond(call: ModelCall) -> Reply:
             call.meter.is_sent = True
             call.estimate_input = lambda: len(f"{instructions}{input}") // 4
             if transcript:
                 try:
-                    return messages.as_reply(await _read(model.stream_response(*args, **kwargs), call))
+                    return messages.as_reply(await _read(_stream(model, request), call))
                 except NotImplementedError:  # a model of the user's own need not stream
                     pass
             return messages.as_reply(await model.get_response(*args, **kwargs))
@@ -91,6 +94,14 @@ _OTHER_METHODS = [
     name for name in vars(Model) if not name.startswith(("__", "_abc")) and name not in vars(DurableModel)
 ]
 """By these the SDK asks a model for its defaults and its advice, and has it clean up. The model itself answers."""
+
+
+def _stream(model: Model, request: dict[str, Any]) -> AsyncIterator[TResponseStreamEvent]:
+    """The SDK asks only OpenAI's own server for a stream's usage, and budgets need it from all."""
+    if (settings := request["model_settings"]).include_usage is None:
+        request = request | {"model_settings": replace(settings, include_usage=True)}
+    named = {name: value for name, value in request.items() if name not in _POSITIONAL}
+    return model.stream_response(*(request[name] for name in _POSITIONAL), **named)
 
 
 async def _read(stream: AsyncIterator[TResponseStreamEvent], call: ModelCall) -> ModelResponse:
