@@ -44,9 +44,10 @@ async def approvals(request):
 async def decide(request):
     body, client = await request.json(), request.app[CLIENT]
     try:
-        await (
-            client.approve(body["id"], args={"euros": body["euros"]}) if body["approve"] else client.deny(body["id"])
-        )
+        if body["approve"]:
+            await client.approve(body["id"], args={"euros": body["euros"]})
+        else:
+            await client.deny(body["id"])
     except ProtolinkError as error:
         raise web.HTTPConflict(text=str(error)) from None
     return web.Response()

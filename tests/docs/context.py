@@ -14,6 +14,7 @@ PRELUDES = {
 example = (root / "docs/blueprints.md").read_text().split("```json")[1].split("```")[0]
 open("help_desk.studio.json", "w").write(example)
 """,
+    "conversations.md": CLIENT + "await serve(Agent('shop', llm='mock')); ann = RunContext(session_id='ann')",
     "doors.md": CLIENT + "await serve(Agent('triage', llm='mock'))",
     "flows.md": CLIENT
     + """
