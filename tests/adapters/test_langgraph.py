@@ -21,6 +21,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     ModelFallbackMiddleware,
+    ToolCallLimitMiddleware,
     ToolRetryMiddleware,
     before_model,
     dynamic_prompt,
@@ -33,6 +34,7 @@ from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
+from langgraph.func import task as as_a_task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Overwrite, RetryPolicy, Send, interrupt
@@ -542,16 +544,131 @@ async def test_an_agent_that_a_node_runs_is_judged_and_charged(client, workers, 
     assert (task.usage.llm_calls, task.usage.tool_calls) == (2, 1)
 
 
-async def test_a_tool_that_a_node_calls_by_itself_never_runs_twice(client, workers, start):
-    await start(with_a_subagent, True, idempotent=["delegate"])
-    (question,) = await requests(client, task_id := await client.submit("shop", script([PAY])))
-    await parked(client, task_id)
+async def test_an_agent_that_a_node_runs_is_not_run_again(client, workers, model, after_a_kill):
+    task_id, question = await after_a_kill(script([PAY]), with_a_subagent, True, idempotent=["delegate"])
     await client.reply(question.id, "Good.")
-    async for event in client.events(task_id):
-        if event.type == "task.blocked":
-            break
-    assert "a second call of pay" in event.payload["reason"]
+    assert (await client.wait(task_id)).result == "Good."
+    assert (workers.names(), len(model.requests)) == (["pay"], 2)
+
+
+def paying_then_asking(url, how):
+    as_task, as_tool = as_a_task(pay), tool(pay)
+
+    @as_a_task
+    async def pay_soon(amount):
+        return pay(amount)
+
+    def charge(state):
+        return {"log": [pay(5)]}
+
+    inner, asking = chain(Log, charge).compile(), chain(Log, charge, confirm).compile()
+    call = {"type": "tool_call", "id": "1", "name": "pay", "args": {"amount": 5}}
+
+    def in_thread(state):
+        if how == "a graph that asks":
+            return asking.invoke({})
+        paid = {
+            "a task": lambda: as_task(5).result(),
+            "a tool": lambda: as_tool.invoke({"amount": 5}),
+            "a tool call": lambda: as_tool.invoke(call).content,
+            "a graph": lambda: inner.invoke({})["log"][0],
+        }[how]()
+        return {"log": [paid, interrupt("Go on?")]}
+
+    async def on_loop(state):
+        if how == "await a graph":
+            paid = (await inner.ainvoke({}))["log"][0]
+        else:
+            paid = await (pay_soon(5) if how == "await a task" else as_tool.ainvoke({"amount": 5}))
+        return {"log": [paid, interrupt("Go on?")]}
+
+    builder = StateGraph(Log).add_node("work", on_loop if how.startswith("await") else in_thread)
+    return builder.add_edge(START, "work").compile()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "a task",
+        "a tool",
+        "a tool call",
+        "a graph",
+        "await a task",
+        "await a tool",
+        "await a graph",
+    ],
+)
+async def test_what_a_node_has_called_before_an_interrupt_is_not_repeated(client, workers, after_a_kill, how):
+    task_id, question = await after_a_kill(state_task(text=""), paying_then_asking, how, idempotent=["work"])
+    await client.reply(question.id, "Yes.")
+    assert (await client.wait(task_id)).result["log"] == [last_marks(workers)["pay"], "Yes."]
     assert workers.names() == ["pay"]
+
+
+async def test_an_invoked_graph_goes_on_from_its_question(client, workers, start):
+    start_it = partial(start, paying_then_asking, "a graph that asks", idempotent=["work", "confirm"])
+    worker = await start_it()
+    (question,) = await requests(client, task_id := await client.submit("shop", state_task(text="")))
+    worker.kill()
+    await start_it()
+    await client.reply(question.id, "Yes.")
+    assert (await client.wait(task_id)).result["log"] == [last_marks(workers)["pay"], "Yes."]
+    assert workers.names() == ["pay"]
+
+
+def paying_by_hand(url):
+    @tool
+    def send(amount: int) -> str:
+        """Pay."""
+        mark = record(f"pay {amount}")
+        return mark if amount == 1 else blocking_gate("go")
+
+    def tools(state):
+        return {"log": [send.invoke({"amount": each}) for each in (1, 2)]}
+
+    return chain(Log, tools).compile()
+
+
+async def test_a_tool_that_a_node_invokes_is_settled_by_itself(client, workers, start, until):
+    worker = await start(paying_by_hand, idempotent=["tools"])
+    task_id = await client.submit("shop", state_task(text=""))
+    await until(lambda: workers.effects("pay 2"))
+    worker.kill()
+    await start(paying_by_hand, idempotent=["tools"])
+    (request,) = await requests(client, task_id)
+    assert (request.action.name, request.action.payload) == ("send", {"amount": 2})
+    await client.settle(request.id, result="Sent.")
+    assert (await client.wait(task_id)).result["log"] == [last_marks(workers)["pay 1"], "Sent."]
+    assert workers.names() == ["pay 1", "pay 2"]
+
+
+async def test_an_invoked_graph_that_would_start_again_may_not_ask(client, settings):
+    inner = chain(Log, confirm).compile(checkpointer=InMemorySaver())
+
+    def work(state):
+        return inner.invoke({})
+
+    async with Worker(wrap(chain(Log, work).compile(), "shop", idempotent=["work"]), **settings):
+        task = await client.send_task("shop", state_task(text=""))
+    assert "would start again after the reply" in task.failure.message
+
+
+async def test_a_graph_that_is_streamed_goes_no_further_than_its_reader(client, settings):
+    ran = []
+
+    def first(state):
+        return {"log": ["first"]}
+
+    def second(state):
+        ran.append("second")
+
+    inner = chain(Log, first, second).compile()
+
+    def work(state):
+        return next(inner.stream({}, stream_mode="updates"))["first"]
+
+    async with Worker(wrap(chain(Log, work).compile(), "shop"), **settings):
+        assert ((await client.ask("shop", state_task(text="")))["log"], ran) == (["first"], [])
 
 
 def with_a_subagent_as_a_tool(url):
@@ -596,7 +713,7 @@ async def test_the_users_checkpointer_is_written_once_at_the_end(client, setting
     )
     graph.update_state(config, {"turns": 10, "messages": ["Before."]}, "reply")
     async with Worker(wrap(graph, "shop", idempotent=["reply"]), linger=0, **settings):
-        for answer, checkpoints in ("one", 1), ("no", 2), ("two", 2):
+        for answer, checkpoints in ("one", 1), ("no", 2), ("two", 3):
             task_id = await client.submit("shop", Task.create_infer(f"Say {answer}.", session_id="s"))
             (question,) = await requests(client, task_id)
             await parked(client, task_id)
@@ -604,8 +721,34 @@ async def test_the_users_checkpointer_is_written_once_at_the_end(client, setting
             await client.reply(question.id, answer)
             task = await client.wait(task_id)
     state = graph.get_state(config).values
-    assert task.result["turns"] == state["turns"] == 12
+    assert task.result["turns"] == state["turns"] == 13
     assert [each.text for each in state["messages"]] == ["Before.", "Say one.", "one", "Say no.", "Say two.", "two"]
+
+
+@pytest.mark.parametrize("ending", ["failed", "canceled"])
+async def test_a_thread_limit_holds_after_a_turn_that_did_not_complete(client, model, settings, ending):
+    paid = []
+
+    def pay(amount: int) -> str:
+        """Pay."""
+        paid.append(amount)
+        return "Paid."
+
+    @before_model
+    def check(state, runtime):
+        if state["messages"][-1].text == "Paid.":
+            raise ValueError(interrupt("Well?"))
+
+    middleware = [ToolCallLimitMiddleware(thread_limit=1), check]
+    graph = create_agent(chat_model(model.url), [pay], middleware=middleware, checkpointer=InMemorySaver())
+    async with Worker(wrap(graph, "shop"), linger=0, **settings):
+        task_id = await client.submit("shop", Task.create_infer(script([PAY]), session_id="s"))
+        (question,) = await requests(client, task_id)
+        await parked(client, task_id)
+        await (client.reply(question.id, "No.") if ending == "failed" else client.cancel_task(task_id))
+        assert (await client.wait(task_id)).state == ending
+        answer = await client.ask("shop", Task.create_infer(script([PAY]), session_id="s"))
+    assert (paid, "limit exceeded" in answer) == ([5], True)
 
 
 async def test_a_subgraph_keeps_its_own_state_between_turns(client, settings):

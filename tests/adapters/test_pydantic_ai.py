@@ -56,7 +56,8 @@ from pydantic_ai.usage import RequestUsage
 
 from protolink_bus import RETRY, Budget, CapabilityPolicy, Message, Part, Task, current_run
 from protolink_bus.adapters import wrap
-from protolink_bus.adapters.pydantic_ai import Durability, messages
+from protolink_bus.adapters.pydantic_ai import messages
+from protolink_bus.adapters.pydantic_ai.durability import Durability
 from protolink_bus.errors import UsageError
 from protolink_bus.llm import ChatMessage, ToolCall
 from tests.adapters.frameworks.pydantic_ai import model_at
@@ -468,7 +469,7 @@ async def by_deps(ctx: RunContext[Deps]) -> str:
 
 
 async def made_there() -> str:
-    return (await make_helper(capabilities=[Durability()]).run("Help.")).output
+    return (await make_helper().run("Help.")).output
 
 
 @pytest.mark.parametrize("tool", [by_a_global, by_deps, made_there])

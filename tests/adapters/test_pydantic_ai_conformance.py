@@ -8,7 +8,7 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 from protolink_bus import AgentClient, Worker
 from protolink_bus.adapters import wrap
-from protolink_bus.adapters.pydantic_ai import Durability
+from protolink_bus.adapters.pydantic_ai.durability import Durability
 from protolink_bus.bus import memory
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import encode

@@ -1,11 +1,12 @@
 """Runs the graph for one task: its input, its memory and its result."""
 
-from contextlib import aclosing
+import asyncio
+from contextlib import aclosing, suppress
 from typing import Any
 
 from langchain_core.runnables.config import merge_configs
 
-from protolink_bus.adapters.langgraph import exchange
+from protolink_bus.adapters.langgraph import exchange, inner_graphs, inner_tools
 from protolink_bus.adapters.langgraph.checkpoints import FreshSaver, saver_of, thread_of
 from protolink_bus.adapters.langgraph.graphs import durable_copy, is_prebuilt
 from protolink_bus.adapters.langgraph.messages import from_chat, identified, mark_saved, turn_of, unsaved
@@ -27,6 +28,8 @@ class GraphAdapter:
         self._saver = saver_of(theirs)
         self._inputs = exchange.input_keys(theirs)
         check_names(theirs, options)
+        inner_graphs.install()
+        inner_tools.install()
 
     async def answer(self, task: Task, run: Run) -> Any:
         run.vouch_for("langgraph", "langchain", "langchain_core")
@@ -55,8 +58,11 @@ class GraphAdapter:
                     async for newest in states:
                         state = newest
             result = exchange.result_of(state, graph.output_channels, self._is_prebuilt)
-        except BaseException:
+        except BaseException as error:
             turn.messages = turn_of(exchange.said_in(state, known, task), progress.calls, is_whole=False)
+            if saver and isinstance(error, Exception | asyncio.CancelledError):
+                with suppress(Exception):  # it is on record, and the graph's own error is the cause
+                    await saver.write_unfinished()
             raise
         turn.messages = turn_of(exchange.said_in(state, known, task, result), progress.calls, is_whole=True)
         if saver:

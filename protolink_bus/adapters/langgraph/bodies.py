@@ -11,19 +11,20 @@ from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langchain_core.runnables.config import run_in_executor, var_child_runnable_config
+from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt, ParentCommand, is_invalid_resume
 from langgraph.types import Interrupt
 
 from protolink_bus.adapters.langgraph.callbacks import watching
 from protolink_bus.adapters.langgraph.inner_calls import InnerCalls
-from protolink_bus.adapters.langgraph.progress import current_progress, setting
+from protolink_bus.adapters.langgraph.progress import current_progress, finished, setting, without_fatal
 from protolink_bus.adapters.langgraph.values import TAG, decode, encode, shown
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import UsageError
-from protolink_bus.functions import call_function
+from protolink_bus.functions import call_function, is_async
 
 # LangGraph's private keys. Its public way to answer an interrupt stops the whole graph, and so would end the step.
-_SCRATCHPAD, _CHECKPOINTER = "__pregel_scratchpad", "__pregel_checkpointer"
+_SCRATCHPAD, _CHECKPOINTER, _CALL = "__pregel_scratchpad", "__pregel_checkpointer", "__pregel_call"
 
 _body: ContextVar["Body"] = ContextVar("the body of the next step")
 
@@ -41,6 +42,8 @@ class Body:
         self._progress = current_progress()
         self._answers: list[Any] = []
         self.calls = InnerCalls(self._progress)
+        self.finished: dict[str, Any] = {}
+        """The results of its own parts. A resume does not run a body that has failed, so no other body may use them."""
         self.encode: Callable[[Any], Any] = encode
         self.answer_itself: Callable[[Interrupt], Any] = lambda _: None
         """Gives None for an interrupt that is a person's to answer."""
@@ -50,11 +53,16 @@ class Body:
         ainvoke = None if _is_sync(bound) else partial(bound.ainvoke, state)
         return cls(title, config, partial(bound.invoke, state), ainvoke, may_ask)
 
-    @contextmanager
-    def as_function(self) -> Iterator[Callable[..., Any]]:
-        """It is the same function each time, so that a call after a timeout is known for the same call."""
+    async def take_step(self, name: str, place: str, **judged: Any) -> Any:
+        """The user's code may do anything, so it is an effect unless it is said to be idempotent."""
+        progress = self._progress
+        capabilities = progress.options.tool_capabilities.get(name, ())
+        options = {"idempotent": self._may_ask, "capabilities": capabilities}
+        options |= {key: shown(each) for key, each in judged.items()} if capabilities else {}
+        # It is the same function each time, so that a call after a timeout is known for the same call.
+        function: Any = _call_on_loop if self._ainvoke or self._may_ask else _call_in_thread
         with setting(_body, self):
-            yield _call_on_loop if self._ainvoke or self._may_ask else _call_in_thread
+            return result_from(await progress.once(place, partial(progress.run.step, name, function, **options)))
 
     async def record(self, name: str, place: str) -> Any:
         return await self._progress.once(place, partial(self._progress.run.record, name, self.on_loop))
@@ -115,20 +123,40 @@ class Body:
         )
         config = self._config.copy()
         config["configurable"] = {**configurable, _SCRATCHPAD: scratchpad, _CHECKPOINTER: None}
+        config["configurable"][_CALL] = partial(self._call_task, configurable[_CALL])
         try:
-            with setting(var_child_runnable_config, config), watching(self.calls):
+            with setting(var_child_runnable_config, config), setting(finished, self.finished), watching(self.calls):
                 yield config
-        except GraphInterrupt as error:
+        except GraphInterrupt:
             if not self._may_ask:
                 raise UsageError(
                     f"{self._title} calls interrupt(), so it starts again after the reply."
-                    " Name it in wrap(idempotent=[...]), and keep its effects after the interrupt or in another node."
-                ) from None
-            if len(error.args[0]) != 1:
-                raise UsageError(
-                    f"{self._title} runs a graph that asks several questions at once. Add that graph as a node."
+                    " Name it in wrap(idempotent=[...]), and keep its effects in a @task or in another node."
                 ) from None
             raise
+
+    def _call_task(self, schedule: Any, function: Any, input: Any, *, retry_policy: Any = None, **options: Any) -> Any:
+        """A `@task` is a step of its own. LangGraph still schedules it, with its retries and its timeout."""
+        name, progress, (args, kwargs) = function.__name__, self._progress, input
+        label = self.calls.label(f"task {name}", input)
+
+        async def task() -> Any:
+            def call(_: RunnableConfig) -> Any:
+                return function(*args, **kwargs)
+
+            ways = (None, call) if is_async(function) else (call, None)
+            body = Body(f"The task {name!r}", get_config(), *ways, may_ask=name in progress.options.idempotent)
+            progress.check()
+            with progress.at(label) as place:
+                return await body.take_step(name, place, arguments=[*args, kwargs] if kwargs else args)
+
+        task.__name__ = name
+        return schedule(
+            task,
+            ((), {}),
+            retry_policy=retry_policy and [*map(without_fatal, retry_policy)],
+            **options | {"cache_policy": None},
+        )
 
     def _for_parent(self, error: ParentCommand) -> Any:
         """A graph that the body ran has sent a command up. Its address has a random id, and the node's name has not."""

@@ -6,7 +6,7 @@ Its async managers do not wait for a sync handler, and its sync ones lose the er
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -22,6 +22,10 @@ from protolink_bus.errors import UsageError
 T = TypeVar("T")
 
 _calls: ContextVar[InnerCalls | None] = ContextVar("the calls of the step's body", default=None)
+
+
+def current_calls() -> InnerCalls | None:
+    return _calls.get()
 
 
 def _on_loop() -> InnerCalls | None:
@@ -109,17 +113,22 @@ def _missed(run_id: UUID) -> InnerCalls | None:
     calls = _calls.get()
     if calls is None or run_id in calls.seen:
         return None
+    refuse_on_loop()
+    return calls
+
+
+def refuse_on_loop() -> None:
     if _on_loop():
         raise UsageError(
-            "Async code calls a model or a tool with invoke() or stream(), which would stop every task of the worker."
-            " Await ainvoke() instead, or make the function sync."
+            "Async code calls a model, a tool or a graph with invoke() or stream(), which would stop every task of the"
+            " worker. Await ainvoke() instead, or make the function sync."
         )
-    return calls
 
 
 def _end(run_id: UUID, output: Any, error: BaseException | None) -> None:
     if (calls := _calls.get()) and not _on_loop() and run_id != calls.own_run:
-        wait_from_thread(calls.loop, calls.end(run_id, output, error))
+        # With no context it is no branch of the task. A recorded call has no end, and would renumber those after it.
+        Context().run(wait_from_thread, calls.loop, calls.end(run_id, output, error))
 
 
 # Unlike callbacks in a config, these reach a call that is given a config of its own. They are unset outside steps.

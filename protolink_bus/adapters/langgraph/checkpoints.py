@@ -6,7 +6,13 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import DeltaChannel
-from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    copy_checkpoint,
+)
 
 from protolink_bus.adapters.langgraph.values import decode, encode
 from protolink_bus.errors import UsageError
@@ -68,6 +74,17 @@ class FreshSaver(BaseCheckpointSaver[Any]):
 
     async def write_back(self) -> None:
         await self._run.step("checkpoint", self._write, idempotent=True)
+
+    async def write_unfinished(self) -> None:
+        """Counters and limits must outlive a failed turn. Its messages may lack results, and come with the next."""
+        if newest := self._newest.get(""):
+            checkpoint, seed = copy_checkpoint(newest.checkpoint), self._seed("")
+            for part in ("channel_values", "channel_versions"):
+                checkpoint[part].pop("messages", None)
+                if seed and "messages" in seed.checkpoint[part]:
+                    checkpoint[part]["messages"] = seed.checkpoint[part]["messages"]
+            self._newest[""] = newest._replace(checkpoint=checkpoint)
+            await self.write_back()
 
     async def _read(self, namespace: str) -> Any:
         found = await self._ask("get_tuple", self._config(namespace))

@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import START
 from langgraph.graph import add_messages
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
-from langgraph.types import RetryPolicy
 
 from protolink_bus.adapters.langgraph import nodes
-from protolink_bus.adapters.langgraph.progress import FATAL
+from protolink_bus.adapters.langgraph.progress import without_fatal
 from protolink_bus.adapters.langgraph.tools import durable_tool_node
 from protolink_bus.adapters.langgraph.values import note_classes
 from protolink_bus.errors import UsageError
@@ -30,11 +30,20 @@ def durable_copy(graph: Any, is_root: bool = True) -> Any:
         changes: dict[str, Any] = {"writers": [*map(_with_recorded_router, node.writers)], "cache_policy": None}
         if name != START:
             changes["bound"] = nodes.Node(_work(name, node.bound, are_callbacks), message_keys)
-            changes["retry_policy"] = node.retry_policy and [*map(_without_fatal, node.retry_policy)]
+            changes["retry_policy"] = node.retry_policy and [*map(without_fatal, node.retry_policy)]
         copies[name] = node.copy(changes)
     keeps_state = graph.checkpointer is True and not is_root
     checkpointer = None if is_root else keeps_state
     return graph.copy({"nodes": copies, "checkpointer": checkpointer, "cache": None})
+
+
+def is_durable(graph: Any) -> bool:
+    return any(isinstance(node.bound, nodes.Node) for node in graph.nodes.values())
+
+
+def may_be_inner(graph: Any) -> bool:
+    """Whether a graph that the user's code runs can be replaced by a durable copy, which has no checkpointer."""
+    return isinstance(graph, CompiledStateGraph) and not isinstance(graph.checkpointer, BaseCheckpointSaver)
 
 
 def is_prebuilt(graph: Any) -> bool:
@@ -87,16 +96,3 @@ def _message_keys(graph: Any) -> frozenset[str]:
     reducers = {name: getattr(channel, "operator", None) for name, channel in graph.channels.items()}
     unwrapped = add_messages, getattr(add_messages(format="langchain-openai"), "func", None)  # type: ignore[call-arg]
     return frozenset(name for name, each in reducers.items() if each and getattr(each, "func", each) in unwrapped)
-
-
-def _without_fatal(policy: RetryPolicy) -> RetryPolicy:
-    wanted: Any = policy.retry_on
-
-    def retry_on(error: Exception) -> bool:
-        if isinstance(error, FATAL):
-            return False
-        if isinstance(wanted, type):
-            return isinstance(error, wanted)
-        return bool(wanted(error)) if callable(wanted) else isinstance(error, tuple(wanted))
-
-    return policy._replace(retry_on=retry_on)

@@ -3,21 +3,24 @@
 import asyncio
 import concurrent.futures
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langgraph.errors import GraphBubbleUp
 
 from protolink_bus.adapters.langgraph import replies
+from protolink_bus.adapters.langgraph.inner_tools import Answered, is_lost, to_record
 from protolink_bus.adapters.langgraph.messages import to_chat
 from protolink_bus.adapters.langgraph.progress import FATAL, Progress
 from protolink_bus.adapters.langgraph.values import shown
 from protolink_bus.background import log
 from protolink_bus.data.ids import short_hash
+from protolink_bus.data.values import canonical
 from protolink_bus.errors import OutcomeUnknownError, UsageError
 from protolink_bus.llm import Reply
 from protolink_bus.run.run import ModelCall
@@ -26,8 +29,12 @@ T = TypeVar("T")
 
 
 def wait_from_thread(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    return result_in_thread(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def result_in_thread(future: concurrent.futures.Future[T]) -> T:
     try:
-        return asyncio.run_coroutine_threadsafe(work, loop).result()
+        return future.result()
     except concurrent.futures.CancelledError:  # an `Exception`, which a fallback or a retry would catch
         raise asyncio.CancelledError from None
 
@@ -62,14 +69,16 @@ class InnerCalls:
         """All model calls so far, with the digests of their prompts."""
         self._earlier: list[tuple[str, asyncio.Task[Reply]]] = []
         """Those from before an interrupt that the body has yet to make again."""
-        self._tools: list[tuple[str, Any]] = []
-        self._earlier_tools: list[tuple[str, Any]] = []
+        self._tools: list[tuple[str, Any, asyncio.Task[Any]]] = []
+        self._earlier_tools: list[tuple[str, Any, asyncio.Task[Any]]] = []
+        self._labels: Counter[str] = Counter()
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """One run of the body, which cannot swallow a fatal error."""
         self._earlier = [each for each in self._models if each[1].done() and not each[1].cancelled()]
-        self._earlier_tools, self.own_run = list(self._tools), None
+        self._earlier_tools = [each for each in self._tools if each[2].done() and not each[2].cancelled()]
+        self.own_run, self._labels = None, Counter()
         try:
             yield
         except Exception:
@@ -83,6 +92,14 @@ class InnerCalls:
 
     def is_side_thread(self) -> bool:
         return threading.get_ident() != self.thread
+
+    def label(self, kind: str, input: Any) -> str:
+        """Tells the body's graphs and tasks apart. Threads start theirs in any order, so there the input must."""
+        if self.is_side_thread() and threading.get_ident() != self._progress.thread:
+            with suppress(UsageError):
+                kind += f" {short_hash(canonical(shown(input)))}"
+        self._labels[kind] += 1
+        return f"{kind} {self._labels[kind]} "
 
     def is_own(self, run_id: UUID, name: str) -> bool:
         if self.own_run is None and name == self.own_tool:
@@ -123,34 +140,31 @@ class InnerCalls:
         return None
 
     async def start_tool(self, run_id: UUID, name: str, text: str, details: dict[str, Any]) -> None:
-        """Returns once the call may begin. No callback can answer for a tool, so a repeat runs or is refused."""
+        """Returns once the call may begin, or raises `Answered` with the result that it has had before."""
         self.seen.add(run_id)
         progress, call, inputs = self._progress, _Call(), details.get("inputs")
-        args = shown({"input": text} if inputs is None else inputs)
+        args, call_id = shown({"input": text} if inputs is None else inputs), details.get("tool_call_id")
 
         async def wait(_: Any) -> Any:
-            output = await call.begin()
-            try:
-                return shown(output.content if isinstance(output, ToolMessage) else output)
-            except UsageError:
-                return str(output)
+            return to_record(await call.begin(), name, call_id)
 
-        if (name, args) in self._earlier_tools:
-            self._earlier_tools.remove((name, args))
+        if earlier := next((each for each in self._earlier_tools if each[:2] == (name, args)), None):
+            self._earlier_tools.remove(earlier)
+            step = earlier[2]
         else:
-            needs_approval = details.get("tool_call_id") in progress.needs_approval
-            tool = progress.options.tool(name, wait, needs_approval=needs_approval)
+            tool = progress.options.tool(name, wait, needs_approval=call_id in progress.needs_approval)
             self._start(run_id, call, lambda: progress.run.call_tool(name, args, tool))
-            is_new = await self._may_begin(run_id, call)
-            self._tools.append((name, args))
-            if is_new:
+            self._tools.append((name, args, step := call.step))
+            if await self._may_begin(run_id, call):
                 return
+        if not is_lost(step.result()):
+            raise Answered(step.result())
         if name not in progress.options.idempotent:
             # With more steps on record the task stops here and does not fail, and its status names this step.
             await progress.run.record(f"a second call of {name}, which is not idempotent", lambda: None)
             self._fatal = UsageError(
-                f"The tool {name!r} has run, and code that is run again calls it again."
-                " Call it through a ToolNode of the wrapped graph, or name it in wrap(idempotent=[...])."
+                f"The tool {name!r} has run, and its result could not be recorded for the code that calls it again."
+                " Return plain data from it, or name it in wrap(idempotent=[...])."
             )
             raise self._fatal
 

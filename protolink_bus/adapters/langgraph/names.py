@@ -8,19 +8,24 @@ from typing import Any
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 from langgraph.constants import START
+from langgraph.func import task
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from protolink_bus.adapters.langgraph.graphs import is_prebuilt
+from protolink_bus.adapters.langgraph.graphs import is_prebuilt, may_be_inner
 from protolink_bus.adapters.options import Options
 from protolink_bus.errors import UsageError
 
 _LIBRARIES = ("langchain_core.", "langgraph.", "langsmith.", "protolink_bus.")
 _DEPTH = 12
+_TASK: Any = type(task(lambda: None))
 
 
 def check_names(graph: Any, options: Options) -> None:
-    nodes, tools = set(_own_nodes(graph)), _tools(graph)
+    parts = _reachable(graph)
+    tools = {each.name for each in parts if isinstance(each, BaseTool)}
+    nodes = {name for each in parts if each is graph or may_be_inner(each) for name in _own_nodes(each)}
+    nodes |= {each.func.__name__ for each in parts if isinstance(each, _TASK)}
     for name in {*options.preview, *options.reconcile} & nodes - tools:
         raise UsageError(f"preview and reconcile are for tools, and {name!r} is a node.")
     options.check_names(nodes | tools)
@@ -35,17 +40,15 @@ def _own_nodes(graph: Any) -> Iterator[str]:
             yield name
 
 
-def _tools(graph: Any) -> set[str]:
-    """Those of its ToolNodes, and those that its functions refer to."""
-    names: set[str] = set()
+def _reachable(graph: Any) -> list[Any]:
+    """Its parts, and the tools, tasks and graphs that its functions refer to."""
     seen: dict[int, Any] = {}
     level = [graph]
     for _ in range(_DEPTH):
         new = {id(each): each for each in level if id(each) not in seen}
         seen |= new
-        names.update(each.name for each in new.values() if isinstance(each, BaseTool))
         level = [part for each in new.values() for part in _parts(each)]
-    return names
+    return list(seen.values())
 
 
 def _parts(value: Any) -> list[Any]:

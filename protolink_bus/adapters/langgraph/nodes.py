@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -13,7 +12,7 @@ from pydantic import BaseModel
 from protolink_bus.adapters.langgraph.bodies import Body, result_from
 from protolink_bus.adapters.langgraph.messages import identified
 from protolink_bus.adapters.langgraph.progress import current_progress, place_of
-from protolink_bus.adapters.langgraph.values import encode, shown
+from protolink_bus.adapters.langgraph.values import encode
 from protolink_bus.errors import UsageError
 
 Work = Callable[[Any, RunnableConfig, str], Awaitable[Any]]
@@ -77,14 +76,8 @@ async def pass_through(bound: Runnable[Any, Any], state: Any, config: RunnableCo
 
 
 async def take_step(name: str, bound: Any, state: Any, config: RunnableConfig, place: str) -> Any:
-    """A user's node may do anything, so it is an effect unless it is said to be idempotent."""
-    progress = current_progress()
-    idempotent, capabilities = name in progress.options.idempotent, progress.options.tool_capabilities.get(name, ())
-    body = Body.of(f"The node {name!r}", bound, state, config, may_ask=idempotent)
-    judged = {"state": shown(state)} if capabilities else {}
-    with body.as_function() as function:
-        step = partial(progress.run.step, name, function, idempotent=idempotent, capabilities=capabilities, **judged)
-        return result_from(await progress.once(place, step))
+    body = Body.of(f"The node {name!r}", bound, state, config, may_ask=name in current_progress().options.idempotent)
+    return await body.take_step(name, place, state=state)
 
 
 async def record(name: str, bound: Any, state: Any, config: RunnableConfig, place: str) -> Any:

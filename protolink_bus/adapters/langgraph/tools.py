@@ -22,7 +22,7 @@ from protolink_bus.adapters.delegates import is_agent_tool
 from protolink_bus.adapters.langgraph.arguments import Arguments
 from protolink_bus.adapters.langgraph.bodies import Body, result_from
 from protolink_bus.adapters.langgraph.inner_calls import wait_from_thread
-from protolink_bus.adapters.langgraph.progress import FATAL, current_progress
+from protolink_bus.adapters.langgraph.progress import FATAL, current_progress, finished
 from protolink_bus.adapters.langgraph.values import TAG, encode
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import short_hash
@@ -84,7 +84,7 @@ async def _through_middleware(wrap: Any, awrap: Any, request: ToolCallRequest, r
             raise
         except Exception as error:
             # Should the node be tried again, even in another process, the tool must not run again.
-            if not (done := {key: each for key, each in progress.finished.items() if key.startswith(f"{place}/")}):
+            if not (done := {key: each for key, each in finished.get().items() if key.startswith(f"{place}/")}):
                 raise
             return {TAG: "failure", "failure": Failure.of(error), "finished": done}
         return answer
@@ -92,13 +92,13 @@ async def _through_middleware(wrap: Any, awrap: Any, request: ToolCallRequest, r
     async def record() -> Any:
         found = await progress.run.record("wrap_tool_call", run_body)
         if isinstance(found, dict) and found.get(TAG) == "failure":
-            progress.finished |= found["finished"]
+            finished.get().update(found["finished"])
             raise msgspec.convert(found["failure"], Failure).exception()
         return found
 
     invoke = wrap and (lambda _: wrap(request, lambda each: wait_from_thread(progress.loop, guarded(each))))
     body = Body("wrap_tool_call", request.runtime.config, invoke, awrap and (lambda _: awrap(request, guarded)), True)
-    body.answer_itself = approve
+    body.answer_itself, body.finished = approve, finished.get()
     return result_from(await progress.once(place, record))
 
 

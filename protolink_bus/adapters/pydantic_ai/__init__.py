@@ -1,6 +1,5 @@
 """Runs a pydantic-ai agent as a durable execution engine of that framework."""
 
 from protolink_bus.adapters.pydantic_ai.adapter import PydanticAgent as adapt
-from protolink_bus.adapters.pydantic_ai.durability import Durability
 
-__all__ = ["Durability", "adapt"]
+__all__ = ["adapt"]

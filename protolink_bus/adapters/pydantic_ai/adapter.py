@@ -1,11 +1,11 @@
 """A task as one run of the agent, with its conversation before it and after it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, nullcontext
+from functools import cached_property, wraps
 from typing import Any
 
-from pydantic_ai import capture_run_messages
+from pydantic_ai import Agent, capture_run_messages
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.durable_exec import BaseDurabilityCapability, replay_scope
@@ -47,6 +47,7 @@ class PydanticAgent:
             raise UsageError(f"The agent runs on {engine.engine_name}. Take that capability off, and wrap it then.")
         with _with_durability(agent):  # which refuses the capabilities that cannot be durable
             self._check_names()
+        Agent.iter = _iter  # type: ignore[method-assign,assignment]
 
     def _check_names(self) -> None:
         given, agents = self._options.run_options, self._find_agents()
@@ -101,6 +102,27 @@ class PydanticAgent:
             for agent in {id(each): each for each in (*self._agents, *agents_in(deps))}.values():
                 stack.enter_context(_with_durability(agent))
             yield
+
+
+_plain_iter = Agent.iter
+
+
+@wraps(_plain_iter)
+def _iter(agent: Agent[Any, Any], *args: Any, **kwargs: Any) -> Any:
+    """An agent that is made or imported inside a tool cannot be found beforehand, and must not escape the policy."""
+    running = _plain_iter(agent, *args, **kwargs)
+    if state.get(None) is None or any(
+        isinstance(each, Durability) for each in _leaves(agent.effective_root_capability)
+    ):
+        return running
+
+    @asynccontextmanager
+    async def durably() -> AsyncIterator[Any]:
+        with _with_durability(agent):
+            async with running as agent_run:
+                yield agent_run
+
+    return durably()
 
 
 def _said(run: AgentRun, run_id: str, latest: Sequence[ModelMessage]) -> list[ModelMessage]:

@@ -110,10 +110,7 @@ class _Toolsets(AbstractCapability[Any]):
 
 
 class Durability(BaseDurabilityCapability[Any]):
-    """Makes an agent's model and tool calls steps, inside a wrapped agent's task. Anywhere else it does nothing.
-
-    `wrap` adds it by itself. Give it to an agent that a tool runs, if the adapter cannot find that agent.
-    """
+    """Makes an agent's model and tool calls steps, inside a wrapped agent's task. Anywhere else it does nothing."""
 
     engine_spec = DurabilityEngineSpec(
         engine_name="protolink-bus", durable_unit_noun="step", durable_container_noun="task", codec=JSON_CODEC
