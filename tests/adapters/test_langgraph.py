@@ -31,6 +31,7 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
 from langchain_core.globals import get_llm_cache
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
@@ -679,6 +680,32 @@ def with_a_subagent_as_a_tool(url):
         return (await inner.ainvoke({"messages": [prompt]}))["messages"][-1].text
 
     return create_agent(chat_model(url), [expert])
+
+
+def with_a_subagent_in_a_sync_tool(url):
+    def wait() -> str:
+        """Wait."""
+        record("wait")
+        return blocking_gate("go") or "gone"
+
+    inner = create_agent(chat_model(url), [pay, wait])
+
+    def expert(prompt: str, config: RunnableConfig) -> str:
+        """Ask the expert."""
+        return inner.invoke({"messages": [prompt]}, config)["messages"][-1].text
+
+    return create_agent(chat_model(url), [expert])
+
+
+async def test_a_kill_inside_an_agent_inside_a_tool_repeats_nothing(client, workers, model, start, until):
+    worker = await start(with_a_subagent_in_a_sync_tool, idempotent=["expert", "wait"])
+    task_id = await client.submit("shop", script([("expert", {"prompt": script([PAY], [("wait", {})])})]))
+    await until(lambda: workers.effects("wait"))
+    worker.kill()
+    workers.open("go")
+    await start(with_a_subagent_in_a_sync_tool, idempotent=["expert", "wait"])
+    assert (await client.wait(task_id)).result.endswith(f"{last_marks(workers)['pay']} gone")
+    assert (workers.names(), len(model.requests)) == (["pay", "wait", "wait"], 5)
 
 
 async def test_an_agent_that_a_tool_runs_is_under_the_budget(client, workers, model, start):

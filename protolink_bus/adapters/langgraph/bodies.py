@@ -144,8 +144,8 @@ class Body:
             def call(_: RunnableConfig) -> Any:
                 return function(*args, **kwargs)
 
-            ways = (None, call) if is_async(function) else (call, None)
-            body = Body(f"The task {name!r}", get_config(), *ways, may_ask=name in progress.options.idempotent)
+            invoke, ainvoke = (None, call) if is_async(function) else (call, None)
+            body = Body(f"The task {name!r}", get_config(), invoke, ainvoke, name in progress.options.idempotent)
             progress.check()
             with progress.at(label) as place:
                 return await body.take_step(name, place, arguments=[*args, kwargs] if kwargs else args)

@@ -4,9 +4,11 @@ Its async managers do not wait for a sync handler, and its sync ones lose the er
 """
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
+from inspect import CO_COROUTINE
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -69,7 +71,7 @@ class _OnLoop(AsyncCallbackHandler):
 
 
 class _InThread(BaseCallbackHandler):
-    """It is told second. On the loop it has only to pass tokens on, and to refuse a call that the other has missed."""
+    """On the loop it has only to pass tokens on, and to refuse a sync call, which the other cannot hold back."""
 
     raise_error = run_inline = ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
 
@@ -111,7 +113,8 @@ class _InThread(BaseCallbackHandler):
 
 def _missed(run_id: UUID) -> InnerCalls | None:
     calls = _calls.get()
-    if calls is None or run_id in calls.seen:
+    # The handlers are told in any order. If our caller's caller is a coroutine, it is an async manager.
+    if calls is None or run_id in calls.seen or (_on_loop() and sys._getframe(2).f_code.co_flags & CO_COROUTINE):
         return None
     refuse_on_loop()
     return calls

@@ -8,7 +8,6 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from langchain_core.runnables.config import merge_configs
 from langgraph.errors import GraphInterrupt
 from langgraph.pregel import Pregel
 
@@ -50,8 +49,9 @@ def _open(calls: InnerCalls, graph: Any, input: Any, config: Any, kwargs: Any) -
         return _awithout_questions(_astream(graph, input, config, **kwargs))
     if graph not in _copies:
         _copies[graph] = durable_copy(graph, is_root=False)
-    config = merge_configs(config, {"metadata": {CALL: calls.label("graph", input)}})
-    return _astream(_copies[graph], input, config, **kwargs)  # type: ignore[no-any-return]
+    config = dict(config or {})
+    config["metadata"] = {**(config.get("metadata") or {}), CALL: calls.label("graph", input)}
+    return _astream(_copies[graph], input, config, **kwargs)  # type: ignore[return-value]
 
 
 def _cannot_ask() -> UsageError:
