@@ -4,9 +4,11 @@ Its async managers do not wait for a sync handler, and its sync ones lose the er
 """
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
+from inspect import CO_COROUTINE
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -22,6 +24,10 @@ from protolink_bus.errors import UsageError
 T = TypeVar("T")
 
 _calls: ContextVar[InnerCalls | None] = ContextVar("the calls of the step's body", default=None)
+
+
+def current_calls() -> InnerCalls | None:
+    return _calls.get()
 
 
 def _on_loop() -> InnerCalls | None:
@@ -65,7 +71,7 @@ class _OnLoop(AsyncCallbackHandler):
 
 
 class _InThread(BaseCallbackHandler):
-    """It is told second. On the loop it has only to pass tokens on, and to refuse a call that the other has missed."""
+    """On the loop it has only to pass tokens on, and to refuse a sync call, which the other cannot hold back."""
 
     raise_error = run_inline = ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
 
@@ -107,19 +113,25 @@ class _InThread(BaseCallbackHandler):
 
 def _missed(run_id: UUID) -> InnerCalls | None:
     calls = _calls.get()
-    if calls is None or run_id in calls.seen:
+    # The handlers are told in any order. If our caller's caller is a coroutine, it is an async manager.
+    if calls is None or run_id in calls.seen or (_on_loop() and sys._getframe(2).f_code.co_flags & CO_COROUTINE):
         return None
+    refuse_on_loop()
+    return calls
+
+
+def refuse_on_loop() -> None:
     if _on_loop():
         raise UsageError(
-            "Async code calls a model or a tool with invoke() or stream(), which would stop every task of the worker."
-            " Await ainvoke() instead, or make the function sync."
+            "Async code calls a model, a tool or a graph with invoke() or stream(), which would stop every task of the"
+            " worker. Await ainvoke() instead, or make the function sync."
         )
-    return calls
 
 
 def _end(run_id: UUID, output: Any, error: BaseException | None) -> None:
     if (calls := _calls.get()) and not _on_loop() and run_id != calls.own_run:
-        wait_from_thread(calls.loop, calls.end(run_id, output, error))
+        # With no context it is no branch of the task. A recorded call has no end, and would renumber those after it.
+        Context().run(wait_from_thread, calls.loop, calls.end(run_id, output, error))
 
 
 # Unlike callbacks in a config, these reach a call that is given a config of its own. They are unset outside steps.
