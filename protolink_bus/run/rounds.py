@@ -25,7 +25,8 @@ async def continue_as_new(task: RunningTask, given: Task) -> None:
         refuse_in_cleanup(step, "continue as new")
         await repeats.wait_for_quiet(step)
         await repeats.wait_until(lambda: not steps.cancelled() - {step})
-        if other := next((each for each in steps.open() if each is not step), None):
+        # A cancelled step has its record by now, though its branch may not have woken yet.
+        if other := next((each for each in steps.open() if each is not step and not each.cancel), None):
             raise UsageError(f"continue_as_new is refused while the step {other.name!r} is open. Await or cancel it.")
         history, cut_short = task.history, outcomes.possible_effects(task)
         unsettled = history.unsettled | {each.name for each in cut_short[len(history.carried_effects) :]}
