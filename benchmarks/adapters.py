@@ -136,4 +136,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.frameworks) - FRAMEWORKS.keys():
         parser.error(f"no such framework: {', '.join(sorted(unknown))}")
+    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
     uvloop.run(main(options))

@@ -21,6 +21,7 @@ from tests.operations.cluster import VERSION
 
 PASSWORD = "authorization { users: [{user: ann, password: %s}] }"
 DENYING = "authorization { users: [{user: ann, password: first-one, permissions: {publish: {deny: %s}}}] }"
+reloading = pytest.mark.skipif(VERSION < (2, 10), reason="after a reload, 2.9's JetStream answers no client")
 
 
 def clerk(released=None):
@@ -172,6 +173,7 @@ async def status_of(url):
         return response.status
 
 
+@reloading
 @pytest.mark.parametrize("fault", [PASSWORD % "another-one", DENYING % '"$JS.API.CONSUMER.MSG.NEXT.>"'])
 async def test_a_worker_is_not_ready_while_it_is_refused_and_then_goes_on(tmp_path, until, fault):
     with NatsServer(tmp_path, PASSWORD % "first-one") as server:
@@ -191,8 +193,12 @@ async def test_a_worker_is_not_ready_while_it_is_refused_and_then_goes_on(tmp_pa
     [
         (PASSWORD % "another-one", None, "(?i)authorization violation"),
         (DENYING % '"$JS.API.CONSUMER.MSG.NEXT.>"', None, "(?i)deny this user publishing to .*msg.next"),
-        (DENYING % '"$JS.API.CONSUMER.CREATE.>"', "consumers", "consumer cannot be made again"),
-        (DENYING % '"$JS.API.STREAM.CREATE.>"', "streams", "is gone, and cannot be made again"),
+        pytest.param(
+            DENYING % '"$JS.API.CONSUMER.CREATE.>"', "consumers", "consumer cannot be made again", marks=reloading
+        ),
+        pytest.param(
+            DENYING % '"$JS.API.STREAM.CREATE.>"', "streams", "is gone, and cannot be made again", marks=reloading
+        ),
     ],
     ids=["password", "pulls", "consumer", "streams"],
 )

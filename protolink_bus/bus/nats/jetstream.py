@@ -306,13 +306,29 @@ class NatsBus(Bus):
         operation, body = f"CONSUMER.CREATE.{stream}.{name}.{subject}", {"stream_name": stream, "config": config}
         try:
             made = await self._streams.call(operation, stream, body)
+            is_broken = await self._skips_messages(stream, name, subject, made)
         except BusError as error:
-            if "no such file or directory" not in str(error):
+            # It has lost its folder, and would refuse every new worker.
+            if not (is_broken := "no such file or directory" in str(error)):
                 raise
-            await self.remove_consumer(stream, name)  # it has lost its folder, and would refuse every new worker
+        if is_broken:
+            await self.remove_consumer(stream, name)
             await asyncio.sleep(DELETION_TIME)
             made = await self._streams.call(operation, stream, body)
         return int(made.config.get("max_batch") or 2**31)
+
+    async def _skips_messages(self, stream: str, name: str, subject: str, consumer: Response) -> bool:
+        """An older server keeps a consumer's place when its stream loses writes, and never delivers those before it."""
+        if self._connection.release >= (2, 12) or self._api.is_replicated or not consumer.delivered["stream_seq"]:
+            return False
+        if consumer.delivered["stream_seq"] > (await self.bounds(stream))[1]:
+            return True
+        # Counted on both sides of the consumer's figures, since messages come and go.
+        before = await self.subjects(stream, subject)
+        backlog = await self.backlog(stream, name)
+        after = await self.subjects(stream, subject)
+        stayed = sum(min(count, after.get(each, 0)) for each, count in before.items())
+        return backlog is not None and stayed > backlog.waiting + backlog.taken
 
     async def backlog(self, stream: str, name: str) -> Backlog | None:
         info = await self._streams.call(f"CONSUMER.INFO.{stream}.{name}", stream, expect=[NO_CONSUMER])

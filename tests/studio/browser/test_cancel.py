@@ -10,6 +10,8 @@ from tests.studio.browser.bank import Bank, call
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 
+NOTICES = ".notices:not(dialog *)"
+
 
 def front():
     agent = Agent("front")
@@ -23,7 +25,7 @@ def front():
 
 @pytest.mark.parametrize("agent", ["bank", "front"])
 async def test_a_payment_under_way_may_have_happened_and_then_shows_its_result(studio, bus, until, agent):
-    page, bank, notices = studio.page, Bank(), studio.page.locator(".notices")
+    page, bank, notices = studio.page, Bank(), studio.page.locator(NOTICES)
     await bus.serve(bank.agent, front())
     await studio.visit(f"chat/{agent}", bus=bus.settings)
     await page.get_by_label(f"Message {agent}").fill("pay A")
@@ -51,7 +53,7 @@ async def test_a_payment_that_gives_no_result_stays_unknown(studio, bus, until):
     await studio.press("Cancel run")
     await expect(page.locator("dialog")).to_contain_text("A cancel may come too late for “pay”.")
     await studio.press("Cancel run")
-    await expect(page.locator(".notices")).to_contain_text("“pay” had begun, and may have happened. No result came.")
+    await expect(page.locator(NOTICES)).to_contain_text("“pay” had begun, and may have happened. No result came.")
     await studio.press("Next failure")
     await expect(page.locator(".span-detail .badge")).to_have_text("May have happened")
     bank.may_finish.set()
@@ -72,7 +74,7 @@ async def test_stopping_a_run_with_an_unknown_outcome_warns_first(studio, bus):
     await studio.press("Cancel run")
     await expect(page.locator("dialog")).to_contain_text("The outcome of “wire” is unknown.")
     await studio.press("Cancel run")
-    await expect(page.locator(".notices")).to_have_text("“wire” had begun, and may have happened. No result came.")
+    await expect(page.locator(NOTICES)).to_have_text("“wire” had begun, and may have happened. No result came.")
 
 
 async def test_a_payment_that_had_not_begun_is_only_canceled(studio, bus):
@@ -82,7 +84,7 @@ async def test_a_payment_that_had_not_begun_is_only_canceled(studio, bus):
     await bus.client.cancel_task(task.id)
     await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
     await expect(page.locator(".span[data-state=canceled] b")).to_have_text(["bank", "refund", "Approval"])
-    await expect(page.locator(".notices")).to_be_empty()
+    await expect(page.locator(NOTICES)).to_be_empty()
 
 
 async def test_a_payment_that_its_code_gave_up_on_is_unknown_until_the_same_call_settles_it(studio, bus, until):
@@ -102,12 +104,12 @@ async def test_a_payment_that_its_code_gave_up_on_is_unknown_until_the_same_call
     await until(lambda: bank.moved)
     await studio.visit(f"runs/task/{task.id}", bus=bus.settings)
     await bus.client.reply(task.id, "Yes")
-    await expect(page.locator(".notices")).to_contain_text("“pay” had begun, and may have happened.")
+    await expect(page.locator(NOTICES)).to_contain_text("“pay” had begun, and may have happened.")
     await expect(page.locator(".request").last).to_contain_text("Again?")
     bank.may_finish.set()
     await bus.client.reply(task.id, "Yes")
     await expect(page.locator(".page-header .badge")).to_have_text("Completed")
-    await expect(page.locator(".notices")).to_be_empty()
+    await expect(page.locator(NOTICES)).to_be_empty()
     assert bank.moved == ["A"]
 
 
