@@ -17,6 +17,10 @@ async def retry(mesh: Mesh, task_id: str, from_step: str | None, repeat_effects:
     if task_id != root_of(task_id):
         raise UsageError(f"Task {task_id} was delegated. Retry its root, {root_of(task_id)}.")
     found, new_id = await _newest_attempt(mesh, task_id)
+    if isinstance(found, History) and found.submission.if_busy == "steer" and found.state.ended:
+        turn = found.outcome().metadata.get("steered") or await mesh.steering.taken_by(task_id)
+        if turn:  # which has done the work, and has this task's message on record
+            return await retry(mesh, turn, from_step, repeat_effects)
     newest, old = found.task_id, status.submitted(found)
     if not (state := (await status.get_task(mesh, newest)).state).ended:
         subject = f"Task {task_id}" if newest == task_id else f"The retry of {task_id}, {newest},"

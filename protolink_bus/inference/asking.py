@@ -9,8 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
 
-from msgspec.structs import replace
-
 from protolink_bus.errors import ModelError, RejectedError
 from protolink_bus.inference.attempts import get_reply
 from protolink_bus.inference.compaction import RECOVERY, Compactor
@@ -26,7 +24,6 @@ from protolink_bus.run.run import Run
 _MAX_SHRINKS = 4
 _ROUNDS, _ROUNDS_IF_SHORT = 2, 4
 """How often a sample must be served and the whole request then refused, before the history is blamed."""
-_WITHHELD = "[This is withheld. If it is the result of a call, that call may have had its effect.]"
 _PROBE = "This is only a test of the connection. Call no tool, and reply with the one word OK."
 
 
@@ -59,17 +56,10 @@ class Asker:
             await self._compactor.fit()
             reply = await self._insist()
         except RejectedError:
-            self._leave_out_rejected()
+            self._transcript.withhold(self._transcript.settled)
             raise
         self._compactor.learn(reply)
         return reply
-
-    def _leave_out_rejected(self) -> None:
-        """If what a hook has rejected were kept, it would reach the model with the next prompt, or stop that too."""
-        transcript = self._transcript
-        transcript.refused, messages = True, transcript.turn.messages
-        for index in range(transcript.settled, len(messages)):
-            messages[index] = replace(messages[index], content=_WITHHELD, attachments=())
 
     async def _insist(self) -> Reply:
         shrinks, is_history, has_tried_less = 0, False, False

@@ -95,7 +95,7 @@ class Compactor:
 
     async def _cut(self, room: float, kept_room: float, *, spare_turn: bool = False, insist: bool = False) -> Any:
         """With `insist`, if only an earlier summary is left to cut, that is summarized."""
-        turn, (summary, past) = self._transcript.turn, await self._transcript.past()
+        turn, (summary, past, _) = self._transcript.turn, await self._transcript.past()
         start, skipped = self._boundary(past, kept_room, spare_turn)
         old = [message for number, messages in past.items() if number < start for message in messages]
         own = turn.messages[turn.skipped : skipped]

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from protolink_bus.agent import Agent
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.content import Message
-from protolink_bus.data.task import Task
+from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import as_text
-from protolink_bus.errors import BudgetExceededError, DeniedError, NotFoundError
+from protolink_bus.errors import BudgetExceededError, DeniedError, ModelError, NotFoundError, RejectedError
 from protolink_bus.inference.retelling import retold, unseen
 from protolink_bus.inference.transcript import Transcript
 from protolink_bus.llm import ChatMessage, ToolCall, ToolSpec
@@ -48,7 +48,10 @@ class Handoffs:
     ) -> None:
         self._run, self._agent, self._names, self._transcript = run, agent, names, transcript
         self._prompt = _prompt_of(task, output.schema if output else None)
-        holder = None if run._holds_anothers_conversation else transcript.bookmark.holder
+        # A retry must begin where its task did, though that has since moved the conversation on.
+        start = [transcript.bookmark.holder, transcript.has_past]
+        holder, self._has_past = run._emit("step.recorded", "holder", lambda: {"result": start})["result"]
+        holder = None if run._holds_anothers_conversation else holder
         self._next, self._by, self._count = holder, "", 0
 
     def ask_for(self, call: ToolCall) -> ChatMessage:
@@ -98,14 +101,20 @@ class Handoffs:
         if self._count > self._agent.max_depth:
             raise BudgetExceededError(f"The conversation was handed off {self._count} times in one turn (max_depth).")
         seen, turn.holder = transcript.bookmark.seen.get(agent, 0), agent
-        past = await unseen(self._run, agent, seen, transcript.since) if transcript.has_past else []
+        past = await unseen(self._run, agent, seen, transcript.since) if self._has_past else []
         before, done, steering = self._this_turn()
         asked = Task(messages=[*past, *before, *done, self._prompt, *steering])  # the user has the last word
         child = await self._run._hand_off(agent, asked)
         for message in child.messages[len(asked.messages) :]:
             transcript.hear(message)
+        if child.state is TaskState.COMPLETED or _was_refused(child):
+            turn.seen_by = turn.seen_by | {agent: transcript.bookmark.turns}
+        if _was_refused(child):  # told again with the next turn, it would stop that too
+            transcript.withhold(0)
+            transcript.refused = not past  # the cause may lie there, so keep the turn that says it has been told
+        if child.state is TaskState.REJECTED:
+            raise RejectedError(child.error or f"{agent!r} has rejected the turn.")
         child.raise_for_state()
-        turn.seen_by = turn.seen_by | {agent: transcript.bookmark.turns}
         return child
 
     def _this_turn(self) -> tuple[list[Message], list[Message], list[Message]]:
@@ -114,6 +123,13 @@ class Handoffs:
         since = turn.messages[turn.prompt_index + 1 :]
         done = (each for each in since if not any(each is other for other in steering))
         return retold(turn.messages[: turn.prompt_index]), retold(done), retold(steering)
+
+
+def _was_refused(child: Task) -> bool:
+    """By a guardrail, or by the model's server before any reply."""
+    failure, has_replied = child.failure, bool(child.usage and child.usage.output_tokens)
+    is_final = failure is not None and failure.code == ModelError.code and not failure.attributes.get("retryable")
+    return child.state is TaskState.REJECTED or (is_final and not has_replied)
 
 
 def _prompt_of(task: Task, schema: Mapping[str, object] | None) -> Message:

@@ -38,13 +38,13 @@ def retold(messages: Iterable[ChatMessage]) -> list[Message]:
 
 
 async def unseen(
-    run: Run, agent: str, seen: int, since: Callable[[int], Awaitable[list[ChatMessage]]]
+    run: Run, agent: str, seen: int, since: Callable[[int, str | None], Awaitable[list[ChatMessage]]]
 ) -> list[Message]:
     """The turns after the first `seen`, or all if the agent keeps none. They are recorded, as a turn may expire."""
 
     async def work() -> Any:
         card = (await run._cards()).get(agent)
-        messages = await since(seen if card and card.capabilities.get(REMEMBERS) else 0)
+        messages = await (since(seen, agent) if card and card.capabilities.get(REMEMBERS) else since(0, None))
         return to_json(retold(newest(messages, MAX_TOKENS)), "The conversation")
 
     return msgspec.convert(await run._record("catch up", work, agent), list[Message])

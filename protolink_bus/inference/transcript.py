@@ -22,6 +22,7 @@ _NO_RESULT = "The turn ended before this call had a result. It may or may not ha
 STEERS = "steers"
 """In the metadata of a steering message."""
 _SAMPLE_CHARS = 200
+_WITHHELD = "[This is withheld. If it is the result of a call, that call may have had its effect.]"
 _NO_ANSWER = "[This turn ended before the answer was complete.]"
 
 
@@ -84,6 +85,12 @@ class Transcript:
         if message.metadata.get(STEERS):
             self.steering.append(said)
 
+    def withhold(self, start: int) -> None:
+        """If what was rejected were kept, it would reach a model with the next prompt, or stop that too."""
+        self.refused, messages = True, self.turn.messages
+        for index in range(start, len(messages)):
+            messages[index] = replace(messages[index], content=_WITHHELD, attachments=())
+
     def follow(self, pieces: list[str]) -> None:
         self.streamed = pieces
 
@@ -122,10 +129,11 @@ class Transcript:
             self._past = await self._run._home.with_retry(self._read)
         if self.turn.summary is None:
             return self._past
-        return Past(self.turn.summary, {n: each for n, each in self._past.turns.items() if n >= self.turn.start})
+        turns = {n: each for n, each in self._past.turns.items() if n >= self.turn.start}
+        return self._past._replace(summary=self.turn.summary, turns=turns)
 
-    async def since(self, turn: int) -> list[ChatMessage]:
-        return (await self.past()).since(turn) if turn < self.bookmark.turns else []
+    async def since(self, turn: int, unseen_by: str | None) -> list[ChatMessage]:
+        return (await self.past()).since(turn, unseen_by) if turn < self.bookmark.turns else []
 
     async def _read(self) -> Past:
         if self._place is None:
@@ -139,7 +147,7 @@ class Transcript:
     async def earlier(self, turn: Turn | None = None) -> list[ChatMessage]:
         """What comes before this turn, or before a lighter form of it."""
         dropped = (turn or self.turn).dropped
-        summary, turns = await self.past()
+        summary, turns, _ = await self.past()
         return [*recap(summary), *(message.without(dropped) for each in turns.values() for message in each)]
 
     async def __call__(self) -> None:

@@ -1,5 +1,6 @@
 """An agent's conversations in its storage: for each a small head, and numbered turns that are written once."""
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -86,11 +87,13 @@ class Past(NamedTuple):
 
     summary: str | None
     turns: dict[int, list[ChatMessage]]
+    seen_by: Mapping[int, Collection[str]] = {}
 
-    def since(self, turn: int) -> list[ChatMessage]:
+    def since(self, turn: int, unseen_by: str | None = None) -> list[ChatMessage]:
         """With the summary, if that stands for any of them."""
         summary = self.summary if turn < min(self.turns, default=turn + 1) else None
-        return [*recap(summary), *(each for number, some in self.turns.items() if number >= turn for each in some)]
+        wanted = (n for n in self.turns if n >= turn and unseen_by not in self.seen_by.get(n, ()))
+        return [*recap(summary), *(each for number in wanted for each in self.turns[number])]
 
 
 def recap(summary: str | None) -> list[ChatMessage]:
@@ -125,7 +128,7 @@ class Conversations:
         for number in sorted(turns, reverse=True):
             shown[number] = [each.without(dropped) for each in turns[number].shown()]
             dropped.update(turns[number].dropped)
-        return Past(summary, dict(reversed(shown.items())))
+        return Past(summary, dict(reversed(shown.items())), {n: each.seen_by for n, each in turns.items()})
 
     async def add(self, session: str, turn: Turn, seen: Bookmark) -> None:
         """Put a turn at the end, once. `seen` is what its task read, so any other attempt put it after that."""

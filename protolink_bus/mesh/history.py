@@ -13,6 +13,7 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import ActionStart, Notes, RunEvent
 from protolink_bus.data.failure import Failure
+from protolink_bus.data.ids import short_hash
 from protolink_bus.data.requests import ApprovalRequest, Edit, InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission, Summary
@@ -121,6 +122,9 @@ class History:
     @property
     def lineage(self) -> tuple[str, ...]:
         return lineage(self.submission.task)
+
+    def idempotency_key(self, step_key: str) -> str:
+        return short_hash(f"{self.task_id} {self.started_at} {step_key}".encode())
 
     def outcome(self) -> Outcome:
         outcome = Outcome(self.state, self.updated_at, self.usage, self.artifacts)

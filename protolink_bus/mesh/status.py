@@ -9,6 +9,7 @@ import msgspec
 from protolink_bus.bus.watch import POLL, Notifier
 from protolink_bus.data.context import Usage
 from protolink_bus.data.failure import Failure
+from protolink_bus.data.requests import InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, Submission, Wake
 from protolink_bus.errors import NotFoundError, PermissionDeniedError
@@ -70,9 +71,16 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
         task.status_message = task.status_message or await _turn_before(mesh, found)
     if isinstance(found, History):
         task.requests = await mesh.inbox.requests(under=task_id)
+        if found.submission.if_busy == "steer" and not task.requests:
+            task.requests = await requests_of_steered_turn(mesh, task_id)
         if task.requests or task.state is TaskState.INPUT_REQUIRED:
             task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
     return task
+
+
+async def requests_of_steered_turn(mesh: Mesh, message_id: str) -> list[InboxRequest]:
+    turn = await mesh.steering.taken_by(message_id)
+    return await mesh.inbox.requests(turn) if turn else []
 
 
 async def _turn_before(mesh: Mesh, found: History | Queued) -> str | None:

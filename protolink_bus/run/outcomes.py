@@ -16,7 +16,7 @@ from protolink_bus.data.results import as_fields, from_fields, record
 from protolink_bus.engine.abandoned import Attempt
 from protolink_bus.engine.branches import OpenStep, labelled
 from protolink_bus.errors import CanceledError, OutcomeUnknownError, ProtolinkError
-from protolink_bus.mesh.history import RESULTS
+from protolink_bus.mesh.history import RESULTS, History
 from protolink_bus.mesh.inbox import request_id
 from protolink_bus.run import repeats, requests
 from protolink_bus.run.task import RunningTask
@@ -183,8 +183,20 @@ async def _send(task: RunningTask, answer: Answer) -> None:
 
 def possible_effects(task: RunningTask) -> list[PossibleEffect]:
     """Those that have begun, and whose result the code never got."""
-    history = task.history
+    return _cut_short(task.history, task.idempotency_key)
 
+
+async def possible_effects_of_holders(task: RunningTask) -> list[PossibleEffect]:
+    """To its client, an agent that holds the conversation is the one that was addressed."""
+    found = []
+    for start in task.history.started.values():
+        if start.get("answers") and (child := await task.mesh.journals.load(start["child_id"], start["name"])):
+            ended = child.state.ended
+            found += child.outcome().may_have_happened if ended else _cut_short(child, child.idempotency_key)
+    return found
+
+
+def _cut_short(history: History, idempotency_key: Callable[[str], str]) -> list[PossibleEffect]:
     def is_open(key: str, start: dict[str, Any]) -> bool:
         if start["idempotent"] or "never_began" in history.steps[key].payload:
             return False
@@ -194,7 +206,7 @@ def possible_effects(task: RunningTask) -> list[PossibleEffect]:
         return settled is None or settled.payload.get("answer", {}).get("verdict") != "retry"
 
     own = [
-        PossibleEffect(start["kind"], start["name"], key, task.idempotency_key(repeats.first(history, key)))
+        PossibleEffect(start["kind"], start["name"], key, idempotency_key(repeats.first(history, key)))
         for key, start in history.started.items()
         if is_open(key, start)
     ]

@@ -11,7 +11,7 @@ import msgspec
 from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.context import Budget, RunContext
-from protolink_bus.data.ids import root_of, short_hash
+from protolink_bus.data.ids import root_of
 from protolink_bus.data.requests import Edit, InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.engine.branches import OpenStep
@@ -160,7 +160,7 @@ class RunningTask:
 
     def idempotency_key(self, step_key: str) -> str:
         history = self.earlier.unsettled.get(step_key, self.history) if self.earlier else self.history
-        return short_hash(f"{history.task_id} {history.started_at} {step_key}".encode())
+        return history.idempotency_key(step_key)
 
 
 def refuse_in_cleanup(step: OpenStep, what: str) -> None:

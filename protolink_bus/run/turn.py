@@ -22,14 +22,14 @@ class OpenTurn:
         self._home, self._place, self._bookmark = home, place, bookmark or Bookmark()
         self._seen_by: dict[str, int] = {}
 
-    async def _since(self, turn: int) -> list[ChatMessage]:
+    async def _since(self, turn: int, unseen_by: str | None = None) -> list[ChatMessage]:
         """Turns never change, so the journal needs only the bookmark."""
         if self._home is None or (place := self._place) is None:
             return []
         past = await self._home.with_retry(
             lambda: Conversations(place.storage).read(place.session, self._bookmark, turn)
         )
-        return past.since(turn)
+        return past.since(turn, unseen_by)
 
 
 async def open_turn(task: RunningTask, reads_past: bool = True) -> OpenTurn:

@@ -144,8 +144,12 @@ class AgentProgram:
         running = self._task
         if running.before_end:
             await self.before_round_end()
-        if (running.history.started or running.history.round) and (cut_short := outcomes.possible_effects(running)):
-            ending["may_have_happened"] = to_json(cut_short, "The effects")
+        if running.history.started or running.history.round:
+            cut_short = outcomes.possible_effects(running)
+            if self._agent.handoffs:
+                cut_short += await outcomes.possible_effects_of_holders(running)
+            if cut_short:
+                ending["may_have_happened"] = to_json(cut_short, "The effects")
         if ending["state"] is not TaskState.COMPLETED and self._agent._on_abort:
             running.journal.unpause()
             await self._call_on_abort(self._agent._on_abort)

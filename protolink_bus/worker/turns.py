@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from protolink_bus.data.requests import ApprovalRequest, InboxRequest, Question
-from protolink_bus.data.values import as_text, to_json
-from protolink_bus.data.wire import Outcome
+from protolink_bus.data.task import TaskState
+from protolink_bus.data.values import as_text, encode, to_json
+from protolink_bus.data.wire import Notice, Outcome
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.claims import Ending
 from protolink_bus.errors import RejectedError
@@ -47,8 +48,20 @@ async def _wait(task: RunningTask, may_answer_aside: bool, step: OpenStep) -> st
                     raise RejectedError(f"The conversation is busy with task {first.task_id}.")
                 if requests := await task.mesh.inbox.requests(first.task_id):
                     return _describe(status.submitted(await status.locate(task.mesh, first.task_id)).prompt, requests)
+        elif history.submission.if_busy == "steer":
+            await _tell_of_requests(task)
         await task.steps.wait(step, TURN)
     return None
+
+
+async def _tell_of_requests(task: RunningTask) -> None:
+    """Its caller waits for the turn that has taken the message, and so must learn when that needs a person."""
+    if requests := await status.requests_of_steered_turn(task.mesh, task.history.task_id):
+        task.steps.check_open()
+        task.journal.emit("task.status", {"state": TaskState.INPUT_REQUIRED, "request_id": requests[0].id})
+        await task.journal.stored()
+        if caller := task.history.submission.caller:
+            task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(task.history.task_id)))
 
 
 def _describe(prompt: str, requests: list[InboxRequest]) -> str:

@@ -243,3 +243,17 @@ async def test_a_dropped_connection_in_a_session_cancels_nothing(door, client, h
         await client.wait(task.id, timeout=0.3)
     await http.delete(url, headers=own)
     assert (await client.wait(task.id, timeout=20)).state == "canceled"
+
+
+@both_eras
+async def test_a_reply_that_does_not_fit_says_how_to_go_on(door, mode):
+    agent, fill = Agent("clerk"), filling(answer="many")
+
+    @agent.handler
+    async def work(task, run):
+        return await run.ask("How much?", output=int)
+
+    async with mcp_client(await door(agent), mode=mode, elicitation_callback=fill) as ann:
+        result = await ann.call_tool("clerk", {"prompt": "Refund."})
+    assert "integer" in fill.forms[0].message
+    assert result.is_error and "does not fit" in text(result) and result.meta["protolink/task_id"] in text(result)

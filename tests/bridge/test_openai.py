@@ -263,3 +263,19 @@ async def test_bad_requests_sign_in_and_limits(door, client, http, bridge):
     with pytest.raises(openai.RateLimitError):
         await slow.models.list()
     assert (await http.get(f"{(await bridge()).address}/v1/models")).status == 404
+
+
+async def test_a_failure_names_its_effects_and_the_next_message_tells_the_model(door):
+    def reply(messages):
+        if messages[-1].content == "Pay.":
+            return {"type": "tool_call", "tool": "pay", "args": {}}
+        return messages[-2].content if messages[-1].content == "Well?" else 1 / 0
+
+    agent = Agent("till", llm=MockLLM([reply]))
+    agent.tool(lambda: "paid", name="pay")
+    client = await door(agent)
+    with pytest.raises(openai.UnprocessableEntityError, match="it had run: pay"):
+        await client.chat.completions.create(**PAY)
+    messages = [*PAY["messages"], {"role": "user", "content": "Well?"}]
+    answer = await client.chat.completions.create(model="till", messages=messages)
+    assert "it had run: pay" in answer.choices[0].message.content

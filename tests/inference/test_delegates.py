@@ -122,8 +122,8 @@ async def test_a_flows_members_remember_in_their_places_but_a_maps_items_do_not(
     for flow, answer in wanted.items():
         await client.ask(flow, "a", **session())
         assert await client.ask(flow, "b", **session()) == answer
-    assert [(each.session_id, each.turns) for each in await client.list_conversations("desk")] == [("s", 0)]
-    assert await client.export_conversation("desk", "s") == await client.list_conversations("parrot") == []
+    assert [(each.session_id, each.turns) for each in await client.list_conversations("desk")] == [("s", 2)]
+    assert await client.export_conversation("pair", "s") == await client.list_conversations("parrot") == []
     for flow in "desk", "pair":
         await client.delete_conversation(flow, "s")
     assert not await stored(client)

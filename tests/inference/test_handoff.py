@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from protolink_bus import Agent, Budget, CapabilityPolicy, Message, MockLLM, Part, RunContext, Task
-from protolink_bus.errors import UsageError
+from protolink_bus import Agent, Budget, CapabilityPolicy, Message, Middleware, MockLLM, Part, RunContext, Task
+from protolink_bus.errors import ModelError, RejectedError, UsageError
 from protolink_bus.flows import Pipeline, Router
 from tests.crash.checks import drained, parked, requests, stored
 
@@ -166,3 +166,59 @@ async def test_a_routers_model_and_its_member_see_the_conversation(serve, client
     await client.delete_conversation("desk", "s")
     await client.ask("desk", "bug", context=CHAT)
     assert words(tech.llm.calls[-1]) == ["bug"]
+
+
+class Guard(Middleware):
+    async def before_model(self, request, run):
+        if any("evil" in each.content for each in request.messages):
+            raise RejectedError("No.")
+        return request
+
+
+def refusing(messages):
+    if any("evil" in each.content for each in messages):
+        raise ModelError("No.")
+    return "billing here"
+
+
+@pytest.mark.parametrize("state", ["rejected", "failed"])
+@pytest.mark.parametrize("said", [["to billing", "evil"], ["evil", "to billing"]])
+async def test_what_a_holder_refuses_stops_no_later_turn(serve, client, said, state):
+    billing = Agent("billing", llm=MockLLM([refusing]), middleware=[Guard()] if state == "rejected" else [])
+    await serve(speaker("triage", handoffs=["billing"]), billing)
+    assert [(await client.send_task("triage", text, context=CHAT)).state for text in said] == ["completed", state]
+    assert await client.ask("triage", "Hello", context=CHAT) == "billing here"
+
+
+def refunding(refund, fails):
+    def reply(messages):
+        if messages[-1].content == "to billing":
+            return {"type": "tool_call", "tool": "refund", "args": {}}
+        return fails.pop() / 0 if fails else "Refunded."
+
+    billing = Agent("billing", llm=MockLLM([reply]))
+    billing.tool(refund, name="refund")
+    return speaker("triage", handoffs=["billing"]), billing
+
+
+async def test_a_retry_of_the_turn_that_handed_off_reuses_the_holders_steps(serve, client):
+    refunds = []
+    await serve(*refunding(lambda: refunds.append(1), [1]))
+    failed = await client.send_task("triage", "to billing", context=CHAT)
+    assert (failed.state, (await client.wait(await client.retry(failed.id))).result) == ("failed", "Refunded.")
+    assert refunds == [1]
+
+
+async def test_a_holders_effect_that_is_cut_short_may_have_happened(serve, client):
+    begun = asyncio.Event()
+
+    async def refund():
+        begun.set()
+        await asyncio.Future()
+
+    await serve(*refunding(refund, []))
+    task_id = await client.submit("triage", "to billing", context=CHAT)
+    await begun.wait()
+    await client.cancel_task(task_id)
+    (effect,) = (await client.wait(task_id, until_end=True)).may_have_happened
+    assert [effect] == (await client.wait((await client.get_tree(task_id))[1].id)).may_have_happened

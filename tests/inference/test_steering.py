@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from protolink_bus import Agent, Budget, CapabilityPolicy, MockLLM, RunContext, Task
-from protolink_bus.errors import BusyError, UsageError
+from protolink_bus.errors import BusyError, InputRequiredError, UsageError
 from tests.crash.checks import drained, parked, requests, stored
 
 CHAT = RunContext(session_id="s")
@@ -191,3 +191,49 @@ async def test_a_busy_conversation_rejects(serve, client):
 async def test_a_wrong_if_busy_is_refused(client, context, if_busy, cause):
     with pytest.raises(UsageError, match=cause):
         await client.submit("cafe", "two", context=context, if_busy=if_busy)
+
+
+async def test_to_retry_a_steering_task_is_to_retry_its_turn(serve, client):
+    cafe, poured = Cafe(), []
+    cafe.agent.tool(lambda: poured.append(1), name="pour")
+    pour = {"type": "tool_call", "tool": "pour", "args": {}}
+    cafe.agent.llm.replies = [lambda seen: pour if seen[-1].content == "two" else cafe.reply(seen)]
+    await serve(cafe.agent)
+    ids = [await cafe.start(client), await steer(client, "two")]
+    cafe.fails = True
+    cafe.released.set()
+    assert await results(client, *ids) == [None, None]
+    cafe.fails = False
+    (answer,) = await results(client, await client.retry(ids[1]))
+    assert answer.endswith("tea two") and poured == [1]
+
+
+@pytest.mark.parametrize("how", ["ask", "stream"])
+async def test_its_caller_learns_that_the_turn_needs_a_person(serve, client, until, how):
+    await serve((cafe := Cafe()).agent, linger=0)
+    turn, message = await cafe.start(client), Task.create_infer("refund")
+    options = {"context": CHAT, "if_busy": "steer"}
+    asking = (
+        client.ask("cafe", message, **options) if how == "ask" else anext(client.stream("cafe", message, **options))
+    )
+    asking = asyncio.ensure_future(asking)
+    await until(lambda: client.mesh.journals.head(message.id, "cafe"))
+    cafe.released.set()
+    with pytest.raises(InputRequiredError):
+        await asking
+    (request,) = (await client.get_task(message.id)).requests
+    await client.approve(request.id)
+    assert await results(client, turn, message.id) == ["tea refund"] * 2
+
+
+async def test_a_holder_is_not_told_its_own_turn_again_after_an_aside(serve, client):
+    def pass_on(messages):
+        return "Soon." if "is paused" in messages[0].content else {"type": "handoff", "agent": "cafe"}
+
+    await serve(Cafe().agent, Agent("door", llm=MockLLM([pass_on]), handoffs=["cafe"]))
+    (request,) = await requests(client, turn := await client.submit("door", "refund", context=CHAT))
+    assert await results(client, await steer(client, "where?", "door")) == ["Soon."]
+    await client.approve(request.id)
+    await client.wait(turn, until_end=True)
+    _, child = await client.get_tree((await client.send_task("door", "plain", context=CHAT)).id)
+    assert [each.parts[0].content for each in child.messages][-3:] == ["where?", "Soon.", "plain"]

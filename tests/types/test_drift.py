@@ -57,7 +57,7 @@ PROVIDER = {name for each in PROVIDERS.values() for name in typed(getattr(each, 
 TAKES = {
     Agent: OPTIONS,
     Agent.tool: keyword_only(Tool),
-    wrap: OPTIONS - set(_OF_OUR_LOOP),
+    wrap: OPTIONS - {*_OF_OUR_LOOP, "middleware"},
     RemoteAgent: OPTIONS - {"lifespan", "delegates"},
     **dict.fromkeys([Flow, Pipeline, Router, Graph, Parallel], FLOW),
     Parallel.map: FLOW | keyword_only(Parallel),

@@ -12,8 +12,9 @@ from protolink_bridges.inbound import answers, owners, views
 from protolink_bridges.inbound.auth import Caller
 from protolink_bridges.inbound.doors import chat_notices
 from protolink_bridges.inbound.doors.chat_request import ChatRequest, Said
+from protolink_bridges.inbound.doors.door import what_was_done, why_no_answer
 from protolink_bridges.inbound.doors.receipts import Receipts
-from protolink_bus import AgentClient, Task
+from protolink_bus import AgentClient, Message, Part, Task
 from protolink_bus.errors import ConflictError
 
 _RECEIPT = "openai_receipt"
@@ -78,6 +79,8 @@ class Turn:
 
     async def _start(self, idempotency_key: str | None, is_retry: bool) -> Plan:
         task = Task(messages=[chat_notices.without_reference(each).as_message() for each in self._chat.messages])
+        if failure := await self._failure_before():
+            task.messages.insert(-1, Message("agent", [Part.text(failure)]))
         if idempotency_key:
             task.id = owners.digest(self._caller.id, idempotency_key)
             with suppress(A2AError):
@@ -92,6 +95,16 @@ class Turn:
         if idempotency_key:
             return Plan(task.id, partial(self._submit_with_key, task))
         return Plan(task.id, partial(self._client.submit, self._chat.model, task), task)
+
+    async def _failure_before(self) -> str | None:
+        """An error adds no message to a chat. The model must know what the failed task did, or would do it again."""
+        history = self._chat.messages[:-1]
+        if history and history[-1].role == "user" and (id := (await self._receipts.read(self._key_of(history))).given):
+            with suppress(A2AError):
+                task = await owners.own_task(self._client, self._chat.model, self._caller, id)
+                if task.state != "completed" and (task.may_have_happened or await what_was_done(self._client, task)):
+                    return f"[{await why_no_answer(self._client, task)}]"
+        return None
 
     async def _claim(self, new_id: str, is_retry: bool) -> str:
         if id := await self._receipts.claim(self._key, new_id, is_retry):

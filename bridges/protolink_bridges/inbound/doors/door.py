@@ -32,15 +32,27 @@ class Door(ABC):
 def describe(request: InboxRequest) -> str:
     """With all of its arguments, since this text is all that an approver sees."""
     if isinstance(request, Question):
-        return request.prompt
+        form = f"The reply's JSON Schema: {as_text(request.output_schema)}" if request.output_schema else None
+        return "\n\n".join(filter(None, [request.reason, request.prompt, form]))
     previews = [part for each in request.action.artifacts for part in each.parts if part.type != "file"]
     return "\n\n".join([views.wording(request, limit=None), *(as_text(part.content) for part in previews)])
 
 
-def why_no_answer(task: Task) -> str:
+async def what_was_done(client: AgentClient, task: Task) -> str:
+    """For a task with no answer, since whoever asks again must know of its effects."""
+    done = [
+        start["name"]
+        for history in await client.mesh.journals.tree(task.id)
+        for key, start in history.started.items()
+        if not start["idempotent"] and history.steps[key].type == "action.completed"
+    ]
+    return f" Before that it had run: {', '.join(dict.fromkeys(done))}. That is not undone." if done else ""
+
+
+async def why_no_answer(client: AgentClient, task: Task) -> str:
     why = f": {views.failure_text(task.failure)}" if task.failure else "."
     unsure = " An action of its was cut short, and may have taken effect." if task.may_have_happened else ""
-    return f"Task {task.id} is {task.state}{why}{unsure}"
+    return f"Task {task.id} is {task.state}{why}{await what_was_done(client, task)}{unsure}"
 
 
 def typed_result(text: str) -> Any:

@@ -85,6 +85,8 @@ class Tools:
                 raise MCPError(types.INVALID_PARAMS, str(refusal)) from None
             if call and call.task_id and refusal.reason.http >= 500:
                 return _error(f"{refusal} The task may be running. {_how_to_go_on(call.task_id)}", call.task_id)
+            if call and call.task_id and call.has_answered:  # such as a reply that does not fit
+                return _error(f"{refusal} {_how_to_go_on(call.task_id)}", call.task_id)
             return _error(str(refusal))
 
     async def _read(self) -> list[AgentCard]:
@@ -106,6 +108,7 @@ class Tools:
 
 class _Call:
     task_id: str | None = None
+    has_answered = False
     owns_task = False
     """Whether to cancel the call is to cancel its task. One that only asks for an outcome does not."""
 
@@ -121,7 +124,7 @@ class _Call:
         if params.request_state is not None:
             task = await self._resume(params.request_state)
             if not await self._answer(task, params.input_responses or {}):
-                return _result(await self._client.get_task(task.id))
+                return await _result(self._client, await self._client.get_task(task.id))
             task = await self._follow(task.id)
         elif params.input_responses:
             raise A2AError(Reason.INVALID_PARAMS, "inputResponses need the requestState that came with their requests.")
@@ -139,7 +142,7 @@ class _Call:
             if not await self._answer(task, {asked[0].id: filled}):
                 break
             task = await self._follow(task.id)
-        return _result(task)
+        return await _result(self._client, task)
 
     async def _start(self, prompt: str, conversation: str | None) -> Task:
         task, door = Task.create_infer(prompt), {views.DOOR: "MCP"}
@@ -210,7 +213,7 @@ class _Call:
 
     async def _answer(self, task: Task, filled: dict[str, Any]) -> bool:
         """Store what the forms say. False if one was put aside, so that its request stays open."""
-        is_complete = True
+        is_complete = self.has_answered = True
         for request in task.requests:
             if request.id not in filled:
                 continue
@@ -243,13 +246,13 @@ def _progress(event: RunEvent) -> str | None:
     return f"Task {event.task_id} has begun." if is_first else None
 
 
-def _result(task: Task) -> types.CallToolResult:
+async def _result(client: AgentClient, task: Task) -> types.CallToolResult:
     if not task.state.ended:
         needs = "".join(f"\n\n{describe(each)}" for each in task.requests)
         why = f"Task {task.id} is not finished. It waits for a person, and got no answer through this client."
         return _error(f"{why}{needs}\n\n{_how_to_go_on(task.id)}", task.id)
     if task.state != "completed":
-        return _error(why_no_answer(task), task.id)
+        return _error(await why_no_answer(client, task), task.id)
     parts = next((each.parts for each in reversed(task.artifacts) if each.kind == "result" and each.parts), [])
     structured = task.result if isinstance(task.result, dict) else None
     return types.CallToolResult(content=list(map(_block, parts)), structured_content=structured, _meta=_meta(task.id))

@@ -84,7 +84,7 @@ class OpenAIDoor(Door):
         else:
             await plan.begin()
             task = await self._client.wait(plan.task_id)
-        text = await _close(turn, task, caller) or text_of(task)
+        text = await _close(self._client, turn, task, caller) or text_of(task)
         message = {"role": "assistant", "content": f"{plan.note}\n\n{text}" if plan.note else text, "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
         return {"object": "chat.completion", "choices": [choice], "usage": _usage(task)}
@@ -107,7 +107,7 @@ class OpenAIDoor(Door):
                         has_text = True
                         yield _chunk({"content": text})
         assert isinstance(item, Task)
-        if notice := await _close(turn, item, caller):
+        if notice := await _close(self._client, turn, item, caller):
             yield _chunk({"content": f"\n\n{notice}" if has_text else notice})
         yield _chunk({}, "stop")
         if with_usage:
@@ -115,13 +115,13 @@ class OpenAIDoor(Door):
         yield None
 
 
-async def _close(turn: Turn, task: Task, caller: Caller) -> str | None:
+async def _close(client: AgentClient, turn: Turn, task: Task, caller: Caller) -> str | None:
     """What the task needs from a person, if it does. Raises if it has ended with no answer."""
     if not task.state.ended:
         return chat_notices.notice(task, caller)
     await turn.settle(task)
     if task.state != "completed":
-        raise ChatError(f"task_{task.state}", why_no_answer(task))
+        raise ChatError(f"task_{task.state}", await why_no_answer(client, task))
     return None
 
 

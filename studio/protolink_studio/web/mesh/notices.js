@@ -36,7 +36,9 @@ function ofTask({ state, task, tree, error, unserved }) {
     const failure = tree?.cleanupFailure;
     return failure ? [{ ...notice, text: `Its clean-up did not finish. ${failure}` }] : [];
   }
-  const text = error?.message ?? task?.status_message;
+  // A turn that waits is told of below, with a link.
+  const isBehind = task?.behind && !unserved.length;
+  const text = error?.message ?? (isBehind ? undefined : task?.status_message);
   if (text) return [{ ...notice, text }];
   if (unserved.length)
     return [{ ...notice, text: `No worker is up for '${unserved.join("', '")}'. The task is kept until one is.` }];
