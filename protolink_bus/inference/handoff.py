@@ -126,10 +126,10 @@ class Handoffs:
 
 
 def _was_refused(child: Task) -> bool:
-    """By a guardrail, or by the model's server before any reply."""
-    failure, has_replied = child.failure, bool(child.usage and child.usage.output_tokens)
+    """By a guardrail, or by the model's server before any tool has run."""
+    failure, has_acted = child.failure, bool(child.usage and child.usage.tool_calls)
     is_final = failure is not None and failure.code == ModelError.code and not failure.attributes.get("retryable")
-    return child.state is TaskState.REJECTED or (is_final and not has_replied)
+    return child.state is TaskState.REJECTED or (is_final and not has_acted)
 
 
 def _prompt_of(task: Task, schema: Mapping[str, object] | None) -> Message:

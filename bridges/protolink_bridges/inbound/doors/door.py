@@ -41,10 +41,11 @@ def describe(request: InboxRequest) -> str:
 async def what_was_done(client: AgentClient, task: Task) -> str:
     """For a task with no answer, since whoever asks again must know of its effects."""
     done = [
-        start["name"]
+        each.payload["name"]
         for history in await client.mesh.journals.tree(task.id)
-        for key, start in history.started.items()
-        if not start["idempotent"] and history.steps[key].type == "action.completed"
+        for each in history.events
+        if each.type == "action.started" and not each.payload["idempotent"]
+        if history.steps[each.step or ""].type == "action.completed"
     ]
     return f" Before that it had run: {', '.join(dict.fromkeys(done))}. That is not undone." if done else ""
 
