@@ -67,6 +67,8 @@ class History:
         self.updated_at: datetime
         self.steps: dict[str, RunEvent] = {}
         """Each step's newest event."""
+        self.holders: dict[str, str] = {}
+        """The children that it has handed its conversation to, with their agents."""
         self.started: dict[str, dict[str, Any]] = {}
         """The start of each action that has no result, even if it was cancelled."""
         self.given_up: dict[str, list[str]] = {}
@@ -226,6 +228,8 @@ class History:
 
     def _action_started(self, event: RunEvent) -> None:
         self.started[event.step or ""] = event.payload
+        if event.payload.get("answers") and "child_id" in event.payload:
+            self.holders[event.payload["child_id"]] = event.payload["name"]
         around = event.step or ""
         while "/" in around and _may_have_effect(event.payload):
             self._around_effects.add(around := around.rpartition("/")[0])

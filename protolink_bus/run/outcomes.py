@@ -189,8 +189,8 @@ def possible_effects(task: RunningTask) -> list[PossibleEffect]:
 async def possible_effects_of_holders(task: RunningTask) -> list[PossibleEffect]:
     """To its client, an agent that holds the conversation is the one that was addressed."""
     found = []
-    for start in [each.payload for each in task.history.events if each.type == "action.started"]:
-        if start.get("answers") and (child := await task.mesh.journals.load(start["child_id"], start["name"])):
+    for child_id, agent in task.history.holders.items():
+        if child := await task.mesh.journals.load(child_id, agent):
             ended = child.state.ended
             found += child.outcome().may_have_happened if ended else _cut_short(child, child.idempotency_key)
     return found

@@ -144,9 +144,9 @@ class AgentProgram:
         running = self._task
         if running.before_end:
             await self.before_round_end()
-        if running.history.started or running.history.round:
+        if running.history.started or running.history.round or running.history.holders:
             cut_short = outcomes.possible_effects(running)
-            if self._agent.handoffs:
+            if running.history.holders:
                 cut_short += await outcomes.possible_effects_of_holders(running)
             if cut_short:
                 ending["may_have_happened"] = to_json(cut_short, "The effects")

@@ -209,7 +209,8 @@ async def test_a_retry_of_the_turn_that_handed_off_reuses_the_holders_steps(serv
     assert refunds == [1]
 
 
-async def test_a_holders_effect_that_is_cut_short_may_have_happened(serve, client):
+@pytest.mark.parametrize("canceled", [0, 1], ids=["the turn", "the holder"])
+async def test_a_holders_effect_that_is_cut_short_may_have_happened(serve, client, canceled):
     begun = asyncio.Event()
 
     async def refund():
@@ -219,6 +220,6 @@ async def test_a_holders_effect_that_is_cut_short_may_have_happened(serve, clien
     await serve(*refunding(refund, []))
     task_id = await client.submit("triage", "to billing", context=CHAT)
     await begun.wait()
-    await client.cancel_task(task_id)
+    await client.cancel_task((await client.get_tree(task_id))[canceled].id)
     (effect,) = (await client.wait(task_id, until_end=True)).may_have_happened
     assert [effect] == (await client.wait((await client.get_tree(task_id))[1].id)).may_have_happened
