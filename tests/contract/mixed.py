@@ -282,7 +282,8 @@ async def _add_golden_messages():
         for event in found:
             events.setdefault(event["type"], event)
     for path, golden in zip(paths, (messages, events), strict=True):
-        path.write_text(json.dumps(dict(sorted(golden.items())), indent=2) + "\n")
+        text = json.dumps(dict(sorted(golden.items())), indent=2)
+        path.write_text(text.replace(f"{Path(__file__).parents[2]}/", "") + "\n")  # in tracebacks
 
 
 if __name__ == "__main__":
