@@ -283,7 +283,7 @@ async def _add_golden_messages():
             events.setdefault(event["type"], event)
     for path, golden in zip(paths, (messages, events), strict=True):
         text = json.dumps(dict(sorted(golden.items())), indent=2)
-        path.write_text(text.replace(f"{Path(__file__).parents[2]}/", "") + "\n")  # in tracebacks
+        path.write_text(text.replace(f"{contract.FOLDER.parent}/", "") + "\n")  # in tracebacks
 
 
 if __name__ == "__main__":
