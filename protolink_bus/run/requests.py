@@ -85,12 +85,17 @@ async def _open(task: RunningTask, step: OpenStep, key: str, request: InboxReque
             task.journal.emit("task.status", {"state": TaskState.INPUT_REQUIRED, "request_id": request.id})
 
 
+async def alert_caller(task: RunningTask) -> None:
+    """Once a request is stored, whoever waits for the root should look."""
+    await task.journal.stored()
+    if caller := task.history.submission.caller:
+        task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(task.history.lineage[0])))
+
+
 async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
     history = task.history
     if key in history.requests:
-        await task.journal.stored()
-        if caller := history.submission.caller:  # whoever waits for the root should look
-            task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(history.lineage[0])))
+        await alert_caller(task)
         if session := task.context.session_id:
             await task.mesh.turns.wake_steering(task.context.agent_chain[0], session)
     while request := history.requests.get(key):

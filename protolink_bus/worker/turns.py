@@ -8,14 +8,15 @@ import msgspec
 
 from protolink_bus.data.requests import ApprovalRequest, InboxRequest, Question
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.values import as_text, encode, to_json
-from protolink_bus.data.wire import Notice, Outcome
+from protolink_bus.data.values import as_text, to_json
+from protolink_bus.data.wire import Outcome
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.engine.claims import Ending
 from protolink_bus.errors import RejectedError
 from protolink_bus.inference.sizes import shorten
 from protolink_bus.mesh import status
 from protolink_bus.mesh.turns import TURN
+from protolink_bus.run.requests import alert_caller
 from protolink_bus.run.task import RunningTask
 
 _SHOWN_CHARS, _SHOWN_REQUESTS = 2000, 10
@@ -59,9 +60,7 @@ async def _tell_of_requests(task: RunningTask) -> None:
     if requests := await status.requests_of_steered_turn(task.mesh, task.history.task_id):
         task.steps.check_open()
         task.journal.emit("task.status", {"state": TaskState.INPUT_REQUIRED, "request_id": requests[0].id})
-        await task.journal.stored()
-        if caller := task.history.submission.caller:
-            task.mesh.bus.publish(task.mesh.subjects.results(caller), encode(Notice(task.history.task_id)))
+        await alert_caller(task)
 
 
 def _describe(prompt: str, requests: list[InboxRequest]) -> str:

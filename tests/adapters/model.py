@@ -26,13 +26,12 @@ def text_of(message):
     return content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
 
 
-class Model:
-    def __init__(self):
-        self.requests, self.released = [], asyncio.Event()
+class OnLoopback:
+    """Serves `_respond` at `path`."""
 
     async def __aenter__(self):
         app = web.Application()
-        app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_post(self.path, self._respond)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -42,7 +41,14 @@ class Model:
     async def __aexit__(self, *_):
         await self._runner.cleanup()
 
-    async def _complete(self, request):
+
+class Model(OnLoopback):
+    path = "/v1/chat/completions"
+
+    def __init__(self):
+        self.requests, self.released = [], asyncio.Event()
+
+    async def _respond(self, request):
         self.requests.append(body := await request.json())
         messages = body["messages"]
         if problem := _unanswered_call(messages):

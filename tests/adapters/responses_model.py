@@ -5,7 +5,7 @@ import uuid
 
 from aiohttp import web
 
-from tests.adapters.model import text_of
+from tests.adapters.model import OnLoopback, text_of
 
 USAGE = {
     "input_tokens": 100,
@@ -21,23 +21,13 @@ def plan(*rounds, says="Done.", status="completed"):
     return json.dumps({"rounds": rounds, "says": says, "status": status})
 
 
-class ResponsesModel:
+class ResponsesModel(OnLoopback):
+    path = "/v1/responses"
+
     def __init__(self):
         self.requests = []
         self.failures = 0
         """So many requests get a 400, and a header that asks for a retry."""
-
-    async def __aenter__(self):
-        app = web.Application()
-        app.router.add_post("/v1/responses", self._respond)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
-        return self
-
-    async def __aexit__(self, *_):
-        await self._runner.cleanup()
 
     async def _respond(self, request):
         self.requests.append(body := await request.json())

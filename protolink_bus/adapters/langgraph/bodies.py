@@ -18,7 +18,7 @@ from langgraph.types import Interrupt
 from protolink_bus.adapters.langgraph.callbacks import watching
 from protolink_bus.adapters.langgraph.inner_calls import InnerCalls
 from protolink_bus.adapters.langgraph.progress import current_progress, finished, setting, without_fatal
-from protolink_bus.adapters.langgraph.values import TAG, decode, encode, shown
+from protolink_bus.adapters.langgraph.values import TAG, decode, encode, has_tag, shown
 from protolink_bus.data.values import as_text
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function, is_async
@@ -167,9 +167,9 @@ class Body:
 
 
 def result_from(recorded: Any) -> Any:
-    if isinstance(recorded, dict) and recorded.get(TAG) == "parent":
+    if has_tag(recorded, "parent"):
         raise ParentCommand(decode(recorded["value"]))
-    if isinstance(recorded, dict) and recorded.get(TAG) == "answer":  # a tool's, which is no plain value
+    if has_tag(recorded, "answer"):  # a tool's, which is no plain value
         return decode(recorded["value"])
     return decode(recorded)
 

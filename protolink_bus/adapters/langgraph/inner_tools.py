@@ -7,7 +7,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt.tool_node import msg_content_output
 
-from protolink_bus.adapters.langgraph.values import TAG, decode, encode
+from protolink_bus.adapters.langgraph.values import TAG, decode, encode, has_tag
 from protolink_bus.errors import UsageError
 
 _run, _arun = BaseTool.run, BaseTool.arun
@@ -53,11 +53,11 @@ def to_record(output: Any, name: str, call_id: str | None) -> Any:
 
 
 def is_lost(recorded: Any) -> bool:
-    return isinstance(recorded, dict) and recorded.get(TAG) == "lost"
+    return has_tag(recorded, "lost")
 
 
 def _output(recorded: Any, name: str, call_id: str | None) -> Any:
-    if isinstance(recorded, dict) and recorded.get(TAG) == "answer":
+    if has_tag(recorded, "answer"):
         return decode(recorded["value"])
     if call_id is None:
         return decode(recorded)

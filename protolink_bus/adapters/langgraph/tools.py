@@ -23,7 +23,7 @@ from protolink_bus.adapters.langgraph.arguments import Arguments
 from protolink_bus.adapters.langgraph.bodies import Body, result_from
 from protolink_bus.adapters.langgraph.inner_calls import wait_from_thread
 from protolink_bus.adapters.langgraph.progress import FATAL, current_progress, finished
-from protolink_bus.adapters.langgraph.values import TAG, encode
+from protolink_bus.adapters.langgraph.values import TAG, encode, has_tag
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import short_hash
 from protolink_bus.data.values import canonical, to_json
@@ -90,8 +90,8 @@ async def _through_middleware(wrap: Any, awrap: Any, request: ToolCallRequest, r
         return answer
 
     async def record() -> Any:
-        found = await progress.run.record("wrap_tool_call", run_body)
-        if isinstance(found, dict) and found.get(TAG) == "failure":
+        found: Any = await progress.run.record("wrap_tool_call", run_body)
+        if has_tag(found, "failure"):
             finished.get().update(found["finished"])
             raise msgspec.convert(found["failure"], Failure).exception()
         return found
@@ -127,7 +127,7 @@ class _StandIn:
         except DeniedError as error:
             return self._message(str(error), "error")
         answer = result_from(recorded)
-        if not (isinstance(recorded, dict) and recorded.get(TAG) == "answer"):
+        if not has_tag(recorded, "answer"):
             answer = self._message(answer, "success")
         self._results[:] = _messages_in(answer, call)
         return answer

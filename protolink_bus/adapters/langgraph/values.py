@@ -59,6 +59,10 @@ def encode(value: Any) -> Any:
     return _packed(value)
 
 
+def has_tag(recorded: Any, tag: str) -> bool:
+    return isinstance(recorded, dict) and recorded.get(TAG) == tag
+
+
 def message_fields(message: BaseMessage) -> dict[str, Any]:
     """Without those that are empty by default."""
     fields = {name: encode(each) for name, each in message if each is not None}

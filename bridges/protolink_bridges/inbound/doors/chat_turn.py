@@ -102,8 +102,10 @@ class Turn:
         if history and history[-1].role == "user" and (id := (await self._receipts.read(self._key_of(history))).given):
             with suppress(A2AError):
                 task = await owners.own_task(self._client, self._chat.model, self._caller, id)
-                if task.state != "completed" and (task.may_have_happened or await what_was_done(self._client, task)):
-                    return f"[{await why_no_answer(self._client, task)}]"
+                if task.state == "completed":
+                    return None
+                if (done := await what_was_done(self._client, task)) or task.may_have_happened:
+                    return f"[{why_no_answer(task, done)}]"
         return None
 
     async def _claim(self, new_id: str, is_retry: bool) -> str:

@@ -50,10 +50,10 @@ async def what_was_done(client: AgentClient, task: Task) -> str:
     return f" Before that it had run: {', '.join(dict.fromkeys(done))}. That is not undone." if done else ""
 
 
-async def why_no_answer(client: AgentClient, task: Task) -> str:
+def why_no_answer(task: Task, done: str) -> str:
     why = f": {views.failure_text(task.failure)}" if task.failure else "."
     unsure = " An action of its was cut short, and may have taken effect." if task.may_have_happened else ""
-    return f"Task {task.id} is {task.state}{why}{await what_was_done(client, task)}{unsure}"
+    return f"Task {task.id} is {task.state}{why}{done}{unsure}"
 
 
 def typed_result(text: str) -> Any:

@@ -17,7 +17,7 @@ from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.inbound import answers, owners, views
 from protolink_bridges.inbound.auth import Caller
 from protolink_bridges.inbound.doors import mcp_forms
-from protolink_bridges.inbound.doors.door import describe, why_no_answer
+from protolink_bridges.inbound.doors.door import describe, what_was_done, why_no_answer
 from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentCard, AgentClient, Part, RunEvent, Task
 from protolink_bus.background import Background
@@ -252,7 +252,7 @@ async def _result(client: AgentClient, task: Task) -> types.CallToolResult:
         why = f"Task {task.id} is not finished. It waits for a person, and got no answer through this client."
         return _error(f"{why}{needs}\n\n{_how_to_go_on(task.id)}", task.id)
     if task.state != "completed":
-        return _error(await why_no_answer(client, task), task.id)
+        return _error(why_no_answer(task, await what_was_done(client, task)), task.id)
     parts = next((each.parts for each in reversed(task.artifacts) if each.kind == "result" and each.parts), [])
     structured = task.result if isinstance(task.result, dict) else None
     return types.CallToolResult(content=list(map(_block, parts)), structured_content=structured, _meta=_meta(task.id))

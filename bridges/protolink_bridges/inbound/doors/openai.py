@@ -14,7 +14,7 @@ from protolink_bridges.inbound.auth import Caller
 from protolink_bridges.inbound.bindings import http
 from protolink_bridges.inbound.doors import chat_notices, chat_request
 from protolink_bridges.inbound.doors.chat_turn import ChatError, Plan, Turn
-from protolink_bridges.inbound.doors.door import Door, why_no_answer
+from protolink_bridges.inbound.doors.door import Door, what_was_done, why_no_answer
 from protolink_bridges.inbound.doors.receipts import Receipts
 from protolink_bridges.inbound.service import Service
 from protolink_bus import AgentClient, Task
@@ -121,7 +121,7 @@ async def _close(client: AgentClient, turn: Turn, task: Task, caller: Caller) ->
         return chat_notices.notice(task, caller)
     await turn.settle(task)
     if task.state != "completed":
-        raise ChatError(f"task_{task.state}", await why_no_answer(client, task))
+        raise ChatError(f"task_{task.state}", why_no_answer(task, await what_was_done(client, task)))
     return None
 
 
