@@ -259,6 +259,17 @@ async def test_a_worker_cannot_act_as_another_agent(guarded, until):
     await assert_still_undecided(guarded, request)
 
 
+async def test_a_worker_can_replace_a_broken_consumer_of_its_own_and_no_other(guarded):
+    await guarded.worker("clerks", mixed.clerk())
+    queues = (await guarded.worker("desks", mixed.desk())).mesh.queues
+    for signals in False, True:
+        assert (await queues.backlog("desk", signals)).waiting == 0
+    await queues.remove("desk")
+    assert (await guarded.admin.send_task("desk", "ask")).requests
+    with pytest.raises(PermissionDeniedError, match=r"CONSUMER\.DELETE"):
+        await queues.remove("clerk")
+
+
 def test_the_script_prints_what_a_server_accepts(tmp_path):
     script = [sys.executable, contract.FOLDER / "permissions.py", "w", "worker"]
     assert "Name the agents" in subprocess.run(script, capture_output=True, text=True).stderr
