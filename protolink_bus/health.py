@@ -13,8 +13,8 @@ from aiohttp import web
 from protolink_bus.addresses import listening_socket, with_port
 from protolink_bus.data.events import RunEvent
 from protolink_bus.errors import BusError, PermissionDeniedError, UsageError
+from protolink_bus.mesh.depth import queue_depth
 from protolink_bus.mesh.history import tokens_of
-from protolink_bus.mesh.status import queue_depth
 from protolink_bus.worker.worker import Worker
 
 __all__ = ["Health", "Sample", "metrics_response", "probe_routes"]

@@ -6,7 +6,6 @@ from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Cancel, IfBusy
 from protolink_bus.errors import BusyError, UsageError
 from protolink_bus.mesh import Mesh, status
-from protolink_bus.mesh.history import History
 
 
 def session_for(task: Task, if_busy: IfBusy) -> str:
@@ -24,8 +23,7 @@ async def refuse_if_busy(mesh: Mesh, agent: str, session: str) -> None:
 
 async def interrupt(mesh: Mesh, agent: str, session: str, task_id: str) -> None:
     """Those that are queued go too, or the second of two quick interruptions would wait for the first."""
-    found = await status.locate(mesh, task_id)
-    own, earlier = found.queued_seq if isinstance(found, History) else found.seq, []
+    own, earlier = status.queued_seq(await status.locate(mesh, task_id)), []
     turn = await mesh.turns.after(agent, session, 0)
     while turn and turn.seq < own:
         earlier.append(turn.task_id)

@@ -23,7 +23,7 @@ from protolink_bus.data.wire import Cancel, IfBusy
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, WaitTimeoutError, suggest
 from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
-from protolink_bus.mesh import Mesh, status
+from protolink_bus.mesh import Mesh, depth, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.options import Schema, check_known
 from protolink_bus.settings import Settings, SettingsBesideUrl
@@ -437,7 +437,7 @@ class AgentClient:
 
     async def queue_depth(self, agent: str) -> int:
         """How many tasks wait for a worker of this agent, with those that a dead one had taken."""
-        return await status.queue_depth(self.mesh, agent)
+        return await depth.queue_depth(self.mesh, agent)
 
     async def remove_agent(self, name: str) -> None:
         """Take an agent that is down out of the registry. Its tasks are kept, and run if it is ever served again."""

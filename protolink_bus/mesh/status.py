@@ -43,6 +43,11 @@ def submission_of(found: History | Queued) -> Submission:
     return submission
 
 
+def queued_seq(found: History | Queued) -> int:
+    """Its place in its conversation."""
+    return found.queued_seq if isinstance(found, History) else found.seq
+
+
 async def get_task(mesh: Mesh, task_id: str) -> Task:
     found, cancel = await locate(mesh, task_id), None
     if isinstance(found, History) and found.state.ended:
@@ -86,31 +91,10 @@ async def requests_of_steered_turn(mesh: Mesh, message_id: str) -> list[InboxReq
 async def _turn_before(mesh: Mesh, found: History | Queued) -> str | None:
     if not (session := session_of(submission_of(found))):
         return None
-    first = await mesh.turns.after(found.agent, session, 0)
-    if first is None or first.seq >= (found.queued_seq if isinstance(found, History) else found.seq):
+    if not (first := await mesh.turns.ahead_of(found.agent, session, queued_seq(found))):
         return None
     doing = "waits for a person" if await mesh.inbox.requests(first.task_id) else "has not ended"
     return f"It waits for its turn in the conversation: task {first.task_id} {doing}."
-
-
-async def queue_depth(mesh: Mesh, agent: str) -> int:
-    """The tasks that no worker has taken, and those that wait since their worker has died or left."""
-    backlog = await mesh.queues.backlog(agent)
-    if not backlog.delivered:  # it may have no consumer to count for us
-        return backlog.waiting or await mesh.queues.count(agent)
-    card = (await mesh.registry.cards()).get(agent)
-    if not (card and card.replicas):
-        return backlog.waiting + backlog.taken
-    if mesh.registry.lacks_room(agent):  # what its workers have put back counts as taken
-        return backlog.waiting + max(backlog.taken - mesh.registry.held(agent), 0)
-    # The server hands those out first, so they wait only while no replica has a slot.
-    if backlog.pulls or backlog.taken <= mesh.registry.held(agent):
-        return backlog.waiting
-    left_behind = 0
-    async for task_id in mesh.queues.taken(agent, backlog.delivered):
-        head = await mesh.journals.head(task_id, agent)
-        left_behind += bool(head and not head.state.ended and not (head.holder and head.replica in card.replicas))
-    return backlog.waiting + left_behind
 
 
 def is_over(task: Task) -> bool:

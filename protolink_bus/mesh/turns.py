@@ -100,6 +100,11 @@ class Turns:
             seq = place.seq
         return None
 
+    async def ahead_of(self, agent: str, session: str, seq: int) -> Place | None:
+        """The turn that holds this one up."""
+        first = await self.after(agent, session, 0)
+        return first if first and first.seq < seq else None
+
     async def _following(self, agent: str, session: str, seq: int) -> Place | None:
         """The queue is read first, since a turn signs in before it leaves that."""
         found = await self._bus.read(self._subjects.tasks_stream, self._submissions(agent, session), seq, 1)

@@ -43,8 +43,7 @@ async def _wait(task: RunningTask, may_answer_aside: bool, step: OpenStep) -> st
     await turns.sign_in(history.agent, session, history.queued_seq, history.task_id, may_answer_aside)
     while not await turns.is_next(history.agent, session, history.queued_seq):
         if may_answer_aside or history.submission.if_busy == "reject":
-            first = await turns.after(history.agent, session, 0)
-            if first and first.seq < history.queued_seq:
+            if first := await turns.ahead_of(history.agent, session, history.queued_seq):
                 if not may_answer_aside:  # two clients have both found it idle
                     raise RejectedError(f"The conversation is busy with task {first.task_id}.")
                 if requests := await task.mesh.inbox.requests(first.task_id):

@@ -5,8 +5,8 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langgraph.prebuilt.tool_node import msg_content_output
 
+from protolink_bus.adapters.langgraph.messages import tool_message
 from protolink_bus.adapters.langgraph.values import TAG, decode, encode, has_tag
 from protolink_bus.errors import UsageError
 
@@ -61,5 +61,4 @@ def _output(recorded: Any, name: str, call_id: str | None) -> Any:
         return decode(recorded["value"])
     if call_id is None:
         return decode(recorded)
-    content: Any = msg_content_output(decode(recorded))
-    return ToolMessage(content, tool_call_id=call_id, name=name)
+    return tool_message(decode(recorded), name, call_id)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from langchain_core import messages as lc
+from langgraph.prebuilt.tool_node import msg_content_output
 
 from protolink_bus.adapters.langgraph.values import encode, message_fields, message_from
 from protolink_bus.llm import Attachment, ChatMessage, ToolCall
@@ -93,3 +94,8 @@ def unsaved(past: list[ChatMessage]) -> list[ChatMessage]:
     """The turns that have failed or were cancelled since the user's checkpointer was last written."""
     ends = [position + 1 for position, each in enumerate(past) if each.native and _SAVED in each.native]
     return past[max(ends, default=0) :]
+
+
+def tool_message(result: Any, name: str, call_id: str | None, status: str = "success") -> lc.ToolMessage:
+    content: Any = msg_content_output(result)
+    return lc.ToolMessage(content, tool_call_id=call_id, name=name, status=status)

@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
-from langgraph.prebuilt.tool_node import ToolCallRequest, msg_content_output
+from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command, Interrupt
 from pydantic import ValidationError
 
@@ -22,6 +22,7 @@ from protolink_bus.adapters.delegates import is_agent_tool
 from protolink_bus.adapters.langgraph.arguments import Arguments
 from protolink_bus.adapters.langgraph.bodies import Body, result_from
 from protolink_bus.adapters.langgraph.inner_calls import wait_from_thread
+from protolink_bus.adapters.langgraph.messages import tool_message
 from protolink_bus.adapters.langgraph.progress import FATAL, current_progress, finished
 from protolink_bus.adapters.langgraph.values import TAG, encode, has_tag
 from protolink_bus.data.failure import Failure
@@ -155,8 +156,7 @@ class _StandIn:
         return progress.run.call_tool(tool.name, to_json(call["args"], "The arguments"), foreign)
 
     def _message(self, value: Any, status: str) -> ToolMessage:
-        content: Any = msg_content_output(value)
-        return ToolMessage(content, tool_call_id=self._call["id"], name=self._tool.name, status=status)
+        return tool_message(value, self._tool.name, self._call["id"], status)
 
     def _encode(self, answer: Any) -> Any:
         """The value that the tool returned, if the same message can be made from that."""
