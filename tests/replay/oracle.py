@@ -140,6 +140,15 @@ def _difference(earlier, later, is_whole):
     return f"it saw only {len(now)} of {len(before)} again" if is_whole and len(now) < len(before) else None
 
 
+async def _crash_on_resume(world, worker, id):
+    """By turns of the loop. On a fast machine, the crashes that go by the clock often come too late."""
+    for _ in range(100):
+        if execution := worker._running.get(id):
+            world.crash(execution)
+            return
+        await asyncio.sleep(0)
+
+
 async def _torment(world, worker, seed, patience):
     client, chance, id = world.client, random.Random(seed), str(seed)
     await client.submit("interpreter", Task.create_infer(id, id=id))
@@ -159,6 +168,7 @@ async def _torment(world, worker, seed, patience):
                 world.crash(worker._running.get(id))  # so that there is a last replay, of everything
                 (request,) = [each for each in await client.inbox(id) if getattr(each, "prompt", "") == "Once more?"]
                 await client.reply(request.id, "yes")
+                await _crash_on_resume(world, worker, id)
             await client.wait(id, until_end=True)
     world.last_questions.pop(id, None)
     world.check(await client.get_task(id))
