@@ -21,6 +21,7 @@ from protolink_bus import Agent, Budget, MockLLM, Worker
 from protolink_bus.errors import UsageError
 from tests.bridge import crew
 from tests.bridge.calling import Caller, Refused, message, state, text
+from tests.nats_server import NatsServer
 
 SECRET = "a-secret-of-more-than-thirty-two-bytes"
 KEYS = {"ann": "key-of-ann-0123456789", "bob": "key-of-bob-0123456789"}
@@ -237,6 +238,15 @@ async def test_tls_and_keys_hold_for_http_and_grpc(expose, tmp_path):
         assert (await get(query, metadata=[("x-api-key", KEYS["ann"])])).id == task["id"]
         with pytest.raises(grpc.aio.AioRpcError, match="UNAUTHENTICATED"):
             await get(query)
+
+
+async def test_a_caller_is_told_that_the_store_is_full(tmp_path, http):
+    with NatsServer(tmp_path, "jetstream { max_file_store: 4MB }") as small:
+        async with Worker(crew.helper(), url=small.url), Bridge("helper", port=0, url=small.url) as bridge:
+            call = Caller(http, bridge.address)
+            with pytest.raises(Refused, match=r"UNAVAILABLE.*no room for new work"):
+                for _ in range(100):
+                    await call.send("x" * 100_000)
 
 
 async def test_readiness_follows_the_bus_and_metrics_count(server, http, until):

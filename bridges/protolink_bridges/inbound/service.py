@@ -13,7 +13,7 @@ from protolink_bridges.inbound.auth import Authenticator, Caller
 from protolink_bridges.inbound.cards import Directory
 from protolink_bridges.inbound.limits import Limits
 from protolink_bridges.inbound.operations import METHODS, Call, Operations, Stream
-from protolink_bus.errors import BusError, NotFoundError, TooLargeError, UsageError, suggest
+from protolink_bus.errors import BusError, NotFoundError, StoreFullError, TooLargeError, UsageError, suggest
 from protolink_bus.storage import StorageError
 from protolink_bus.telemetry import get_logger
 
@@ -78,7 +78,8 @@ class Service:
             )
         elif isinstance(error, BusError | StorageError | TimeoutError):
             get_logger().warning("the bus failed a request", cause=str(error))
-            refusal = A2AError(Reason.UNAVAILABLE, "The bus behind this bridge is not available.")
+            trouble = "has no room for new work" if isinstance(error, StoreFullError) else "is not available"
+            refusal = A2AError(Reason.UNAVAILABLE, f"The bus behind this bridge {trouble}.")
         else:
             get_logger().error("a request failed", exc_info=error)
             refusal = A2AError(Reason.INTERNAL_ERROR, "The bridge failed. Its log has the cause.")
