@@ -140,7 +140,7 @@ async def _only_cancelled_remain(mesh: Mesh, unfinished: set[str]) -> bool:
     for task_id in list(unfinished):
         with suppress(NotFoundError):
             task = await get_task(mesh, task_id)
-            if not (is_over(task) and task.status_message):
+            if not (is_over(task) and task.status_message) or mesh.registry.may_be_out_of_sight(task.agent or ""):
                 return False
     return True
 

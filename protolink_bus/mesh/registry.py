@@ -19,6 +19,8 @@ from protolink_bus.mesh.subjects import Subjects, token, untoken
 READS_SIGNALS = "signal_queue"
 """A card's capability."""
 _TRUSTED_FOR = 2.0
+OUT_OF_SIGHT = 15.0
+"""No heartbeat is stored while a cluster elects a leader, so for this long a silent worker may well be alive."""
 
 
 def card_digest(card: AgentCard) -> str:
@@ -35,6 +37,7 @@ class Registry:
         """How far the server's clock is ahead of our monotonic one."""
         self._cards: dict[str, tuple[AgentCard, str]] = {}
         self._beats: dict[str, tuple[Heartbeat, float]] = {}
+        self._overdue: dict[str, tuple[Heartbeat, float]] = {}
         self._confirmed: dict[str, float] = {}
         self._view: dict[str, AgentCard] = {}
         self._view_expires = 0.0
@@ -92,6 +95,11 @@ class Registry:
         live = (beat for name, (beat, expires) in self._beats.items() if name != replica and expires > time.monotonic())
         return any(agent in beat.agents for beat in live)
 
+    def may_be_out_of_sight(self, agent: str) -> bool:
+        """Whether a replica has fallen silent only lately, and has not said that it leaves."""
+        since = time.monotonic() - OUT_OF_SIGHT
+        return any(agent in beat.agents and expired > since for beat, expired in self._overdue.values())
+
     async def others_may_have(self, agent: str, replica: str, tools: set[str]) -> bool:
         """For a replica that lacks them. Those with the newest card are waited for, even while they are down."""
         if (card := (await self.cards()).get(agent)) is None:
@@ -142,6 +150,8 @@ class Registry:
         kind, name = message.subject.split(".")[-2:]
         name = untoken(name)
         try:
+            if kind == "replicas":
+                self._overdue.pop(name, None)
             if not message.data:
                 (self._cards if kind == "cards" else self._beats).pop(name, None)
             elif kind == "cards" and (card := msgspec.json.decode(message.data, type=AgentCard)).name == name:
@@ -158,7 +168,9 @@ class Registry:
         self._view_expires = 0
 
     def _rebuild(self) -> None:
-        self._beats = {name: beat for name, beat in self._beats.items() if beat[1] > time.monotonic()}
+        known, now = self._overdue | self._beats, time.monotonic()
+        self._beats = {name: beat for name, beat in self._beats.items() if beat[1] > now}
+        self._overdue = {name: beat for name, beat in known.items() if now - OUT_OF_SIGHT < beat[1] <= now}
         serving: dict[str, dict[str, str]] = defaultdict(dict)
         for replica, (beat, _) in sorted(self._beats.items()):
             for agent, digest in beat.agents.items():

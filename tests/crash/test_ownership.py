@@ -278,6 +278,31 @@ async def test_a_task_shown_as_canceled_stays_so_when_its_worker_thaws(client, w
     assert (await client.get_task(task_id)).state == "canceled"
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_a_canceled_tasks_events_wait_for_a_worker_that_is_only_out_of_sight(
+    client, workers, until, monkeypatch, comes_back
+):
+    async def nobody_is_up():
+        return not await client.discover()
+
+    async def read():
+        return [event async for event in client.events(task_id)]
+
+    worker = await workers.start(slow_tools)
+    task_id = await client.submit("slow", Task.create_tool_call("wait"))
+    await until(workers.effects)
+    worker.freeze()
+    await until(nobody_is_up)
+    await client.cancel_task(task_id)
+    reading = asyncio.create_task(read())
+    assert not (await asyncio.wait([reading], timeout=1))[0]
+    if comes_back:
+        worker.thaw()
+    else:
+        monkeypatch.setattr("protolink_bus.mesh.registry.OUT_OF_SIGHT", 0)
+    assert (await reading)[-1].final == comes_back
+
+
 def slow_tools():
     agent = Agent("slow")
 
