@@ -112,6 +112,12 @@ class NotFoundError(ProtolinkError, LookupError):
     code = "not_found"
 
 
+class DeletedError(NotFoundError):
+    """A task was deleted or erased. Its id stays taken until it would have expired."""
+
+    code = "deleted"
+
+
 class TaskFailedError(ProtolinkError):
     """A task did not complete. `cause` is the code of its failure."""
 

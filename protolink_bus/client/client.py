@@ -14,8 +14,9 @@ from protolink_bus.client import answers, events, listing, outputs, streaming
 from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, as_task, prepare, submit
 from protolink_bus.data.card import Addressee, AgentCard, name_of
-from protolink_bus.data.context import RunContext
+from protolink_bus.data.context import RunContext, check_tenant, merged
 from protolink_bus.data.events import RunEvent
+from protolink_bus.data.ids import under_tenant
 from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
 from protolink_bus.data.task import Task, TaskState, TaskSummary, check_state
 from protolink_bus.data.values import to_json
@@ -177,8 +178,9 @@ class AgentClient:
             return until_end or not waiting.requests
 
         task = as_task(task)
-        answer = streaming.AnswerText(task.id, drafts)
-        async with self.watch(task.id) as heard:
+        task_id = under_tenant(merged(task.context, options.get("context")).tenant, task.id)
+        answer = streaming.AnswerText(task_id, drafts)
+        async with self.watch(task_id) as heard:
             await self.submit(agent, task, **options)
             async with aclosing(streaming.follow(heard, answer.tokens, self.get_task, goes_on)) as items:
                 async for item in items:
@@ -251,6 +253,7 @@ class AgentClient:
         agent: str | None = None,
         state: str | None = None,
         session_id: str | None = None,
+        tenant: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         search: str | None = None,
@@ -265,7 +268,7 @@ class AgentClient:
         `stop` bounds a search. It sees each task before the filters do, and the list ends before the first it picks.
         """
         check_state(state)
-        wanted = listing.matching(session_id, since, until, search, metadata)
+        wanted = listing.matching(session_id, since, until, search, metadata, tenant)
         found: list[TaskSummary] = []
         async with aclosing(listing.summaries(self.mesh, agent, children, before, since, wanted, stop)) as rows:
             while (limit is None or len(found) < limit) and (row := await anext(rows, None)):
@@ -314,16 +317,22 @@ class AgentClient:
 
     # People
 
-    async def inbox(self, task_id: str | None = None, *, group: str | None = None) -> list[InboxRequest]:
+    async def inbox(
+        self, task_id: str | None = None, *, group: str | None = None, tenant: str | None = None
+    ) -> list[InboxRequest]:
         """The open approvals, questions and unknown outcomes of the mesh, or of one task and its descendants.
 
         With `group`, only the approvals that are this group's now.
         """
-        found = await self.mesh.inbox.requests(task_id)
+        check_tenant(tenant)
+        found = await self.mesh.inbox.requests(task_id, tenant)
         return [each for each in found if group is None or (isinstance(each, ApprovalRequest) and each.group == group)]
 
-    async def approvals(self, task_id: str | None = None, *, group: str | None = None) -> list[ApprovalRequest]:
-        return [each for each in await self.inbox(task_id, group=group) if isinstance(each, ApprovalRequest)]
+    async def approvals(
+        self, task_id: str | None = None, *, group: str | None = None, tenant: str | None = None
+    ) -> list[ApprovalRequest]:
+        found = await self.inbox(task_id, group=group, tenant=tenant)
+        return [each for each in found if isinstance(each, ApprovalRequest)]
 
     async def approve(
         self,
@@ -390,20 +399,22 @@ class AgentClient:
         """A key-value store on the bus, shared by all who name this namespace. It works while the client is open."""
         return JetStreamStorage.shared(self.mesh, namespace, ttl)
 
-    async def list_conversations(self, agent: Addressee) -> list[Conversation]:
-        """An agent's conversations, the most recently used first."""
-        return await access.list_conversations(self.mesh, name_of(agent))
+    async def list_conversations(self, agent: Addressee, *, tenant: str | None = None) -> list[Conversation]:
+        """An agent's conversations, the most recently used first. Without `tenant`, those of no tenant."""
+        return await access.list_conversations(self.mesh, name_of(agent), tenant)
 
-    async def export_conversation(self, agent: Addressee, session_id: str, *, delegates: bool = False) -> list[Turn]:
+    async def export_conversation(
+        self, agent: Addressee, session_id: str, *, delegates: bool = False, tenant: str | None = None
+    ) -> list[Turn]:
         """Every turn with its messages, also those that the model now sees only as a summary.
 
         `delegates` adds the turns that delegates and a flow's members remember, each with its `agent`.
         """
-        return await access.export_conversation(self.mesh, name_of(agent), session_id, delegates)
+        return await access.export_conversation(self.mesh, name_of(agent), session_id, delegates, tenant)
 
-    async def delete_conversation(self, agent: Addressee, session_id: str) -> None:
+    async def delete_conversation(self, agent: Addressee, session_id: str, *, tenant: str | None = None) -> None:
         """Remove its turns and `run.state.conversation`, and its delegates'. Journals stay until they expire."""
-        await access.delete_conversation(self.mesh, name_of(agent), session_id)
+        await access.delete_conversation(self.mesh, name_of(agent), session_id, tenant)
 
     # Agents
 

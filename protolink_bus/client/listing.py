@@ -12,7 +12,7 @@ import msgspec
 
 from protolink_bus.bus import Stored
 from protolink_bus.bus.base import EVERYTHING
-from protolink_bus.data.context import RunContext
+from protolink_bus.data.context import RunContext, check_tenant
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.data.wire import Submission
 from protolink_bus.errors import NotFoundError, UsageError
@@ -28,10 +28,13 @@ def matching(
     until: datetime | None,
     search: str | None,
     metadata: Mapping[str, Any] | None,
+    tenant: str | None = None,
 ) -> Callable[[TaskSummary], bool]:
     """The filters of a task list that go by what was submitted."""
+    check_tenant(tenant)
     return lambda row: (
         session_id in (None, row.context.session_id)
+        and tenant in (None, row.context.tenant)
         and (since is None or row.created_at.timestamp() >= since.timestamp())
         and (until is None or row.created_at.timestamp() < until.timestamp())
         and (search is None or _is_found(search, row))

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 from protolink_bus.client import events
 from protolink_bus.client.submit import prepare
-from protolink_bus.data.ids import retry_id, root_of
+from protolink_bus.data.ids import retry_id, root_of, under_tenant
 from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Retry, Submission
 from protolink_bus.errors import ConflictError, NotFoundError, UsageError, suggest
@@ -45,7 +45,8 @@ async def _newest_attempt(mesh: Mesh, task_id: str) -> tuple[History | Queued, s
     """And the id of its retry. Attempts form one line, so that each knows the effects of all before it."""
     found = await status.locate(mesh, task_id)
     while True:
-        next_id = retry_id(found.task_id, status.submitted(found).created_at)
+        task = status.submitted(found)
+        next_id = under_tenant(task.context.tenant if task.context else None, retry_id(task.id, task.created_at))
         try:
             found = await status.locate(mesh, next_id)
         except NotFoundError:

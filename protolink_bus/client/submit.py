@@ -9,7 +9,7 @@ from protolink_bus.background import Background
 from protolink_bus.bus.watch import POLL
 from protolink_bus.client import busy
 from protolink_bus.data.context import RunContext, merged
-from protolink_bus.data.ids import check_name, new_id, short_hash
+from protolink_bus.data.ids import check_name, new_id, short_hash, under_tenant
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import canonical, encode, to_steady_json
 from protolink_bus.data.wire import Binding, IfBusy, Notice, Outcome, Submission
@@ -32,37 +32,44 @@ def as_task(task: Task | str) -> Task:
 def prepare(task: Task | str, context: RunContext | None) -> tuple[Task, bool]:
     """The task as it goes on the wire, and whether its id is sure to be new."""
     task = as_task(task)
+    is_plain = context is None and task.context is None and task.state is TaskState.SUBMITTED
+    context = None if is_plain else merged(task.context, context)
     if not (new := task._take_unused_id()):
-        check_name("A task's id", task.id)
-        if "~" in task.id:
-            raise UsageError(f"The id {task.id!r} has a '~', which marks the ids of delegated tasks.")
-    if context is None and task.context is None and task.state is TaskState.SUBMITTED:
+        _check_id(task.id, context.tenant if context else None)
+    if context is None:
         return task, new
     prepared = Task(
-        id=task.id,
+        id=under_tenant(context.tenant, task.id),
         messages=task.messages,
         artifacts=task.artifacts,
         metadata=task.metadata,
         flow_state=task.flow_state,
         created_at=task.created_at,
-        context=merged(task.context, context),
+        context=context,
     )
-    if task._opens_conversation and new:
+    if task._opens_conversation and new and context.tenant is None:
         prepared._open_conversation()
     return prepared, new
+
+
+def _check_id(id: str, tenant: str | None) -> None:
+    is_qualified = tenant and isinstance(id, str) and id == under_tenant(tenant, id)
+    check_name("A task's id", id.partition("-")[2] if is_qualified else id)
+    if "~" in id:
+        raise UsageError(f"The id {id!r} has a '~', which marks the ids of delegated tasks.")
 
 
 async def submit(
     mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None, if_busy: IfBusy = "queue"
 ) -> bool:
     """False if the task had been submitted before."""
-    session = "" if if_busy == "queue" else busy.session_for(task, if_busy)
+    session = None if if_busy == "queue" else busy.session_for(task, if_busy)
     await mesh.registry.require(agent)
     if is_new := new or await _bind(mesh, agent, task):
-        if if_busy == "reject":
+        if session and if_busy == "reject":
             await busy.refuse_if_busy(mesh, agent, session)
         await mesh.queues.submit(agent, Submission(task, caller, opens=task._opens_conversation, if_busy=if_busy))
-    if if_busy == "interrupt":
+    if session and if_busy == "interrupt":
         await busy.interrupt(mesh, agent, session, task.id)
     return is_new
 

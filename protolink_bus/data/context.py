@@ -7,12 +7,19 @@ from typing import Any, Literal, Self, get_args
 
 from msgspec import Struct, structs
 
-from protolink_bus.data.ids import Name
+from protolink_bus.data.ids import Name, check_name
 from protolink_bus.errors import UsageError
 
 Effect = Literal["allow", "require_approval", "deny"]
 EFFECTS: tuple[Effect, ...] = get_args(Effect)
 """From the mildest to the strictest."""
+Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+
+def check_tenant(tenant: str | None) -> None:
+    if tenant is not None:
+        check_name("A tenant", tenant)
 
 
 def check_effects(rules: dict[str, Any]) -> None:
@@ -111,6 +118,9 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
     """Capability patterns with their effects. They can only tighten an agent's policy."""
     budget: Budget | None = None
     metadata: dict[str, Any] = {}
+    tenant: str | None = None
+    """The customer that the whole tree works for. Tenants share no ids and no conversations."""
+    priority: Priority = "normal"
 
     # The runtime fills in the rest.
     run_id: str | None = None
@@ -126,6 +136,10 @@ class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=Tr
             raise UsageError(f"A session_id is text, not a {type(self.session_id).__name__}: use str().")
         if self.permissions:
             check_effects(self.permissions)
+        if self.tenant is not None:
+            check_tenant(self.tenant)
+        if self.priority not in PRIORITIES:
+            raise UsageError(f"A priority is one of {', '.join(PRIORITIES)}, not {repr(self.priority)[:80]}.")
 
     @property
     def parent_run_id(self) -> str | None:
@@ -159,6 +173,8 @@ def merged(own: RunContext | None, given: RunContext | None) -> RunContext:
                 f"context is a RunContext, such as RunContext(session_id='a'), not a {type(each).__name__}."
             )
     own, given = own or RunContext(), given or RunContext()
+    if own.tenant and given.tenant and own.tenant != given.tenant:
+        raise UsageError(f"The task is for the tenant {own.tenant!r}, and its context= for {given.tenant!r}.")
     return RunContext(
         session_id=given.session_id or own.session_id or None,
         trace_id=given.trace_id or own.trace_id,
@@ -166,4 +182,6 @@ def merged(own: RunContext | None, given: RunContext | None) -> RunContext:
         permissions=stricter_permissions(own.permissions, given.permissions),
         budget=smaller_budget(own.budget, given.budget),
         metadata=given.metadata or own.metadata,
+        tenant=given.tenant or own.tenant,
+        priority=own.priority if given.priority == "normal" else given.priority,
     )

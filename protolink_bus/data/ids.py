@@ -43,6 +43,19 @@ def short_hash(data: bytes) -> str:
     return sha256(data).hexdigest()[:20]
 
 
+def tenant_mark(tenant: str) -> str:
+    """Stands for a tenant in ids, subjects and keys."""
+    return short_hash(f"tenant {tenant}".encode())[:16]
+
+
+def under_tenant(tenant: str | None, task_id: str) -> str:
+    """The id that a root task has under this tenant. Given such an id, it gives the same."""
+    if tenant is None:
+        return task_id
+    prefix = f"{tenant_mark(tenant)}-"
+    return prefix + task_id.removeprefix(prefix)
+
+
 def child_id(parent_id: str, step: str) -> str:
     """The same on every resume, and it names its tree."""
     return f"{root_of(parent_id)}~{short_hash(f'{parent_id} {step}'.encode())}"

@@ -10,7 +10,7 @@ from protolink_bus.data.content import Artifact, Message
 from protolink_bus.data.context import Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
-from protolink_bus.data.ids import Name
+from protolink_bus.data.ids import Name, under_tenant
 from protolink_bus.data.requests import PossibleEffect
 from protolink_bus.data.task import Task, TaskState
 
@@ -57,6 +57,10 @@ class Submission(Struct, omit_defaults=True):
         ancestors = task.context.ancestors if task.context else ()
         if task.state is not TaskState.SUBMITTED or not (self.caller is None or _is_caller(self.caller)):
             return False
+        if task.context and (tenant := task.context.tenant):
+            ids = [task.id, self.retry.task_id] if self.retry else [task.id]
+            if any(id != under_tenant(tenant, id) for id in ids):
+                return False
         return ("~" in task.id) == (self.parent is not None) == bool(ancestors)
 
 

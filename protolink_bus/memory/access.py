@@ -9,12 +9,13 @@ import msgspec
 from msgspec.structs import replace
 
 from protolink_bus.background import Background
+from protolink_bus.data.context import check_tenant
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.errors import NotFoundError, PermissionDeniedError, ProtolinkError, UsageError
 from protolink_bus.memory.conversations import Conversation, Conversations, Turn
 from protolink_bus.memory.delegates import Mark, Owner, marks, unmark
-from protolink_bus.memory.home import Folder, for_each, storage_of
+from protolink_bus.memory.home import Folder, for_each, of_tenant, storage_of
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
 from protolink_bus.storage import Storage, StorageError
@@ -24,10 +25,17 @@ OWN_STORAGE = "own_storage"
 
 
 class Inquiry(msgspec.Struct, omit_defaults=True):
-    action: Literal["list", "export", "delete", "export_delegated", "delete_delegated"]
+    action: Literal["list", "export", "delete", "export_delegated", "delete_delegated", "clear"]
     session_id: str = ""
     owner: str = ""
     """For what the agent remembers as a delegate: whose conversation that lies under."""
+
+
+class TenantInquiry(msgspec.Struct):
+    """It has a form of its own, so that a worker which knows no tenants refuses it, and touches nobody else's keys."""
+
+    tenant: str
+    inquiry: Inquiry
 
 
 class Response(msgspec.Struct, omit_defaults=True):
@@ -35,9 +43,10 @@ class Response(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None
 
 
-async def list_conversations(mesh: Mesh, agent: str) -> list[Conversation]:
-    marked = await marks(mesh, agent)
-    own = msgspec.convert(await _inquire(mesh, agent, Inquiry("list"), bool(marked)), list[Conversation])
+async def list_conversations(mesh: Mesh, agent: str, tenant: str | None) -> list[Conversation]:
+    check_tenant(tenant)
+    marked = await marks(mesh, agent, None, tenant)
+    own = msgspec.convert(await _inquire(mesh, agent, Inquiry("list"), tenant, bool(marked)), list[Conversation])
     found = {each.session_id: each for each in own}
     for mark in marked:
         conversation = found.setdefault(mark.session_id, Conversation(mark.session_id, 0, mark.updated_at))
@@ -45,10 +54,12 @@ async def list_conversations(mesh: Mesh, agent: str) -> list[Conversation]:
     return sorted(found.values(), key=lambda each: each.updated_at, reverse=True)
 
 
-async def export_conversation(mesh: Mesh, agent: str, session_id: str, delegates: bool) -> list[Turn]:
-    marked = await marks(mesh, agent, _checked(session_id))
+async def export_conversation(
+    mesh: Mesh, agent: str, session_id: str, delegates: bool, tenant: str | None
+) -> list[Turn]:
+    marked, inquiry = await _marks_in(mesh, agent, session_id, tenant), Inquiry("export", session_id)
     try:
-        turns = msgspec.convert(await _inquire(mesh, agent, Inquiry("export", session_id), bool(marked)), list[Turn])
+        turns = msgspec.convert(await _inquire(mesh, agent, inquiry, tenant, bool(marked)), list[Turn])
     except NotFoundError:
         if not marked:
             raise
@@ -56,54 +67,57 @@ async def export_conversation(mesh: Mesh, agent: str, session_id: str, delegates
     if not delegates:
         return turns
     for mark in marked:
-        for found in await _inquire_of_delegate(mesh, mark, Inquiry("export_delegated", session_id, agent)):
+        for found in await _inquire_of_delegate(mesh, mark, Inquiry("export_delegated", session_id, agent), tenant):
             turns += [replace(turn, agent=mark.agent) for turn in msgspec.convert(found, list[Turn])]
     return sorted(turns, key=lambda turn: turn.timestamp.timestamp() if turn.timestamp else 0)
 
 
-async def delete_conversation(mesh: Mesh, agent: str, session_id: str) -> None:
+async def delete_conversation(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> None:
     """It removes all that it can reach before it raises, and a repeat finds the rest."""
-    marked, inquiry = await marks(mesh, agent, _checked(session_id)), Inquiry("delete_delegated", session_id, agent)
+    marked, inquiry = await _marks_in(mesh, agent, session_id, tenant), Inquiry("delete_delegated", session_id, agent)
 
     async def forget(mark: Mark) -> None:
-        await _inquire_of_delegate(mesh, mark, inquiry)
-        await unmark(mesh, mark.agent, Owner(agent, session_id))
-        await _inquire_of_delegate(mesh, mark, inquiry)  # a running task may have written while its mark was there
+        await _inquire_of_delegate(mesh, mark, inquiry, tenant)
+        await unmark(mesh, mark.agent, Owner(agent, session_id, tenant))
+        # A running task may have written while its mark was there.
+        await _inquire_of_delegate(mesh, mark, inquiry, tenant)
 
-    own = _inquire(mesh, agent, Inquiry("delete", session_id), bool(marked))
+    own = _inquire(mesh, agent, Inquiry("delete", session_id), tenant, bool(marked))
     for result in await asyncio.gather(own, *map(forget, marked), return_exceptions=True):
         if isinstance(result, BaseException):
             raise result
 
 
-def _checked(session_id: str) -> str:
+async def _marks_in(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> list[Mark]:
     if not isinstance(session_id, str):
         raise UsageError(f"A session_id is text, not {session_id!r}.")
-    return session_id
+    check_tenant(tenant)
+    return await marks(mesh, agent, session_id, tenant)
 
 
-async def _inquire(mesh: Mesh, agent: str, inquiry: Inquiry, is_known: bool) -> Any:
+async def _inquire(mesh: Mesh, agent: str, inquiry: Inquiry, tenant: str | None, is_known: bool) -> Any:
     """The result as plain JSON."""
     card = (await mesh.registry.cards()).get(agent)
     if card and card.capabilities.get(OWN_STORAGE):
-        return await _ask_worker(mesh, agent, inquiry)
+        return await _ask_worker(mesh, agent, inquiry, tenant)
     storage = storage_of(mesh, agent, None)
     if card is None and not is_known and not await storage.keys():  # an agent that was removed may have left some
         await mesh.registry.require(agent)
-    return to_json(await _perform(storage, inquiry), "The conversation")
+    return to_json(await _perform(storage, inquiry, tenant), "The conversation")
 
 
-async def _inquire_of_delegate(mesh: Mesh, mark: Mark, inquiry: Inquiry) -> list[Any]:
+async def _inquire_of_delegate(mesh: Mesh, mark: Mark, inquiry: Inquiry, tenant: str | None) -> list[Any]:
     """A result from the bus, and one from its own storage: it may have moved there in mid-conversation."""
-    results = [to_json(await _perform(storage_of(mesh, mark.agent, None), inquiry), "The conversation")]
+    results = [to_json(await _perform(storage_of(mesh, mark.agent, None), inquiry, tenant), "The conversation")]
     card = (await mesh.registry.cards()).get(mark.agent)
     if card.capabilities.get(OWN_STORAGE) if card else mark.own_storage:
-        results.append(await _ask_worker(mesh, mark.agent, inquiry))
+        results.append(await _ask_worker(mesh, mark.agent, inquiry, tenant))
     return results
 
 
-async def _ask_worker(mesh: Mesh, agent: str, inquiry: Inquiry) -> Any:
-    body = await mesh.bus.request(_subject(mesh, agent), encode(inquiry), mesh.settings.outage_timeout)
+async def _ask_worker(mesh: Mesh, agent: str, inquiry: Inquiry, tenant: str | None) -> Any:
+    question = encode(inquiry if tenant is None else TenantInquiry(tenant, inquiry))
+    body = await mesh.bus.request(_subject(mesh, agent), question, mesh.settings.outage_timeout)
     if body is None:
         raise StorageError(f"Agent {agent!r} has a storage of its own, and none of its workers answered. Start one.")
     if (data := await mesh.objects.resolve(body)) is not body:
@@ -139,8 +153,7 @@ class Answering:
 
     async def _answer(self, mesh: Mesh, data: bytes, reply: str) -> None:
         try:
-            inquiry = msgspec.json.decode(data, type=Inquiry)
-            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), inquiry)))
+            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), *_read(data))))
         except (ProtolinkError, msgspec.DecodeError) as error:
             body = encode(Response(failure=Failure.of(error).for_callers()))
         if len(body) > mesh.bus.max_payload:
@@ -152,8 +165,20 @@ def _subject(mesh: Mesh, agent: str) -> str:
     return f"{mesh.subjects.prefix}.conversations.{token(agent)}"
 
 
-async def _perform(storage: Storage, inquiry: Inquiry) -> Any:
+def _read(data: bytes) -> tuple[Inquiry, str | None]:
+    if "tenant" not in msgspec.json.decode(data, type=dict):
+        return msgspec.json.decode(data, type=Inquiry), None
+    asked = msgspec.json.decode(data, type=TenantInquiry)
+    return asked.inquiry, asked.tenant
+
+
+async def _perform(storage: Storage, inquiry: Inquiry, tenant: str | None) -> Any:
+    storage = of_tenant(storage, tenant)
     conversations = Conversations(storage)
+    if inquiry.action == "clear":
+        if tenant is None:
+            raise UsageError("Only a tenant's keys can be cleared.")
+        return await _clear(storage)
     if inquiry.action == "list":
         return await conversations.all()
     if inquiry.action == "export":
@@ -164,6 +189,9 @@ async def _perform(storage: Storage, inquiry: Inquiry) -> Any:
     conversations = Conversations(folder)
     if inquiry.action == "export_delegated":
         return [turn for each in await conversations.all() for turn in await conversations.export(each.session_id)]
+    return await _clear(folder)
+
+
+async def _clear(folder: Storage) -> None:
     for prefix in "conversations/", "":  # the heads first, so that nobody reads half a conversation
         await for_each(folder.delete, await folder.keys(prefix))
-    return None

@@ -11,7 +11,7 @@ from msgspec import field
 
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
-from protolink_bus.memory.home import Folder, Stamped, for_each, load
+from protolink_bus.memory.home import Folder, Stamped, for_each, load, tenant_prefix
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import topic, untoken
 from protolink_bus.storage import Storage
@@ -31,14 +31,15 @@ class Owner(NamedTuple):
 
     agent: str
     session_id: str
+    tenant: str | None = None
 
     @property
     def folder(self) -> str:
-        return f"delegated/{topic(self.agent)}/{topic(self.session_id)}/"
+        return f"{tenant_prefix(self.tenant)}delegated/{topic(self.agent)}/{topic(self.session_id)}/"
 
     @property
     def mark_key(self) -> str:
-        return f"marks/{topic(self.agent)}/{topic(self.session_id)}"
+        return f"{tenant_prefix(self.tenant)}marks/{topic(self.agent)}/{topic(self.session_id)}"
 
 
 class MarkedFolder(Folder):
@@ -59,13 +60,14 @@ class MarkedFolder(Folder):
         return revision
 
 
-async def marks(mesh: Mesh, agent: str, session_id: str | None = None) -> list[Mark]:
+async def marks(mesh: Mesh, agent: str, session_id: str | None, tenant: str | None) -> list[Mark]:
     """Those of the delegates in one of an agent's conversations, or in all."""
     session = "*" if session_id is None else topic(session_id)
-    wanted = f"{mesh.subjects.storage}.agents.*.marks.{topic(agent)}.{session}"
+    agents, folder = f"{mesh.subjects.storage}.agents.", tenant_prefix(tenant).replace("/", ".")
+    wanted = f"{agents}*.{folder}marks.{topic(agent)}.{session}"
 
     async def read(subject: str) -> Mark | None:
-        delegate, *key = subject.split(".")[-4:]
+        delegate, *key = subject.removeprefix(agents).split(".")
         return (await load(JetStreamStorage.of_agent(mesh, untoken(delegate)), "/".join(key), Mark))[0]
 
     subjects = {each.subject async for each in mesh.bus.scan(mesh.subjects.storage_stream, wanted)}

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from protolink_bus.data.ids import tenant_mark
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
 from protolink_bus.storage import Entry, Storage, StorageError
@@ -61,6 +62,14 @@ async def load(storage: Storage, key: str, kind: type[T]) -> tuple[T | None, int
 def storage_of(mesh: Mesh, agent: str, storage: Storage | None) -> Storage:
     """An agent's keys: on the bus, or in its own storage, which other agents may use too."""
     return JetStreamStorage.of_agent(mesh, agent) if storage is None else Folder(storage, f"{token(agent)}/")
+
+
+def tenant_prefix(tenant: str | None) -> str:
+    return "" if tenant is None else f"tenants/{tenant_mark(tenant)}/"
+
+
+def of_tenant(storage: Storage, tenant: str | None) -> Storage:
+    return storage if tenant is None else Folder(storage, tenant_prefix(tenant))
 
 
 class Home:

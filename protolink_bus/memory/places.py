@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from protolink_bus.data.context import RunContext
 from protolink_bus.memory.delegates import Mark, MarkedFolder, Owner
-from protolink_bus.memory.home import Folder, Home
+from protolink_bus.memory.home import Folder, Home, of_tenant
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
 
@@ -18,9 +18,11 @@ class Place(NamedTuple):
 def place_of(home: Home, context: RunContext) -> Place | None:
     """None for a task that remembers nothing."""
     if (memory := context.memory) is None:
-        return None if context.session_id is None else Place(home.storage, context.session_id)
+        if context.session_id is None:
+            return None
+        return Place(of_tenant(home.storage, context.tenant), context.session_id)
     if memory.session_id is not None:
-        owner = Owner(context.agent_chain[0], memory.session_id)
+        owner = Owner(context.agent_chain[0], memory.session_id, context.tenant)
         mark = Mark(home.agent, memory.session_id, home.has_own_storage)
         return Place(MarkedFolder(home.mesh, home.storage, owner, mark), memory.name)
     if memory.task_id is not None:

@@ -125,6 +125,10 @@ class History:
     def lineage(self) -> tuple[str, ...]:
         return lineage(self.submission.task)
 
+    @property
+    def tenant(self) -> str | None:
+        return context.tenant if (context := self.submission.task.context) else None
+
     def idempotency_key(self, step_key: str) -> str:
         return short_hash(f"{self.task_id} {self.started_at} {step_key}".encode())
 

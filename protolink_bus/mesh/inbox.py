@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from protolink_bus.bus import Bus
-from protolink_bus.data.ids import now, short_hash
+from protolink_bus.data.ids import now, short_hash, under_tenant
 from protolink_bus.data.requests import VERDICTS, Answer, ApprovalRequest, InboxRequest
 from protolink_bus.data.task import TaskState
 from protolink_bus.data.values import to_json
@@ -46,10 +46,12 @@ class Inbox:
     def _subject(self, task_id: str, agent: str) -> str:
         return f"{self._subjects.prefix}.inbox.{place(task_id)}.{token(agent)}"
 
-    async def requests(self, under: str | None = None) -> list[InboxRequest]:
+    async def requests(self, under: str | None = None, tenant: str | None = None) -> list[InboxRequest]:
         """The open requests of the mesh, or of one task and its descendants, oldest first."""
         start = f"{self._subjects.prefix}.inbox.*" if under is None else self._subjects.tree("inbox", under)
         places = list({locate(each.subject) async for each in self._bus.scan(self._stream, f"{start}.*.*")})
+        if tenant is not None:
+            places = [(task_id, agent) for task_id, agent in places if task_id == under_tenant(tenant, task_id)]
         found: list[InboxRequest] = []
 
         async def read() -> None:
@@ -59,7 +61,7 @@ class Inbox:
                 is_asking = head and head.state is TaskState.INPUT_REQUIRED
                 history = await self._journals.status(task_id, agent) if is_asking else None
                 if history and history.events and (under is None or under in history.lineage):
-                    found.extend(await self._open(history))
+                    found.extend(await self._open(history) if tenant in (None, history.tenant) else ())
 
         await asyncio.gather(*(read() for _ in range(min(len(places), 64))))
         return sorted(found, key=lambda request: request.created_at)

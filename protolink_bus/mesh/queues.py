@@ -16,7 +16,7 @@ from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.registry import Registry
 from protolink_bus.mesh.room import Room
-from protolink_bus.mesh.subjects import NONE, SIGNALS, Subjects, place, task_at, token, topic, untoken
+from protolink_bus.mesh.subjects import NONE, SIGNALS, Session, Subjects, place, task_at, token, topic, untoken
 
 Body = Submission | Wake | Cancel | Answer
 
@@ -46,10 +46,12 @@ class Queued(msgspec.Struct):
     time: float
 
 
-def session_of(submission: Submission) -> str | None:
+def session_of(submission: Submission) -> Session | None:
     """The conversation in which the task must wait its turn. A delegated task never does."""
     context = submission.task.context
-    return context.session_id if context and submission.parent is None else None
+    if context is None or context.session_id is None or submission.parent is not None:
+        return None
+    return Session(context.session_id, context.tenant)
 
 
 class Queues:
@@ -61,7 +63,8 @@ class Queues:
         """Queue a task, unless it is queued already. Should it get in twice, its journal's fence runs it once."""
         data = encode_checked(submission, "The task")
         try:  # a worker would have to drop what it cannot read
-            _submission(data)
+            if not _submission(data).is_well_formed():
+                raise UsageError("The task is malformed: its id, its state and its context do not agree.")
         except (msgspec.DecodeError, RecursionError) as error:
             raise UsageError(f"The task is malformed: {error}.") from None
         if submission.parent is None and not self._room.take(len(data)):  # a child is part of accepted work
@@ -123,8 +126,8 @@ class Queues:
         task_id = task_at(root, child)
         agent = agent if kind == "submit" else agent.removesuffix(SIGNALS)
         if isinstance(body, Submission):
-            task = body.task
-            valid = task.id == task_id and about == topic(session_of(body)) and body.is_well_formed()
+            session = session_of(body)
+            valid = body.task.id == task_id and about == (session.topic if session else NONE) and body.is_well_formed()
         elif isinstance(body, Answer):
             valid = kind == ANSWER_KINDS.get(body.verdict, "settlements") and about == topic(body.request_id)
         elif isinstance(body, Cancel):

@@ -89,7 +89,7 @@ async def requests_of_steered_turn(mesh: Mesh, message_id: str) -> list[InboxReq
 
 
 async def _turn_before(mesh: Mesh, found: History | Queued) -> str | None:
-    if not (session := session_of(submission_of(found))):
+    if not ((session := session_of(submission_of(found))) and session.id):
         return None
     if not (first := await mesh.turns.ahead_of(found.agent, session, queued_seq(found))):
         return None

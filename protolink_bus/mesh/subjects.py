@@ -2,9 +2,10 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from protolink_bus.bus import Stream
-from protolink_bus.data.ids import short_hash
+from protolink_bus.data.ids import short_hash, tenant_mark
 
 NONE = "-"
 ROOT = "root"
@@ -45,6 +46,17 @@ def topic(text: str | None) -> str:
     return NONE if text is None else short_hash(text.encode(errors="replace"))
 
 
+class Session(NamedTuple):
+    """A conversation of an agent."""
+
+    id: str
+    tenant: str | None = None
+
+    @property
+    def topic(self) -> str:
+        return topic(self.id) if self.tenant is None else f"{tenant_mark(self.tenant)}-{topic(self.id)}"
+
+
 class Subjects:
     def __init__(self, namespace: str | None) -> None:
         self.prefix = prefix = f"protolink.v1.ns.{namespace}" if namespace else "protolink.v1"
@@ -77,8 +89,9 @@ class Subjects:
             ),
         )
 
-    def queue(self, agent: str, kind: str, about: str | None, task_id: str, lane: str = "") -> str:
-        return f"{self.prefix}.tasks.{token(agent)}{lane}.{kind}.{topic(about)}.{place(task_id)}"
+    def queue(self, agent: str, kind: str, about: Session | str | None, task_id: str, lane: str = "") -> str:
+        about = about.topic if isinstance(about, Session) else topic(about)
+        return f"{self.prefix}.tasks.{token(agent)}{lane}.{kind}.{about}.{place(task_id)}"
 
     def journal(self, task_id: str, agent: str | None) -> str:
         return f"{self.prefix}.journal.{place(task_id)}.{'*' if agent is None else token(agent)}"

@@ -22,7 +22,7 @@ from protolink_bus.mesh.cancels import Cancels
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.journals import Journals
 from protolink_bus.mesh.queues import Queues, session_of
-from protolink_bus.mesh.subjects import ROOT, Subjects, token, topic, untoken
+from protolink_bus.mesh.subjects import ROOT, Session, Subjects, token, untoken
 
 TURN = "turn"
 """The key of the step that waits for the turn."""
@@ -42,18 +42,18 @@ def takes_turn(history: History) -> bool:
         return False
     if TURN in history.steps:
         return True
-    if not session or _opens(history.submission, session):
+    if not session.id or _opens(history.submission, session):
         return False
     # Release 0.1.0 let any task begin whose id had this form, and its replay must take the same steps.
     return not (_opener_of(session) == history.task_id and history.steps)
 
 
-def _opens(submission: Submission, session: str) -> bool:
+def _opens(submission: Submission, session: Session) -> bool:
     return submission.opens and _opener_of(session) == submission.task.id
 
 
-def _opener_of(session: str) -> str | None:
-    return session[-24:] if session[-25:-24] == "/" else None
+def _opener_of(session: Session) -> str | None:
+    return session.id[-24:] if session.id[-25:-24] == "/" else None
 
 
 class _Line:
@@ -74,13 +74,13 @@ class Turns:
         self._line = lru_cache(1024)(_Line)
         bus.on_reconnect.add(self._line.cache_clear)
 
-    async def sign_in(self, agent: str, session: str, seq: int, task_id: str, steers: bool = False) -> None:
+    async def sign_in(self, agent: str, session: Session, seq: int, task_id: str, steers: bool = False) -> None:
         """One that `steers` is also woken when the running turn begins to wait for a person."""
         subject = f"{self._subject(agent, session)}.{seq}.{token(task_id)}"
         with suppress(ConflictError):
             await self._bus.append(self._stream, subject, _STEERS if steers else b"{}", 0)
 
-    async def wake_steering(self, agent: str, session: str) -> None:
+    async def wake_steering(self, agent: str, session: Session) -> None:
         line = self._line(stem := self._subject(agent, session))
         async with line.lock:
             await self._read(line, stem)
@@ -90,7 +90,7 @@ class Turns:
             else:
                 line.steering.discard((number, task))
 
-    async def after(self, agent: str, session: str, seq: int) -> Place | None:
+    async def after(self, agent: str, session: Session, seq: int) -> Place | None:
         """The first turn that was submitted after this one, and has neither ended nor been canceled."""
         if not seq and (opener := await self._opener(agent, session)) and await self._goes_on(agent, opener.task_id):
             return opener
@@ -100,12 +100,12 @@ class Turns:
             seq = place.seq
         return None
 
-    async def ahead_of(self, agent: str, session: str, seq: int) -> Place | None:
+    async def ahead_of(self, agent: str, session: Session, seq: int) -> Place | None:
         """The turn that holds this one up."""
         first = await self.after(agent, session, 0)
         return first if first and first.seq < seq else None
 
-    async def _following(self, agent: str, session: str, seq: int) -> Place | None:
+    async def _following(self, agent: str, session: Session, seq: int) -> Place | None:
         """The queue is read first, since a turn signs in before it leaves that."""
         found = await self._bus.read(self._subjects.tasks_stream, self._submissions(agent, session), seq, 1)
         places = [Place(each.seq, untoken(each.subject.split(".")[-2])) for each in found]
@@ -117,7 +117,7 @@ class Turns:
     async def _goes_on(self, agent: str, task_id: str) -> bool:
         return not (await self._ended(agent, task_id) or await self._cancels.find([task_id]))
 
-    async def is_next(self, agent: str, session: str, seq: int) -> bool:
+    async def is_next(self, agent: str, session: Session, seq: int) -> bool:
         """Whether every turn that was submitted before this one has ended."""
         after, subject = 0, self._submissions(agent, session)
         while (found := await self._bus.read(self._subjects.tasks_stream, subject, after, 1)) and found[0].seq < seq:
@@ -129,7 +129,7 @@ class Turns:
         opener = await self._opener(agent, session)
         return opener is None or opener.seq >= seq
 
-    async def _opener(self, agent: str, session: str) -> Place | None:
+    async def _opener(self, agent: str, session: Session) -> Place | None:
         """The turn that has opened the conversation without signing in, until it ends."""
         if (opener := _opener_of(session)) is None or await self._ended(agent, opener):
             return None
@@ -138,7 +138,7 @@ class Turns:
             return Place(history.queued_seq, opener)
         return None
 
-    async def sign_out(self, agent: str, session: str, seq: int, leaving: Submission) -> None:
+    async def sign_out(self, agent: str, session: Session, seq: int, leaving: Submission) -> None:
         """Leave, and wake the first of those who wait."""
         if not _opens(leaving, session):
             await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
@@ -152,7 +152,7 @@ class Turns:
         head = await self._journals.head(task_id, agent)
         return head is not None and head.state.ended
 
-    async def _first(self, agent: str, session: str, before: float) -> str | None:
+    async def _first(self, agent: str, session: Session, before: float) -> str | None:
         """The earliest turn that has signed in and not ended. Each record is read once, however long the line is."""
         stem = self._subject(agent, session)
         line = self._line(stem)
@@ -179,8 +179,8 @@ class Turns:
                 if message.data == _STEERS:
                     line.steering.add((int(seq), task))
 
-    def _submissions(self, agent: str, session: str) -> str:
-        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{topic(session)}.*.{ROOT}"
+    def _submissions(self, agent: str, session: Session) -> str:
+        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{session.topic}.*.{ROOT}"
 
-    def _subject(self, agent: str, session: str) -> str:
-        return f"{self._subjects.prefix}.turns.{token(agent)}.{topic(session)}"
+    def _subject(self, agent: str, session: Session) -> str:
+        return f"{self._subjects.prefix}.turns.{token(agent)}.{session.topic}"

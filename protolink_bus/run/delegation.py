@@ -39,6 +39,11 @@ async def call_agent(
     narrower = None
     if asked.context is not None or given is not None:
         narrower = merged(_chosen(task.context, asked.context, True), _chosen(task.context, given, False))
+        if narrower.tenant not in (None, task.context.tenant):
+            raise UsageError(
+                f"A delegated task cannot have another tenant than its caller, so not {narrower.tenant!r}."
+                " Submit it with a client, as a task of its own."
+            )
     identity = ("agent", agent, asked.identity())
     step = task.steps.ask(agent, *identity)
     repeats.note_call(task, step, *identity)
@@ -83,6 +88,8 @@ def _chosen(own: RunContext, context: RunContext | None, is_on_task: bool) -> Ru
     limits = RunContext(
         permissions={} if context.permissions == own.permissions else context.permissions,
         budget=None if context.budget == own.budget else context.budget,
+        tenant=context.tenant,
+        priority="normal" if context.priority == own.priority else context.priority,
     )
     if is_on_task:
         return limits
@@ -118,6 +125,7 @@ def _child(
             permissions=stricter_permissions(context.permissions, narrower.permissions),
             budget=smaller_budget(context.budget, narrower.budget),
             metadata=narrower.metadata | context.metadata,
+            priority=context.priority if narrower.priority == "normal" else narrower.priority,
         )
         context = context.narrowed(now(), narrower.budget, narrower.permissions)
     return Task(

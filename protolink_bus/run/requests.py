@@ -96,8 +96,8 @@ async def _wait(task: RunningTask, step: OpenStep, key: str) -> None:
     history = task.history
     if key in history.requests:
         await alert_caller(task)
-        if session := task.context.session_id:
-            await task.mesh.turns.wake_steering(task.context.agent_chain[0], session)
+        if task.context.session_id:
+            await task.mesh.turns.wake_steering(task.context.agent_chain[0], task.session)
     while request := history.requests.get(key):
         escalates_at = await _escalate(task, step, key, request) if isinstance(request, ApprovalRequest) else None
         await task.steps.wait(step, key, escalates_at or request.expires_at)

@@ -37,7 +37,7 @@ async def _find(task: RunningTask, key: str) -> dict[str, Any] | None:
     if task.steps.has_more_recorded() or task.journal.dry_run:
         return None
     mesh, context, history = task.mesh, task.context, task.history
-    if not (turn := await mesh.turns.after(context.agent_chain[0], context.session_id or "", task.steered_up_to)):
+    if not (turn := await mesh.turns.after(context.agent_chain[0], task.session, task.steered_up_to)):
         return None
     try:
         submission = status.submission_of(await status.locate(mesh, turn.task_id))

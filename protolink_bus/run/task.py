@@ -21,6 +21,7 @@ from protolink_bus.engine.execution import Execution
 from protolink_bus.errors import CanceledError
 from protolink_bus.memory.home import Home
 from protolink_bus.mesh.history import REQUESTS, edits_in
+from protolink_bus.mesh.subjects import Session
 from protolink_bus.mesh.turns import TURN
 from protolink_bus.run.middleware import Hooks
 from protolink_bus.run.policy import Policy
@@ -119,6 +120,10 @@ class RunningTask:
             context = context.narrowed(since, context.budget, context.permissions)
         self.context = context.narrowed(since, agent.budget, {})
         return msgspec.structs.replace(task, context=self.context, agent=agent.name, state=TaskState.WORKING)
+
+    @property
+    def session(self) -> Session:
+        return Session(self.context.session_id or "", self.context.tenant)
 
     @cached_property
     def is_from_first_release(self) -> bool:

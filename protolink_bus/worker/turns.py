@@ -38,7 +38,7 @@ async def wait(task: RunningTask, answer_aside: Callable[[str], Awaitable[Ending
 
 
 async def _wait(task: RunningTask, may_answer_aside: bool, step: OpenStep) -> str | None:
-    history, turns, session = task.history, task.mesh.turns, task.context.session_id or ""
+    history, turns, session = task.history, task.mesh.turns, task.session
     await task.journal.stored()  # the claim first: a duplicate submit must not sign in
     await turns.sign_in(history.agent, session, history.queued_seq, history.task_id, may_answer_aside)
     while not await turns.is_next(history.agent, session, history.queued_seq):

@@ -15,6 +15,7 @@ from langgraph.checkpoint.base import (
 )
 
 from protolink_bus.adapters.langgraph.values import decode, encode
+from protolink_bus.data.ids import under_tenant
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.run.run import Run
@@ -38,7 +39,7 @@ def thread_of(run: Run, remembers: bool) -> str:
     """A child sees its root's session id, and takes no turn in that session."""
     context = run.context
     is_in_session = remembers and context.in_conversation and context.parent_run_id is None
-    return context.session_id if is_in_session and context.session_id else run.task_id
+    return under_tenant(context.tenant, context.session_id) if is_in_session and context.session_id else run.task_id
 
 
 class FreshSaver(BaseCheckpointSaver[Any]):

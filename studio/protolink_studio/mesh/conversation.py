@@ -7,7 +7,7 @@ from protolink_bus import AgentClient, Task
 from protolink_bus.errors import NotFoundError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.status import is_over
-from protolink_bus.mesh.subjects import token, topic, untoken
+from protolink_bus.mesh.subjects import Session, token, untoken
 
 
 async def read_memory(client: AgentClient, agent: str, session_id: str) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ async def turn_ahead(client: AgentClient, task: Task) -> dict[str, Any] | None:
     context = task.context
     if task.state.ended or not (task.agent and context and context.session_id) or context.ancestors:
         return None
-    for task_id in await _line(client.mesh, task.agent, context.session_id):
+    for task_id in await _line(client.mesh, task.agent, Session(context.session_id, context.tenant)):
         if task_id == task.id:
             break
         with suppress(NotFoundError):
@@ -39,8 +39,8 @@ async def turn_ahead(client: AgentClient, task: Task) -> dict[str, Any] | None:
     return None
 
 
-async def _line(mesh: Mesh, agent: str, session_id: str) -> list[str]:
+async def _line(mesh: Mesh, agent: str, session: Session) -> list[str]:
     """The turns that workers have taken up and not finished, in order."""
-    subject = f"{mesh.subjects.prefix}.turns.{token(agent)}.{topic(session_id)}.*.*"
+    subject = f"{mesh.subjects.prefix}.turns.{token(agent)}.{session.topic}.*.*"
     places = (each.split(".")[-2:] for each in await mesh.bus.subjects(mesh.subjects.records_stream, subject))
     return [task for _, task in sorted((int(seq), untoken(task)) for seq, task in places if seq.isdecimal())]
