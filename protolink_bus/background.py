@@ -65,11 +65,15 @@ class Background:
         if not task.cancelled() and (error := task.exception()):
             log().error("background work failed", exc_info=error)
 
+    def cancel(self) -> None:
+        self._on_death = None
+        for task in self._tasks:
+            task.cancel()
+
     async def close(self, grace: float = 0) -> None:
         self._on_death = None
         if self._tasks and grace:
             await asyncio.wait(self._tasks, timeout=grace)
-        for task in self._tasks:
-            task.cancel()
+        self.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)  # users' code may ignore a cancel

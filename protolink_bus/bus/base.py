@@ -54,6 +54,8 @@ class Delivery(Stored, kw_only=True):
     """A message from a queue. It comes again unless it is acknowledged within the lease."""
 
     attempt: int
+    pending: int
+    """How many messages behind it were never delivered."""
     respond: Callable[[bytes], None]
 
     def ack(self) -> None:

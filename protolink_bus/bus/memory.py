@@ -108,7 +108,13 @@ class _Queue:
                 self.delivered = max(self.delivered, seq)
                 respond = partial(self.respond, seq)
                 delivery = Delivery(
-                    message.subject, seq, message.data, message.time, attempt=self.attempts[seq], respond=respond
+                    message.subject,
+                    seq,
+                    message.data,
+                    message.time,
+                    attempt=self.attempts[seq],
+                    pending=len(self.fresh),
+                    respond=respond,
                 )
                 taker.sent += 1
                 _call(taker.loop, taker.take, delivery)
@@ -267,6 +273,7 @@ class MemoryBus(Bus):
             stored.set_result(log.head)
             if log.spec.republish and matches(source := log.spec.republish[0], subject):
                 self.publish(log.spec.republish[1][:-1] + subject[len(source) - 1 :], b"")
+            self.publish(subject, data)
             for queue in log.queues.values():
                 if matches(queue.subject, subject):
                     queue.fresh.append(log.head)

@@ -26,7 +26,8 @@ from protolink_bus.memory import access
 from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, depth, status
 from protolink_bus.mesh.inbox import is_request_id
-from protolink_bus.options import Schema, check_known
+from protolink_bus.mesh.subjects import PLAIN, SIGNALS
+from protolink_bus.options import Schema, Seconds, check_known
 from protolink_bus.settings import Settings, SettingsBesideUrl
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
@@ -53,6 +54,7 @@ class ClientOptions(SettingsBesideUrl, total=False):
 class SubmitOptions(TypedDict, total=False):
     context: RunContext | None
     if_busy: IfBusy
+    delay: Seconds | None
 
 
 class SendOptions(SubmitOptions, total=False):
@@ -109,11 +111,20 @@ class AgentClient:
     # Tasks
 
     async def submit(
-        self, agent: Addressee, task: Task | str, *, context: RunContext | None = None, if_busy: IfBusy = "queue"
+        self,
+        agent: Addressee,
+        task: Task | str,
+        *,
+        context: RunContext | None = None,
+        if_busy: IfBusy = "queue",
+        delay: Seconds | None = None,
     ) -> str:
-        """Store a task, or a prompt, and give its id. `if_busy` is for a conversation that has a turn under way."""
+        """Store a task, or a prompt, and give its id. Under a tenant, that id is made from the tenant and the task's.
+
+        `if_busy` is for a conversation that has a turn under way. With `delay`, the task is queued that much later.
+        """
         task, new = prepare(task, context)
-        await submit(self.mesh, name_of(agent), task, new, if_busy=if_busy)
+        await submit(self.mesh, name_of(agent), task, new, None, if_busy, delay)
         return task.id
 
     async def send_task(
@@ -124,10 +135,12 @@ class AgentClient:
         context: RunContext | None = None,
         timeout: float | None = None,
         if_busy: IfBusy = "queue",
+        delay: Seconds | None = None,
     ) -> Task:
         """`submit`, then `wait`."""
-        if timeout is not None:
-            return await self.wait(await self.submit(agent, task, context=context, if_busy=if_busy), timeout=timeout)
+        if timeout is not None or delay is not None:
+            task_id = await self.submit(agent, task, context=context, if_busy=if_busy, delay=delay)
+            return await self.wait(task_id, timeout=timeout)
         mesh, agent = self.mesh, name_of(agent)
         task, new = prepare(task, context)
         heard = self._results.expect(task.id)
@@ -454,7 +467,7 @@ class AgentClient:
         """Take an agent that is down out of the registry. Its tasks are kept, and run if it is ever served again."""
         if replicas := (await self.get_agent_card(name)).replicas:
             raise ConflictError(f"Agent {name!r} is up. Stop its workers first: {', '.join(replicas)}.")
-        if any([(await self.mesh.queues.backlog(name, signals)).pulls for signals in (False, True)]):
+        if any([(await self.mesh.queues.backlog(name, lane)).pulls for lane in (PLAIN, SIGNALS)]):
             raise ConflictError(f"Agent {name!r} is up: a worker reads its queue. Stop that first.")
         await self.mesh.registry.remove(name)
         await self.mesh.queues.remove(name)

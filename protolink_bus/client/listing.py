@@ -19,7 +19,7 @@ from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.journals import locate
 from protolink_bus.mesh.status import get_task
-from protolink_bus.mesh.subjects import ROOT, token
+from protolink_bus.mesh.subjects import ROOT, agent_and_lane, token
 
 
 def matching(
@@ -74,11 +74,12 @@ async def summaries(
     subjects, who, child = mesh.subjects, "*" if agent is None else token(agent), "*" if children else ROOT
     queued: set[str] = set()
     if cursor[1] == "q":
-        subject = f"{subjects.prefix}.tasks.{who}.submit.*.*.{child}"
+        subject = f"{subjects.prefix}.tasks.*.submit.*.*.{child}"
         async for page in _backwards(mesh, subjects.tasks_stream, subject, int(cursor[2]), since):
             for message in page:
-                found = await mesh.queues.read(message)
-                if found and isinstance(found.body, Submission):
+                is_wanted = agent in (None, agent_and_lane(message.subject.split(".")[-5])[0])
+                found = await mesh.queues.read(message) if is_wanted else None
+                if found and isinstance(found.body, Submission) and found.task_id not in queued:
                     row = _row(found.body.task, found.agent, message, "q")
                     if stop(row):
                         return

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from datetime import datetime, timedelta
 
 import msgspec
 
@@ -9,14 +10,17 @@ from protolink_bus.background import Background
 from protolink_bus.bus.watch import POLL
 from protolink_bus.client import busy
 from protolink_bus.data.context import RunContext, merged
-from protolink_bus.data.ids import check_name, new_id, short_hash, under_tenant
+from protolink_bus.data.ids import check_name, new_id, now, short_hash, under_tenant
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.values import canonical, encode, to_steady_json
 from protolink_bus.data.wire import Binding, IfBusy, Notice, Outcome, Submission
-from protolink_bus.errors import ConflictError, NotFoundError, UsageError
+from protolink_bus.errors import ConflictError, DeletedError, NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.status import locate, submitted
 from protolink_bus.mesh.subjects import token
+from protolink_bus.options import Seconds, check_seconds
+
+MAX_DELAY = timedelta(days=36_525)
 
 _notice = msgspec.json.Decoder(Notice).decode
 
@@ -60,18 +64,33 @@ def _check_id(id: str, tenant: str | None) -> None:
 
 
 async def submit(
-    mesh: Mesh, agent: str, task: Task, new: bool, caller: str | None = None, if_busy: IfBusy = "queue"
+    mesh: Mesh,
+    agent: str,
+    task: Task,
+    new: bool,
+    caller: str | None = None,
+    if_busy: IfBusy = "queue",
+    delay: Seconds | None = None,
 ) -> bool:
     """False if the task had been submitted before."""
     session = None if if_busy == "queue" else busy.session_for(task, if_busy)
+    if due := None if delay is None else _due(delay):
+        session = None  # whether the conversation is busy is for its worker to see
     await mesh.registry.require(agent)
     if is_new := new or await _bind(mesh, agent, task):
         if session and if_busy == "reject":
             await busy.refuse_if_busy(mesh, agent, session)
-        await mesh.queues.submit(agent, Submission(task, caller, opens=task._opens_conversation, if_busy=if_busy))
+        opens = task._opens_conversation and not due
+        await mesh.queues.submit(agent, Submission(task, caller, opens=opens, if_busy=if_busy, due=due))
     if session and if_busy == "interrupt":
         await busy.interrupt(mesh, agent, session, task.id)
     return is_new
+
+
+def _due(delay: Seconds) -> datetime | None:
+    if (seconds := check_seconds("delay", delay)) > MAX_DELAY.total_seconds():
+        raise UsageError(f"A delay is at most 100 years, not {delay!r}. It is a length of time, and no date.")
+    return now() + timedelta(seconds=seconds) if seconds else None
 
 
 async def _bind(mesh: Mesh, agent: str, task: Task) -> bool:
@@ -80,6 +99,8 @@ async def _bind(mesh: Mesh, agent: str, task: Task) -> bool:
     try:
         found = await locate(mesh, task.id)
         bound, missing = _binding(found.agent, submitted(found)), False
+    except DeletedError:
+        raise ConflictError(f"The id {task.id!r} belongs to a task that was deleted. Use a new id.") from None
     except NotFoundError:
         bound, missing = wanted, True
         try:

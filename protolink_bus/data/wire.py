@@ -50,12 +50,16 @@ class Submission(Struct, omit_defaults=True):
     opens: bool = False
     """Its `session_id` is `ANYTHING/TASK_ID`, and nobody has seen that id before, so it need not wait for a turn."""
     if_busy: IfBusy = "queue"
+    due: datetime | None = None
+    """A delayed root task. At that time a worker submits it again, without this."""
 
     def is_well_formed(self) -> bool:
         """Whether it is a new root or a new child throughout."""
         task = self.task
         ancestors = task.context.ancestors if task.context else ()
         if task.state is not TaskState.SUBMITTED or not (self.caller is None or _is_caller(self.caller)):
+            return False
+        if self.due and (self.due.tzinfo is None or self.parent):
             return False
         if task.context and (tenant := task.context.tenant):
             ids = [task.id, self.retry.task_id] if self.retry else [task.id]

@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from datetime import timedelta
 
 from protolink_bus.bus import Stored
-from protolink_bus.data.wire import Wake
 from protolink_bus.doctor.finding import Finding
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
-from protolink_bus.mesh.subjects import SIGNALS, untoken
+from protolink_bus.mesh.subjects import LANES, SIGNALS, agent_and_lane
 
 MAX_TASKS = 5000
 
@@ -18,7 +17,7 @@ MAX_TASKS = 5000
 async def queues(mesh: Mesh) -> list[Finding]:
     cards, family = await mesh.registry.cards(), f"{mesh.subjects.prefix}.tasks."
     subjects = await mesh.bus.subjects(mesh.subjects.tasks_stream, f"{family}>")
-    waiting = Counter(untoken(each.removeprefix(family).partition(".")[0].removesuffix(SIGNALS)) for each in subjects)
+    waiting = Counter(agent_and_lane(each.removeprefix(family).partition(".")[0])[0] for each in subjects)
     found = []
     for name in sorted({*cards, *waiting}):
         if (card := cards.get(name)) and card.replicas and await _is_unread(mesh, name):
@@ -27,7 +26,7 @@ async def queues(mesh: Mesh) -> list[Finding]:
         elif card and card.outdated_replicas:
             said = f"{name!r} has replicas that serve another card than the newest. Is a roll-out unfinished?"
             found.append(Finding("queues", "warning", said, card.outdated_replicas))
-        elif not (card and card.replicas) and (await mesh.queues.backlog(name, signals=True)).pulls:
+        elif not (card and card.replicas) and (await mesh.queues.backlog(name, SIGNALS)).pulls:
             said = f"A worker reads the queue of {name!r}, and has stored no heartbeat. Is the store full?"
             found.append(Finding("queues", "problem", said))
         elif not (card and card.replicas) and waiting[name]:
@@ -42,9 +41,10 @@ async def _is_unread(mesh: Mesh, agent: str) -> bool:
     """A worker that hears its queues has tasks or asks for some. It is between two requests only for a moment."""
     for pause in 0, 0.1, 0.5:
         await asyncio.sleep(pause)
-        backlog = await mesh.queues.backlog(agent)
-        if backlog.pulls or backlog.taken or mesh.registry.held(agent):
-            return False
+        for lane in LANES:
+            backlog = await mesh.queues.backlog(agent, lane)
+            if backlog.pulls or backlog.taken or mesh.registry.held(agent):
+                return False
     return True
 
 
@@ -55,7 +55,7 @@ async def tasks(mesh: Mesh, stuck_after: float) -> list[Finding]:
 
     async def examine(stored: Stored) -> None:
         message = await mesh.queues.read(stored)
-        if not message or (isinstance(wake := message.body, Wake) and wake.due and wake.due.timestamp() > time.time()):
+        if not message or ((due := getattr(message.body, "due", None)) and due.timestamp() > time.time()):
             return
         history = await mesh.journals.status(message.task_id, message.agent)
         if not history or not history.events:

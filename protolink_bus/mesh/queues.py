@@ -1,9 +1,10 @@
-"""Each agent's queues: one of new tasks, and one of the signals that wake the tasks that wait.
+"""Each agent's queues: a lane of new tasks for each priority, and one of the signals that wake the tasks that wait.
 
-Release 0.1.0 has only the first, for both. Signals go there too for as long as it serves the agent.
+Release 0.1.0 has only the plain lane, for both. Signals go there too for as long as it serves the agent.
 """
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -16,7 +17,22 @@ from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.registry import Registry
 from protolink_bus.mesh.room import Room
-from protolink_bus.mesh.subjects import NONE, SIGNALS, Session, Subjects, place, task_at, token, topic, untoken
+from protolink_bus.mesh.subjects import (
+    HIGH,
+    LANES,
+    LOW,
+    NONE,
+    NORMAL,
+    PLAIN,
+    SIGNALS,
+    Session,
+    Subjects,
+    agent_and_lane,
+    place,
+    task_at,
+    token,
+    topic,
+)
 
 Body = Submission | Wake | Cancel | Answer
 
@@ -44,14 +60,26 @@ class Queued(msgspec.Struct):
     data: bytes
     seq: int
     time: float
+    lane: str = PLAIN
 
 
 def session_of(submission: Submission) -> Session | None:
-    """The conversation in which the task must wait its turn. A delegated task never does."""
+    """The conversation in which the task must wait its turn. A delegated task never does, and a delayed one not yet."""
     context = submission.task.context
-    if context is None or context.session_id is None or submission.parent is not None:
+    if context is None or context.session_id is None or submission.parent or submission.due:
         return None
     return Session(context.session_id, context.tenant)
+
+
+def lane_of(submission: Submission) -> str:
+    context = submission.task.context
+    if submission.due:
+        return SIGNALS
+    if context is None:
+        return PLAIN
+    if context.priority == "normal":
+        return PLAIN if context.tenant is None else NORMAL
+    return HIGH if context.priority == "high" else LOW
 
 
 class Queues:
@@ -59,7 +87,7 @@ class Queues:
         self._bus, self._subjects, self._objects, self._registry, self._room = bus, subjects, objects, registry, room
         self._stream = subjects.tasks_stream
 
-    async def submit(self, agent: str, submission: Submission) -> None:
+    async def submit(self, agent: str, submission: Submission, is_accepted: bool = False) -> None:
         """Queue a task, unless it is queued already. Should it get in twice, its journal's fence runs it once."""
         data = encode_checked(submission, "The task")
         try:  # a worker would have to drop what it cannot read
@@ -67,10 +95,10 @@ class Queues:
                 raise UsageError("The task is malformed: its id, its state and its context do not agree.")
         except (msgspec.DecodeError, RecursionError) as error:
             raise UsageError(f"The task is malformed: {error}.") from None
-        if submission.parent is None and not self._room.take(len(data)):  # a child is part of accepted work
+        if not (is_accepted or submission.parent or self._room.take(len(data))):  # a child is part of accepted work
             await self._room.require(len(data))
         task_id = submission.task.id
-        subject = self._subjects.queue(agent, "submit", session_of(submission), task_id)
+        subject = self._subjects.queue(agent, "submit", session_of(submission), task_id, lane_of(submission))
         try:  # noqa: SIM105 (the hot path)
             await self._objects.append(self._stream, subject, data, 0, task_id)
         except ConflictError:
@@ -119,12 +147,14 @@ class Queues:
     def decode(self, message: Stored, data: bytes) -> Queued | None:
         """`read`, given the whole body."""
         try:
-            agent, kind, about, root, child = message.subject[len(self._subjects.prefix) + 7 :].split(".")
+            queue, kind, about, root, child = message.subject[len(self._subjects.prefix) + 7 :].split(".")
             body = _DECODERS[kind](data)
         except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
             return None
         task_id = task_at(root, child)
-        agent = agent if kind == "submit" else agent.removesuffix(SIGNALS)
+        agent, lane = agent_and_lane(queue)
+        if lane not in (LANES if isinstance(body, Submission) and not body.due else (PLAIN, SIGNALS)):
+            return None
         if isinstance(body, Submission):
             session = session_of(body)
             valid = body.task.id == task_id and about == (session.topic if session else NONE) and body.is_well_formed()
@@ -134,9 +164,9 @@ class Queues:
             valid = body.cancel == task_id and about == NONE
         else:
             valid = body.due is None or body.due.tzinfo is not None
-        if not valid or "~" in agent or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
+        if not valid or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
             return None
-        return Queued(untoken(agent), task_id, body, data, message.seq, message.time)
+        return Queued(agent, task_id, body, data, message.seq, message.time, lane)
 
     async def get(self, seq: int) -> Queued | None:
         message = await self._bus.get(self._stream, seq)
@@ -147,32 +177,37 @@ class Queues:
         message = await self._bus.last(self._stream, f"{self._subjects.prefix}.tasks.*.submit.*.{place(task_id)}")
         return await self.read(message) if message else None
 
-    async def consume(
-        self, agent: str, lease: float, deliver: Callable[[Delivery], None], signals: bool = False
-    ) -> Consumer:
-        subject = f"{self._subjects.prefix}.tasks.{token(agent)}{SIGNALS if signals else ''}.>"
-        return await self._bus.consume(self._stream, _consumer(agent, signals), subject, lease, deliver)
+    async def consume(self, agent: str, lease: float, deliver: Callable[[Delivery], None], lane: str) -> Consumer:
+        subject = self._subjects.lane(agent, lane)
+        return await self._bus.consume(self._stream, _consumer(agent, lane), subject, lease, deliver)
 
-    async def backlog(self, agent: str, signals: bool = False) -> Backlog:
-        return await self._bus.backlog(self._stream, _consumer(agent, signals)) or Backlog(0, 0)
+    async def backlog(self, agent: str, lane: str = PLAIN) -> Backlog:
+        return await self._bus.backlog(self._stream, _consumer(agent, lane)) or Backlog(0, 0)
 
-    async def count(self, agent: str) -> int:
-        return await self._bus.count(self._stream, self._submissions(agent))
+    async def lanes_in_use(self, agent: str, lanes: Sequence[str]) -> list[str]:
+        """Those that hold a message."""
+        found = await asyncio.gather(
+            *(self._bus.last(self._stream, self._subjects.lane(agent, each)) for each in lanes)
+        )
+        return [lane for lane, message in zip(lanes, found, strict=True) if message]
 
-    async def taken(self, agent: str, delivered: int) -> AsyncIterator[str]:
+    async def count(self, agent: str, lane: str) -> int:
+        return await self._bus.count(self._stream, self._submissions(agent, lane))
+
+    async def taken(self, agent: str, lane: str, delivered: int) -> AsyncIterator[str]:
         """The ids of the tasks that were delivered, and are still in the queue."""
-        after, subject = 0, self._submissions(agent)
+        after, subject = 0, self._submissions(agent, lane)
         while (found := await self._bus.read(self._stream, subject, after, 1)) and (after := found[0].seq) <= delivered:
             yield task_at(*found[0].subject.split(".")[-2:])
 
-    def _submissions(self, agent: str) -> str:
-        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.>"
+    def _submissions(self, agent: str, lane: str) -> str:
+        return f"{self._subjects.prefix}.tasks.{token(agent)}{lane}.submit.>"
 
     async def remove(self, agent: str) -> None:
-        for signals in False, True:
-            await self._bus.remove_consumer(self._stream, _consumer(agent, signals))
+        for lane in *LANES, SIGNALS:
+            await self._bus.remove_consumer(self._stream, _consumer(agent, lane))
 
 
-def _consumer(agent: str, signals: bool) -> str:
+def _consumer(agent: str, lane: str) -> str:
     """The server makes a folder of this name, perhaps on a disk that ignores case."""
-    return f"{token(agent)[:40]}-{topic(agent)}{'-signals' if signals else ''}"
+    return f"{token(agent)[:40]}-{topic(agent)}{lane.replace('~', '-')}"

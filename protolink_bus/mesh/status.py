@@ -54,7 +54,7 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
         return found.task()
     # The cancel is read before what tells that nobody runs the task. Whoever takes it up later must see it too.
     if cancel := await mesh.cancels.find(lineage(submitted(found))):
-        taken = isinstance(found, Queued) and (await mesh.queues.backlog(found.agent)).delivered >= found.seq
+        taken = isinstance(found, Queued) and await _was_delivered(mesh, found)
         found = await locate(mesh, task_id)
         if isinstance(found, History) and found.state.ended:
             return found.task()
@@ -72,6 +72,8 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
             return _canceled(task, cancel)
     elif cancel and not (up and taken):
         return _canceled(task, cancel)
+    if due := submission_of(found).due:
+        task.status_message = f"It is delayed until {due.isoformat(' ', 'seconds')}."
     if up and not cancel and not (isinstance(found, History) and found.steps):
         task.status_message = task.status_message or await _turn_before(mesh, found)
     if isinstance(found, History):
@@ -81,6 +83,12 @@ async def get_task(mesh: Mesh, task_id: str) -> Task:
         if task.requests or task.state is TaskState.INPUT_REQUIRED:
             task.state = TaskState.INPUT_REQUIRED if task.requests else TaskState.WORKING
     return task
+
+
+async def _was_delivered(mesh: Mesh, queued: Queued) -> bool:
+    if submission_of(queued).due:  # whoever submits it again does so after the cancel
+        return False
+    return (await mesh.queues.backlog(queued.agent, queued.lane)).delivered >= queued.seq
 
 
 async def requests_of_steered_turn(mesh: Mesh, message_id: str) -> list[InboxRequest]:

@@ -10,7 +10,9 @@ from protolink_bus.data.ids import short_hash, tenant_mark
 NONE = "-"
 ROOT = "root"
 SIGNALS = "~signals"
-"""After an agent's token, which has no `~`: the queue that only wakes tasks which have begun."""
+"""After an agent's token, which has no `~`: the queue that wakes tasks which have begun, and keeps delayed ones."""
+PLAIN, HIGH, NORMAL, LOW = LANES = ("", "~high", "~normal", "~low")
+"""Likewise the queues of new tasks. A tenant's go to `NORMAL`, where no worker that knows no tenants finds them."""
 
 
 def token(text: str) -> str:
@@ -39,6 +41,12 @@ def place(task_id: str) -> str:
 
 def task_at(root: str, child: str) -> str:
     return untoken(root) if child == ROOT else f"{untoken(root)}~{untoken(child)}"
+
+
+def agent_and_lane(text: str) -> tuple[str, str]:
+    """Of the token that names a queue."""
+    agent, mark, lane = text.partition("~")
+    return untoken(agent), mark + lane
 
 
 def topic(text: str | None) -> str:
@@ -92,6 +100,9 @@ class Subjects:
     def queue(self, agent: str, kind: str, about: Session | str | None, task_id: str, lane: str = "") -> str:
         about = about.topic if isinstance(about, Session) else topic(about)
         return f"{self.prefix}.tasks.{token(agent)}{lane}.{kind}.{about}.{place(task_id)}"
+
+    def lane(self, agent: str, lane: str) -> str:
+        return f"{self.prefix}.tasks.{token(agent)}{lane}.>"
 
     def journal(self, task_id: str, agent: str | None) -> str:
         return f"{self.prefix}.journal.{place(task_id)}.{'*' if agent is None else token(agent)}"

@@ -15,14 +15,14 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from protolink_bus.bus import Bus
+from protolink_bus.bus import Bus, Stored
 from protolink_bus.data.wire import Submission, Wake
 from protolink_bus.errors import ConflictError
 from protolink_bus.mesh.cancels import Cancels
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.journals import Journals
 from protolink_bus.mesh.queues import Queues, session_of
-from protolink_bus.mesh.subjects import ROOT, Session, Subjects, token, untoken
+from protolink_bus.mesh.subjects import LANES, ROOT, Session, Subjects, token, untoken
 
 TURN = "turn"
 """The key of the step that waits for the turn."""
@@ -107,8 +107,8 @@ class Turns:
 
     async def _following(self, agent: str, session: Session, seq: int) -> Place | None:
         """The queue is read first, since a turn signs in before it leaves that."""
-        found = await self._bus.read(self._subjects.tasks_stream, self._submissions(agent, session), seq, 1)
-        places = [Place(each.seq, untoken(each.subject.split(".")[-2])) for each in found]
+        found = await self._queued_after(agent, session, seq)
+        places = [Place(found.seq, untoken(found.subject.split(".")[-2]))] if found else []
         await self._first(agent, session, before=0 if seq else math.inf)
         line = self._line(self._subject(agent, session))
         places += (Place(number, untoken(task)) for number, task in line.turns if number > seq)
@@ -119,10 +119,10 @@ class Turns:
 
     async def is_next(self, agent: str, session: Session, seq: int) -> bool:
         """Whether every turn that was submitted before this one has ended."""
-        after, subject = 0, self._submissions(agent, session)
-        while (found := await self._bus.read(self._subjects.tasks_stream, subject, after, 1)) and found[0].seq < seq:
-            after = found[0].seq
-            if (queued := await self._queues.read(found[0])) and not await self._ended(agent, queued.task_id):
+        after = 0
+        while (found := await self._queued_after(agent, session, after)) and found.seq < seq:
+            after = found.seq
+            if (queued := await self._queues.read(found)) and not await self._ended(agent, queued.task_id):
                 return False
         if await self._first(agent, session, before=seq):
             return False
@@ -144,9 +144,11 @@ class Turns:
             await self._bus.clear(self._stream, f"{self._subject(agent, session)}.{seq}.*")
         elif not await self._bus.last(self._stream, f"{self._subject(agent, session)}.*.*"):
             return
+        await self.wake_first(agent, session)
+
+    async def wake_first(self, agent: str, session: Session) -> None:
         if task_id := await self._first(agent, session, before=math.inf):
             await self._queues.wake(agent, task_id, Wake(TURN))
-        return
 
     async def _ended(self, agent: str, task_id: str) -> bool:
         head = await self._journals.head(task_id, agent)
@@ -179,8 +181,17 @@ class Turns:
                 if message.data == _STEERS:
                     line.steering.add((int(seq), task))
 
-    def _submissions(self, agent: str, session: Session) -> str:
-        return f"{self._subjects.prefix}.tasks.{token(agent)}.submit.{session.topic}.*.{ROOT}"
+    async def _queued_after(self, agent: str, session: Session, seq: int) -> Stored | None:
+        """The next submission, in whatever lane. One read finds it, unless another agent has the same session id."""
+
+        async def first_in(queue: str) -> list[Stored]:
+            subject = f"{self._subjects.prefix}.tasks.{queue}.submit.{session.topic}.*.{ROOT}"
+            return await self._bus.read(self._subjects.tasks_stream, subject, seq, 1)
+
+        own, found = [token(agent) + lane for lane in LANES], await first_in("*")
+        if found and found[0].subject.split(".")[-5] not in own:
+            found = [each for some in await asyncio.gather(*map(first_in, own)) for each in some]
+        return min(found, key=lambda each: each.seq, default=None)
 
     def _subject(self, agent: str, session: Session) -> str:
         return f"{self._subjects.prefix}.turns.{token(agent)}.{session.topic}"

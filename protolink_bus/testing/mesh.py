@@ -14,18 +14,20 @@ from protolink_bus.data import ids
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.requests import ApprovalRequest
 from protolink_bus.data.task import Task
-from protolink_bus.data.wire import Wake
+from protolink_bus.data.wire import Submission, Wake
 from protolink_bus.engine.clock import Alarm
 from protolink_bus.engine.sinks import EventSink
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.llm import MockLLM
 from protolink_bus.mesh.queues import Queued
+from protolink_bus.mesh.subjects import LANES, SIGNALS
 from protolink_bus.options import as_timedelta
 from protolink_bus.run.run import Run
 from protolink_bus.settings import SettingsBesideUrl, SettingsOptions
 from protolink_bus.testing.crashes import Crashes
 from protolink_bus.tools.tool import Tool
+from protolink_bus.worker import delays
 from protolink_bus.worker.serving import Servable
 from protolink_bus.worker.worker import Worker
 
@@ -135,7 +137,7 @@ class MeshTester:
     async def _is_idle(self) -> bool:
         dispatchers = [dispatcher for worker in self._workers if worker.ready for dispatcher in worker._dispatchers]
         backlog = self.client.mesh.queues.backlog
-        depths = [(await backlog(each.agent.name, lane)).waiting for each in dispatchers for lane in (False, True)]
+        depths = [(await backlog(each.agent.name, lane)).waiting for each in dispatchers for lane in (*LANES, SIGNALS)]
         return not any(depths) and not any(dispatcher.at_work for dispatcher in dispatchers)
 
     async def _answer_open_approvals(self) -> bool:
@@ -159,8 +161,14 @@ class MeshTester:
             for timer, due in [each async for each in self._stored_timers(rung)]:
                 if due <= ids.now():
                     rung.add(timer.seq)
-                    await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
+                    await self._ring(timer)
             await self.idle()
+
+    async def _ring(self, timer: Queued) -> None:
+        if isinstance(timer.body, Wake):
+            await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
+        else:
+            await delays.release(self.client.mesh, timer)
 
     def _alarms(self) -> list[Alarm]:
         running = (each for worker in self._workers for each in worker._running.values() if each.is_open)
@@ -168,9 +176,9 @@ class MeshTester:
 
     async def _stored_timers(self, but: set[int]) -> AsyncIterator[tuple[Queued, datetime]]:
         mesh = self.client.mesh
-        async for each in mesh.bus.scan(mesh.subjects.tasks_stream, f"{mesh.subjects.prefix}.tasks.*.wake.>"):
+        async for each in mesh.bus.scan(mesh.subjects.tasks_stream, f"{mesh.subjects.prefix}.tasks.>"):
             queued = None if each.seq in but else await mesh.queues.read(each)
-            if queued and isinstance(queued.body, Wake) and queued.body.due:
+            if queued and isinstance(queued.body, Wake | Submission) and queued.body.due:
                 yield queued, queued.body.due
 
     async def events(self, task: Task | str, *types: str) -> list[RunEvent]:

@@ -17,13 +17,15 @@ from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.room import ROOM_PAUSE
 from protolink_bus.run.task import ServedAgent
-from protolink_bus.worker import endings
+from protolink_bus.worker import delays, endings
 from protolink_bus.worker.intake import Intake
 from protolink_bus.worker.program import AgentProgram, tool_name
 
 MAX_REPLAY_PAUSE = 600.0
 """A replay that was given up is tried again after a pause that doubles up to this."""
 MAX_MISMATCHES = 100_000
+MAX_SLEEP = 86400
+"""A message that is not due is looked at again after so many seconds."""
 
 
 class _Mismatched(NamedTuple):
@@ -45,7 +47,7 @@ class Dispatcher:
     def at_work(self) -> bool:
         """Whether it holds a message other than those of tasks that wait."""
         own = (each for each in self._running.values() if each.environment is self.environment)
-        return len(self.intake.held) > sum(each.is_at_rest for each in own)
+        return self.intake.lanes.expects_tasks or len(self.intake.held) > sum(each.is_at_rest for each in own)
 
     def _start(self, delivery: Delivery, is_first: bool) -> None:
         """Holds a slot, which it gives back or passes on to an execution."""
@@ -58,7 +60,7 @@ class Dispatcher:
     def _is_new(self, message: Queued) -> bool:
         """For a first delivery: most likely it has no journal, and the fence will tell if it has."""
         body = message.body
-        if type(body) is not Submission or message.task_id in self._running or self._lacks_tool(body.task):
+        if type(body) is not Submission or body.due or message.task_id in self._running or self._lacks_tool(body.task):
             return False
         return body.parent is not None or self._mesh.room.begin(len(message.data))
 
@@ -88,7 +90,14 @@ class Dispatcher:
     async def _pass_on(self, message: Queued, has_slot: bool) -> bool:
         body, task_id, cancels = message.body, message.task_id, self._mesh.cancels
         if isinstance(body, Wake) and body.due and (left := (body.due - now()).total_seconds()) > 0:
-            self.intake.give_back(message, min(left, 86400))
+            self.intake.give_back(message, min(left, MAX_SLEEP))
+            return False
+        if isinstance(body, Submission) and body.due:
+            if (left := (body.due - now()).total_seconds()) > 0 and not await cancels.find([task_id]):
+                self.intake.give_back(message, min(left, MAX_SLEEP))
+            else:
+                await delays.release(self._mesh, message)
+                self.intake.ack(message)
             return False
         if isinstance(body, Cancel) and not await cancels.find([task_id]):
             await cancels.store(body)
@@ -113,6 +122,8 @@ class Dispatcher:
         """What to do with the message, if the journal's newest entry is enough to tell."""
         mesh, intake, task_id = self._mesh, self.intake, message.task_id
         if head is None:
+            if isinstance(message.body, Cancel) and (queued := await mesh.queues.find(task_id)):
+                await delays.release(mesh, queued)  # so that it ends now
             return None if isinstance(message.body, Submission) else intake.ack
         holds = head.holder == message.seq
         if head.state.ended:

@@ -1,4 +1,4 @@
-"""An agent's two queues as one worker reads them, and the messages that it holds. Begun work gets a slot first."""
+"""An agent's queues as one worker reads them, and the messages that it holds. Begun work gets a slot first."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,6 +8,8 @@ from typing import Any
 from protolink_bus.bus import Consumer, Delivery
 from protolink_bus.engine.environment import Environment
 from protolink_bus.mesh.queues import Queued
+from protolink_bus.mesh.subjects import SIGNALS
+from protolink_bus.worker.lanes import Lanes
 
 MAX_RETRY_DELAY = 5.0
 SIGNALS_AHEAD = 64
@@ -35,25 +37,26 @@ class Intake:
         self._signals_ahead = 0
         self._consumers: list[Consumer] = []
         self.is_open = False
+        self.lanes = Lanes(environment, agent, self, start)
 
     async def open(self) -> None:
-        consume, lease = partial(self._mesh.queues.consume, self._agent), self._mesh.settings.lease
-        self._tasks = await consume(lease, self._on_task)
-        self._consumers.append(self._tasks)
-        self._signals = await consume(lease, self._on_signal, signals=True)
+        await self.lanes.open()
+        self._signals = await self._mesh.queues.consume(
+            self._agent, self._mesh.settings.lease, self._on_signal, SIGNALS
+        )
         self._consumers.append(self._signals)
 
     def pull(self) -> None:
-        self.is_open, self._slots.changed = True, self._tasks.want
+        self.is_open = True
         self._signals.want(SIGNALS_AHEAD)
-        self._tasks.want(self._slots.free)
+        self.lanes.pull()
 
     def close(self) -> Awaitable[Any]:
         """No task starts from here on. Once awaited, the messages that were on their way have been sent back."""
         consumers, self._consumers, self.is_open = self._consumers, [], False
-        return asyncio.gather(*(each.close() for each in consumers))
+        return asyncio.gather(*(each.close() for each in consumers + self.lanes.close()))
 
-    def _hold(self, delivery: Delivery) -> bool:
+    def hold(self, delivery: Delivery) -> bool:
         """False if there is nothing to do. One that comes again, as after an outage, only renews its lease."""
         is_new = (key := (delivery.seq, delivery.time)) not in self.held
         if is_new and not self.is_open:
@@ -62,15 +65,8 @@ class Intake:
         self.held[key] = delivery
         return is_new
 
-    def _on_task(self, delivery: Delivery) -> None:
-        if self._hold(delivery):
-            is_first = delivery.attempt == 1
-            self._slots.take(partial(self._start, delivery, is_first), is_first)
-        else:
-            self._tasks.want(self._slots.free)
-
     def _on_signal(self, delivery: Delivery) -> None:
-        is_new = self._hold(delivery)
+        is_new = self.hold(delivery)
         if is_new and self._slots.free:
             self._slots.take(partial(self._start, delivery, False))
         elif is_new:

@@ -262,8 +262,8 @@ async def test_a_worker_cannot_act_as_another_agent(guarded, until):
 async def test_a_worker_can_replace_a_broken_consumer_of_its_own_and_no_other(guarded):
     await guarded.worker("clerks", mixed.clerk())
     queues = (await guarded.worker("desks", mixed.desk())).mesh.queues
-    for signals in False, True:
-        assert (await queues.backlog("desk", signals)).waiting == 0
+    for lane in "", SIGNALS:
+        assert (await queues.backlog("desk", lane)).waiting == 0
     await queues.remove("desk")
     assert (await guarded.admin.send_task("desk", "ask")).requests
     with pytest.raises(PermissionDeniedError, match=r"CONSUMER\.DELETE"):

@@ -85,13 +85,20 @@ class Puller(Consumer):
         self._room -= 1
         # $JS.ACK.<stream>.<consumer>.<attempt>.<seq>.<n>.<time>.<pending>, or with two more tokens in front
         tokens = message.reply.split(".")
-        attempt, seq, _, stamp = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+        attempt, seq, _, stamp, pending = tokens[4:] if len(tokens) == 9 else tokens[6:11]
         number, stored_at = int(seq), int(stamp) / 1e9
         receipt = _Receipt(self, message.reply, message.subject, number, stored_at, self.connection.epoch)
         relayed = RELAYED in message.headers
         return self._deliver(
             Delivery(
-                message.subject, number, message.data, stored_at, relayed, attempt=int(attempt), respond=receipt.respond
+                message.subject,
+                number,
+                message.data,
+                stored_at,
+                relayed,
+                attempt=int(attempt),
+                pending=int(pending),
+                respond=receipt.respond,
             )
         )
 
