@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from protolink_bus.client import AgentClient, BlockingClient
+from protolink_bus.client.erasure import Erasure
 from protolink_bus.data.card import AgentCard, AgentSkill
 from protolink_bus.data.content import Artifact, Message, Part
 from protolink_bus.data.context import Budget, RunContext, Usage
 from protolink_bus.data.events import RunEvent
+from protolink_bus.data.limits import Limit
 from protolink_bus.data.requests import ApprovalDecision, ApprovalRequest, Question, RunAction, UnknownOutcome
 from protolink_bus.data.task import Task, TaskState, TaskSummary
 from protolink_bus.engine.cancellation import CancellationToken
@@ -56,8 +58,10 @@ __all__ = [
     "CancellationToken",
     "CapabilityPolicy",
     "Conversation",
+    "Erasure",
     "EventSink",
     "InMemoryEventSink",
+    "Limit",
     "Message",
     "Middleware",
     "MockLLM",

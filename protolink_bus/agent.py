@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, cast, get_args, overload
 
 import msgspec
 
@@ -12,6 +12,7 @@ from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import Addressee, AgentCard, AgentSkill, CardOptions
 from protolink_bus.data.context import Budget
 from protolink_bus.data.ids import check_name
+from protolink_bus.data.limits import Limit
 from protolink_bus.errors import UsageError
 from protolink_bus.llm import AGENT_CALL, LLM
 from protolink_bus.llm.chat import AGENT_HANDOFF
@@ -65,6 +66,7 @@ class Agent:
     that it may call, and `never_calls` any that it may not. `called_by` names the only agents that may call it.
     Its model may pass the conversation on to one of `handoffs`.
     `budget` binds each of its tasks, with their descendants, whatever the caller asks for.
+    `limits` bound how many of its tasks work or begin, over all its replicas.
     `llm` may be a list of a model and its backups. `middleware` has hooks round its models and tools.
     `output` is the type or JSON Schema of its model's answers. `can_ask` lets the model put questions to the caller.
     Its conversations and state are on the bus, or in `storage`; with `remember=False` its model keeps no conversation.
@@ -99,6 +101,7 @@ class Agent:
         max_iterations: int = 25,
         max_depth: int = 10,
         max_concurrency: int | None = None,
+        limits: Limit | Sequence[Limit] = (),
         lifespan: Callable[..., Any] | None = None,
         skills: Literal["auto", "fixed"] | Sequence[AgentSkill] = "auto",
         **card: Unpack[CardOptions],
@@ -137,6 +140,7 @@ class Agent:
         self.max_iterations = check_count("max_iterations", max_iterations)
         self.max_depth = check_count("max_depth", max_depth, 0)
         self.max_concurrency = None if max_concurrency is None else check_count("max_concurrency", max_concurrency)
+        self.limits = tuple(limits) if isinstance(limits, list | tuple) else (cast(Limit, limits),)
         self.lifespan = lifespan
         self.tools: dict[str, Tool] = {}
         self._sources: list[ToolSource] = []
@@ -155,6 +159,8 @@ class Agent:
         problem = None
         if not all(isinstance(each, ToolSource) and hasattr(each, "tool") for each in self.knowledge):
             problem = "knowledge is a Knowledge, such as Knowledge('docs/'), or a list of them"
+        elif not all(isinstance(each, Limit) for each in self.limits):
+            problem = "limits is a list such as [Limit(concurrency=5, per='tenant'), Limit(rate=60, period=60)]"
         elif self.retrieval not in RETRIEVAL:
             problem = f"retrieval is one of {', '.join(RETRIEVAL)}, not {self.retrieval!r}"
         elif self.retrieval == "required" and not self.knowledge:

@@ -11,6 +11,7 @@ from protolink_bus.agent import Retrieval
 from protolink_bus.approvals import ApprovalHandler
 from protolink_bus.data.card import Addressee, AgentSkill, CardOptions
 from protolink_bus.data.context import Budget
+from protolink_bus.data.limits import Limit
 from protolink_bus.llm import LLM
 from protolink_bus.run.middleware import Middleware
 from protolink_bus.run.policy import Policy
@@ -33,6 +34,7 @@ class _Common(CardOptions, total=False):
     approval_handler: ApprovalHandler | None
     approval_timeout: float | timedelta | None
     budget: Budget | None
+    limits: Limit | Sequence[Limit]
     max_depth: int
     skills: Literal["auto", "fixed"] | Sequence[AgentSkill]
 

@@ -88,6 +88,17 @@ class TaskBlocked(msgspec.Struct, kw_only=True):
     version: str | None = None
 
 
+class TaskHeld(msgspec.Struct, kw_only=True):
+    """A limit holds the task back. If it `begins`, it has done no work yet."""
+
+    reason: str
+    begins: bool
+
+
+class TaskAdmitted(msgspec.Struct, kw_only=True):
+    """The task that was held back has its place."""
+
+
 class TaskCanceling(msgspec.Struct, kw_only=True):
     """Its worker has taken a cancel in. Only clean-up follows."""
 
@@ -482,6 +493,8 @@ Payload = (
     | WorkerReturned
     | JournalLong
     | TaskBlocked
+    | TaskHeld
+    | TaskAdmitted
     | TaskCanceling
     | TaskProgress
     | TaskArtifact
@@ -534,6 +547,8 @@ _BY_TYPE: dict[str, type[Payload]] = {
     "worker.returned": WorkerReturned,
     "journal.long": JournalLong,
     "task.blocked": TaskBlocked,
+    "task.held": TaskHeld,
+    "task.admitted": TaskAdmitted,
     "task.canceling": TaskCanceling,
     "task.progress": TaskProgress,
     "task.artifact": TaskArtifact,

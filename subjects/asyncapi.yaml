@@ -12,12 +12,16 @@ servers:
 
 channels:
   submit:
-    address: protolink.v1.tasks.{agent}.submit.{topic}.{root}.{child}
-    description: A new task. The topic is that of a root task's `session_id`, or `-`. Fence 0.
+    address: protolink.v1.tasks.{lane}.submit.{topic}.{root}.{child}
+    description: A new task. The topic is that of a root task's conversation, or `-`. Fence 0.
     x-stream: PROTOLINK_TASKS
     parameters:
-      agent: { $ref: "#/components/parameters/agent" }
-      topic: { $ref: "#/components/parameters/topic" }
+      lane:
+        description: >-
+          The agent's token. After it comes `~high` or `~low` for those priorities, `~normal` for a tenant's other
+          tasks, and `~signals` for any task that has a `due`.
+        x-pattern: '[\w=-]+(~high|~normal|~low|~signals)?'
+      topic: { $ref: "#/components/parameters/session" }
       root: { $ref: "#/components/parameters/root" }
       child: { $ref: "#/components/parameters/child" }
     messages: { body: { $ref: "#/components/messages/Submission" } }
@@ -51,14 +55,14 @@ channels:
     messages: { body: { $ref: "#/components/messages/Cancel" } }
   wake:
     address: protolink.v1.tasks.{queue}.wake.{topic}.{root}.{child}
-    description: Has a parked task look again at a child, a timer or its turn. Any topic will do.
+    description: Has a parked task look again at a child, a timer, its turn or its place. Any topic will do.
     x-stream: PROTOLINK_TASKS
     parameters: *signal
     messages: { body: { $ref: "#/components/messages/Wake" } }
 
   journal:
     address: protolink.v1.journal.{root}.{child}.{agent}
-    description: A task's events. Only the worker that owns the task appends, fenced by the entry before.
+    description: A task's events. Only the worker that owns the task appends, fenced by the entry before. An entry from the replica `~deleted` marks a deleted task.
     x-stream: PROTOLINK_JOURNAL
     parameters: &task
       agent: { $ref: "#/components/parameters/agent" }
@@ -124,11 +128,11 @@ channels:
     messages: { body: { $ref: "#/components/messages/Charge" } }
   turn:
     address: protolink.v1.turns.{agent}.{topic}.{seq}.{root}
-    description: Marks an unfinished turn of a conversation. The topic is that of its `session_id`.
+    description: Marks an unfinished turn of a conversation. The topic is that of the conversation.
     x-stream: PROTOLINK_RECORDS
     parameters:
       agent: { $ref: "#/components/parameters/agent" }
-      topic: { $ref: "#/components/parameters/topic" }
+      topic: { $ref: "#/components/parameters/session" }
       seq: { description: The sequence of its submission in the queue., x-pattern: '\d+' }
       root: { $ref: "#/components/parameters/root" }
     messages: { body: { $ref: "#/components/messages/TurnMark" } }
@@ -141,6 +145,22 @@ channels:
       root: { $ref: "#/components/parameters/root" }
       topic: { $ref: "#/components/parameters/topic" }
     messages: { body: { $ref: "#/components/messages/SteeringClaim" } }
+  tickets:
+    address: protolink.v1.turns.{agent}.line.tickets
+    description: What the tasks of an agent with limits ask for, and when they leave. No fence.
+    x-stream: PROTOLINK_RECORDS
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+    messages: { body: { $ref: "#/components/messages/LineEntry" } }
+  places:
+    address: protolink.v1.turns.{agent}.line.places
+    description: >-
+      Which of them get a place, or a snapshot that replaces both subjects' messages up to its `up_to`.
+      Fenced by the message before.
+    x-stream: PROTOLINK_RECORDS
+    parameters:
+      agent: { $ref: "#/components/parameters/agent" }
+    messages: { body: { $ref: "#/components/messages/LineEntry" } }
 
   card:
     address: $KV.PROTOLINK_REGISTRY.cards.{agent}
@@ -245,6 +265,9 @@ components:
     root: { description: The token of the root task's id. }
     child: { description: "`root` for the root task, else the part of the task's id after `~`." }
     topic: { description: "20 hex digits, or `-`.", x-pattern: "[0-9a-f]{20}|-" }
+    session:
+      description: The topic of the `session_id`, with the tenant's mark and `-` before it if there is a tenant.
+      x-pattern: "([0-9a-f]{16}-)?[0-9a-f]{20}|-"
     key:
       description: The key, cut at its first 8 slashes, with a token for each piece. An empty piece is `=`.
       x-pattern: '[\w=-]+(\.[\w=-]+){0,8}'
@@ -260,7 +283,10 @@ components:
     Charge: { payload: { $ref: "schemas/wire.json#/definitions/Charge" } }
     AgentCard: { payload: { $ref: "schemas/wire.json#/definitions/AgentCard" } }
     Heartbeat: { payload: { $ref: "schemas/wire.json#/definitions/Heartbeat" } }
-    Inquiry: { payload: { $ref: "schemas/wire.json#/definitions/Inquiry" } }
+    Inquiry:
+      payload:
+        oneOf: [{ $ref: "schemas/wire.json#/definitions/Inquiry" }, { $ref: "schemas/wire.json#/definitions/TenantInquiry" }]
+    LineEntry: { payload: { $ref: "schemas/wire.json#/definitions/LineEntry" } }
     Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
     SteeringClaim: { payload: { $ref: "schemas/wire.json#/definitions/SteeringClaim" } }
     TurnMark: { payload: { type: object, properties: { steers: { type: boolean } }, additionalProperties: false } }

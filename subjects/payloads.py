@@ -81,6 +81,13 @@ event(
 event("worker.returned", "A worker that the task was taken from lives, so that was no crash.", replica=str)
 event("journal.long", "A replay has this much to read: use `run.continue_as_new`.", events=int, bytes=int)
 event("task.blocked", "The task cannot go on for now, and will be tried again.", reason=str, version=optional(str))
+event(
+    "task.held",
+    "A limit holds the task back. If it `begins`, it has done no work yet.",
+    reason=str,
+    begins=bool,
+)
+event("task.admitted", "The task that was held back has its place.")
 event("task.canceling", "Its worker has taken a cancel in. Only clean-up follows.", reason=optional(str))
 event("task.progress", "A word from `run.progress`. Its details are further fields.", message=str, instant=bool)
 event(

@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 ROLES = json.loads(Path(__file__).with_suffix(".json").read_text())
+LANES = ("signals", "high", "normal", "low")
 
 
 def permissions(user, roles, agents=(), namespace=None, domain=None):
@@ -17,7 +18,9 @@ def permissions(user, roles, agents=(), namespace=None, domain=None):
     sets = [each for role in roles for each in _with_bases(role)]
     if ROLES["worker"] in sets and not agents:
         raise ValueError("Name the agents that the worker serves.")
-    fillings = [_filling(name) for name in agents] or [{"agent": "*", "signals": "*"}]
+    fillings = [_filling(name, lane) for name in agents for lane in LANES] or [
+        {"agent": "*", "signals": "*", "lane": "*"}
+    ]
 
     def allowed(verb):
         subjects = [subject for each in sets for subject in each.get(verb, [])]
@@ -35,8 +38,10 @@ def _with_bases(role):
     return [*_with_bases(ROLES[role].get("extends")), ROLES[role]] if role else []
 
 
-def _filling(agent):
-    return {"agent": _token(agent), "signals": f"{_token(agent)}~signals", "consumer": _consumer(agent)}
+def _filling(agent, lane):
+    token, consumer = _token(agent), _consumer(agent)
+    names = {"agent": token, "signals": f"{token}~signals", "consumer": consumer}
+    return names | {"lane": f"{token}~{lane}", "lane_consumer": f"{consumer}-{lane}"}
 
 
 def _token(name):

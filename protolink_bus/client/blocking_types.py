@@ -49,6 +49,8 @@ if TYPE_CHECKING:
         get_tree = _awaited(AgentClient.get_tree)
         cancel_task = _awaited(AgentClient.cancel_task)
         retry = _awaited(AgentClient.retry)
+        delete_task = _awaited(AgentClient.delete_task)
+        erase = _awaited(AgentClient.erase)
         list_tasks = _awaited(AgentClient.list_tasks)
         events = _iterated(AgentClient.events)
         live_events = _iterated(AgentClient.live_events)

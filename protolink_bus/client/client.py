@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpac
 
 from protolink_bus.approvals import ApprovalHandler, decide
 from protolink_bus.background import Background
-from protolink_bus.client import answers, events, listing, outputs, streaming
+from protolink_bus.client import answers, erasure, events, listing, outputs, streaming
+from protolink_bus.client.erasure import Erasure
 from protolink_bus.client.retry import retry
 from protolink_bus.client.submit import Results, as_task, prepare, submit
 from protolink_bus.data.card import Addressee, AgentCard, name_of
@@ -27,7 +28,7 @@ from protolink_bus.memory.conversations import Conversation, Turn
 from protolink_bus.mesh import Mesh, depth, status
 from protolink_bus.mesh.inbox import is_request_id
 from protolink_bus.mesh.subjects import PLAIN, SIGNALS
-from protolink_bus.options import Schema, Seconds, check_known
+from protolink_bus.options import Schema, Seconds, check_known, check_seconds
 from protolink_bus.settings import Settings, SettingsBesideUrl
 from protolink_bus.storage import Storage
 from protolink_bus.storage.jetstream import JetStreamStorage
@@ -259,6 +260,28 @@ class AgentClient:
         this continues the newest attempt.
         """
         return await retry(self.mesh, task_id, from_step, repeat_effects)
+
+    async def delete_task(self, task_id: str) -> None:
+        """Remove an ended task with its descendants, or raise `ConflictError`.
+
+        Its id stays taken until it would have expired. The turn that it has added to a conversation stays.
+        """
+        await erasure.delete_task(self.mesh, task_id)
+
+    async def erase(
+        self,
+        *,
+        tenant: str | None = None,
+        agent: Addressee | None = None,
+        session_id: str | None = None,
+        timeout: Seconds = 30,
+    ) -> Erasure:
+        """Cancel and remove all tasks of a tenant, or of one agent's conversation, and what agents remember of them.
+
+        It waits for tasks to end until none has for `timeout`, and then reports what is left. It is safe to repeat.
+        """
+        name = None if agent is None else name_of(agent)
+        return await erasure.erase(self.mesh, tenant, name, session_id, check_seconds("timeout", timeout))
 
     async def list_tasks(
         self,

@@ -13,7 +13,8 @@ from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.bus.watch import POLL, Notifier
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import check_name, child_id
-from protolink_bus.errors import NotFoundError, ProtolinkError, StoreFullError, UsageError
+from protolink_bus.data.wire import DELETED
+from protolink_bus.errors import DeletedError, NotFoundError, ProtolinkError, StoreFullError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import START, Position, parse_cursor
 from protolink_bus.mesh.journals import Entries
@@ -129,6 +130,8 @@ async def _tree(mesh: Mesh, task_id: str, after: str | None, follow: bool) -> As
                 if await _only_cancelled_remain(mesh, unfinished):
                     follow = False
                 stale, pause = await mesh.journals.tree_has_grown(task_id, seq) or stale, min(pause * 2, POLL)
+                if stale and (head := await mesh.journals.head(task_id)) and head.replica == DELETED:
+                    raise DeletedError(f"Task {task_id} was deleted.")
             elif not tokens:
                 stale = True
 

@@ -7,7 +7,7 @@ from protolink_bus.client.submit import prepare
 from protolink_bus.data.ids import retry_id, root_of, under_tenant
 from protolink_bus.data.task import Task
 from protolink_bus.data.wire import Retry, Submission
-from protolink_bus.errors import ConflictError, NotFoundError, UsageError, suggest
+from protolink_bus.errors import ConflictError, DeletedError, NotFoundError, UsageError, suggest
 from protolink_bus.mesh import Mesh, status
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.queues import Queued
@@ -16,7 +16,7 @@ from protolink_bus.mesh.queues import Queued
 async def retry(mesh: Mesh, task_id: str, from_step: str | None, repeat_effects: bool) -> str:
     if task_id != root_of(task_id):
         raise UsageError(f"Task {task_id} was delegated. Retry its root, {root_of(task_id)}.")
-    found, new_id = await _newest_attempt(mesh, task_id)
+    found, new_id = await newest_attempt(mesh, task_id)
     if isinstance(found, History) and found.submission.if_busy == "steer" and found.state.ended:
         turn = found.outcome().metadata.get("steered") or await mesh.steering.taken_by(task_id)
         if turn:  # which has done the work, and has this task's message on record
@@ -41,7 +41,7 @@ async def retry(mesh: Mesh, task_id: str, from_step: str | None, repeat_effects:
     return new_id
 
 
-async def _newest_attempt(mesh: Mesh, task_id: str) -> tuple[History | Queued, str]:
+async def newest_attempt(mesh: Mesh, task_id: str) -> tuple[History | Queued, str]:
     """And the id of its retry. Attempts form one line, so that each knows the effects of all before it."""
     found = await status.locate(mesh, task_id)
     while True:
@@ -49,6 +49,8 @@ async def _newest_attempt(mesh: Mesh, task_id: str) -> tuple[History | Queued, s
         next_id = under_tenant(task.context.tenant if task.context else None, retry_id(task.id, task.created_at))
         try:
             found = await status.locate(mesh, next_id)
+        except DeletedError:
+            raise ConflictError(f"The retry of {found.task_id} was deleted, with what it knew of effects.") from None
         except NotFoundError:
             return found, next_id
 

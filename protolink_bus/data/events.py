@@ -12,7 +12,7 @@ VERSION = "1.0"
 STORED_TYPES = [
     f"{family}.{kind}"
     for family, kinds in {
-        "task": "status resumed continued blocked canceling progress artifact",
+        "task": "status resumed continued held admitted blocked canceling progress artifact",
         "worker": "returned",
         "journal": "long",
         "action": "requested edited repeating started retrying completed failed denied canceled",

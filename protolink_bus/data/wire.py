@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from protolink_bus.data.content import Artifact, Message
-from protolink_bus.data.context import Usage
+from protolink_bus.data.context import Priority, Usage
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import Name, under_tenant
@@ -19,6 +19,9 @@ Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 _is_caller = re.compile(r"[\w=-]{1,200}\.\w{1,64}", re.ASCII).fullmatch
 
+
+DELETED = "~deleted"
+"""In the place of a replica: the journal entry that marks a deleted task."""
 
 IfBusy = Literal["queue", "steer", "interrupt", "reject"]
 
@@ -96,6 +99,51 @@ class SteeringClaim(Struct):
     task_id: str
 
 
+Stage = Literal["asks", "waits", "works", "left", "ended"]
+
+
+class Ticket(Struct, omit_defaults=True):
+    """What a task wants of its agent's limits. One that `waits` is woken when it gets a place."""
+
+    task_id: Name
+    stage: Stage
+    stamp: Seq = 0
+    """The newest entry of its journal. A ticket with a lower one than the last is from a worker that was replaced."""
+    tenant: Annotated[str, Meta(pattern="^[0-9a-f]{0,16}$")] = ""
+    """Its mark."""
+    priority: Priority = "normal"
+    begins: bool = False
+    """The task has done no work yet."""
+    order: Seq = 0
+    """The queue message that brought it."""
+    began_at: float | None = None
+    """With `works`: when it began, in Unix seconds by the server's clock."""
+
+
+class LineSnapshot(Struct):
+    """What an agent's line came to with the message `up_to`."""
+
+    up_to: Seq
+    placed: list[Ticket]
+    waiting: list[Ticket]
+    begun: dict[str, list[float]]
+    """When tasks have lately begun, by their tenant's mark."""
+
+
+class LineEntry(Struct, omit_defaults=True):
+    tickets: list[Ticket] = []
+    places: list[Name] = []
+    """The tasks that get one."""
+    snapshot: LineSnapshot | None = None
+
+
+class Held(Struct, omit_defaults=True):
+    """A limit holds a task back."""
+
+    reason: str
+    begins: bool = False
+
+
 class Summary(Struct, omit_defaults=True):
     """What a long journal comes to with this entry, and where a reader finds the rest."""
 
@@ -109,6 +157,8 @@ class Summary(Struct, omit_defaults=True):
     """So is the newest `task.continued`."""
     blocked: str | None = None
     canceling: Cancel | None = None
+    held: Held | None = None
+    admitted_at: datetime | None = None
 
 
 class JournalEntry(Struct, tag_field="format", tag=1, omit_defaults=True):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -21,6 +21,11 @@ class State(Enum):
     CLOSED = auto()  # The code is stopped. What is left is to store why.
 
 
+class Limited(Protocol):
+    def give_up(self) -> None: ...
+    def take_again(self, then: Callable[[], None]) -> None: ...
+
+
 class Admission(Struct, eq=False):
     """It holds the execution's slot, which it has at the start."""
 
@@ -33,6 +38,8 @@ class Admission(Struct, eq=False):
     awaits_threads: bool = False
     """Sync code that the cancel found at work has not ended, so no clean-up begins."""
     slot: Literal["held", "wanted"] | None = "held"
+    place: Limited | None = None
+    """Once it has had a place under its agent's limits, it needs one for any work."""
     quarantine_places: int = 0
     on_running: Callable[[], None] | None = None
     """Called when it has got a slot again, which the step that asked may no longer need."""
@@ -52,7 +59,10 @@ class Admission(Struct, eq=False):
             return False
         if self.state is State.WAITING and self.slot is None:
             self.slot = "wanted"
-            self._environment.slots.take(self._on_slot)
+            if self.place:  # the place first, so that no slot is held while it waits for one
+                self.place.take_again(self._ask_for_slot)
+            else:
+                self._ask_for_slot()
         if self.state is State.CLEANING_UP:
             return not (step.is_cleanup and self.awaits_threads)
         if self.state is State.DRAINING:
@@ -72,14 +82,31 @@ class Admission(Struct, eq=False):
         self.is_catching_up = is_catching_up
         self.notify()
 
+    async def take_slot(self) -> None:
+        """For an execution that has given its slot back while it asked for a place."""
+        if self.slot is None:
+            self.slot = "wanted"
+            self._ask_for_slot()
+        while self.slot == "wanted" and self.is_open:
+            await self.changed()
+
+    def _ask_for_slot(self) -> None:
+        self._environment.slots.take(self._on_slot)
+
     def _on_slot(self) -> None:
         self.slot = "held"
         if self.state is State.WAITING:
             self.enter(State.RUNNING)
             if self.on_running:
                 self.on_running()
-        else:
+            return
+        if self.state not in (State.RUNNING, State.REPLAYING):
             self.give_slot_back()
+        self.notify()
+
+    def give_place_up(self) -> None:
+        if self.place and self.slot is None:
+            self.place.give_up()
 
     def give_slot_back(self) -> None:
         self.end_quarantine()

@@ -15,10 +15,25 @@ Ending = dict[str, Any]
 """The payload of a task's final event, with its new `artifacts`."""
 
 
-def start(environment: Environment, journal: Journal, message: Queued) -> None:
+def submit(journal: Journal, message: Queued) -> None:
     submitted = {"state": TaskState.SUBMITTED, "message": message.seq, "submission": msgspec.Raw(message.data)}
     journal.emit("task.status", submitted)
+
+
+def begin(environment: Environment, journal: Journal) -> None:
     journal.emit("task.status", {"state": TaskState.WORKING, **_claim(environment)})
+
+
+def hold(journal: Journal, reason: str, begins: bool) -> None:
+    journal.emit("task.held", {"reason": reason, "begins": begins})
+
+
+def admit(environment: Environment, journal: Journal) -> None:
+    """No limit holds the task back, or none any more."""
+    if journal.history.held:
+        journal.emit("task.admitted", {})
+    if journal.history.state is TaskState.SUBMITTED:
+        begin(environment, journal)
 
 
 def resume(environment: Environment, journal: Journal, after_crash: bool) -> None:

@@ -13,6 +13,7 @@ from protolink_bus.engine.abandoned import Abandoned
 from protolink_bus.engine.quarantine import Quarantine
 from protolink_bus.engine.sinks import Sinks
 from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.limits import Line
 
 
 class Slots:
@@ -60,11 +61,15 @@ class Environment:
     background: Background
     sinks: Sinks | None = None
     quarantine: Quarantine = field(default_factory=Quarantine)
+    line: Line | None = None
+    """That of an agent with limits."""
     abandoned: Abandoned = field(default_factory=Abandoned)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     thread: int = field(default_factory=threading.get_ident)
     waiting: int = 0
     """How many tasks wait in memory."""
+    asking: int = 0
+    """How many wait to hear whether they have a place."""
     context: Context = field(init=False)
     """For the engine's own callbacks, which must not count as those of the code that caused them."""
 

@@ -22,12 +22,14 @@ from protolink_bus.engine.environment import Environment
 from protolink_bus.engine.journal import Journal
 from protolink_bus.engine.mismatch import Mismatch
 from protolink_bus.engine.parking import Parking
+from protolink_bus.engine.place import Place, has_begun, waits_for_turn
 from protolink_bus.engine.quarantine import places_for
 from protolink_bus.engine.scope import Scope
 from protolink_bus.engine.script import Recording
 from protolink_bus.engine.steps import Steps
 from protolink_bus.errors import BusError, ConflictError, RejectedError
 from protolink_bus.mesh.history import History
+from protolink_bus.mesh.limits import PLACE
 from protolink_bus.mesh.queues import Queued
 
 REPLAYS_FOR_CLEANUP = 3
@@ -67,7 +69,8 @@ class Execution:
     """The packages whose code waits only for itself."""
     _ending: Ending
     _wake_up: Wake
-    _is_leaving = False
+    _is_leaving = _is_held_back = False
+    _place: Place | None = None
     _code: BranchTask | None = None
     """The main task, while it runs the task's code."""
     _token: CancellationToken | None = None
@@ -91,6 +94,8 @@ class Execution:
         self.admission = Admission(environment, State.REPLAYING if history.events else State.RUNNING)
         self.recording = Recording(history.events)
         self.steps = Steps(self)
+        if environment.line:
+            self._place = Place(environment, environment.line, self.admission, self.journal)
 
     @property
     def clock(self) -> Clock:
@@ -117,7 +122,9 @@ class Execution:
             # Code that may not match tries first without a claim, so that trying leaves no trace.
             self.journal.dry_run |= self.history.blocked is not None
         else:
-            claims.start(environment, self.journal, self.message)
+            claims.submit(self.journal, self.message)
+            if self._place is None or waits_for_turn(self.history):
+                claims.begin(environment, self.journal)
         self._main = self._code = BranchTask(
             self._run(), id(self), loop=environment.loop, context=environment.context.copy()
         )
@@ -181,6 +188,8 @@ class Execution:
             log().error("a task cannot go on for now", task=self.history.task_id, exc_info=error)
             self.exit = self.exit if journal.failed else Exit.POSTPONED
         self.admission.give_slot_back()
+        if self._place and not (journal.failed or journal.dry_run):
+            self._place.leave(self._is_held_back, goes_on=self.exit not in (Exit.PARKED, Exit.MISMATCHED))
         self._on_exit(self)
         if not (self.steps.root.takes_tasks or self.steps.in_flight):
             # With no cycle left, its payloads are freed now, and not by the collector.
@@ -192,11 +201,14 @@ class Execution:
         if not history.events:
             if may_be_canceled:
                 await self.look_for_cancel()
+            if self._place and self.is_open:
+                await self._admit(await self._ask_for_place())
             return
         after_crash, max_crashes = history.holder == self.message.seq, environment.mesh.settings.max_crashes
         # A worker that was replaced may have sent its result, or word that it lives.
         signals = await environment.mesh.queues.signals(history.agent, history.task_id) if after_crash else []
-        if after_crash and (places := places_for(len(history.crashed) + 1, max_crashes)):
+        refusal = await self._ask_for_place() if self._place and not journal.dry_run else None
+        if after_crash and not refusal and (places := places_for(len(history.crashed) + 1, max_crashes)):
             await self.admission.begin_quarantine(places)
         claims.resume(environment, journal, after_crash)
         if may_be_canceled:  # in the same write, so that readers who showed it as canceled go on doing so
@@ -204,11 +216,40 @@ class Execution:
         for message in self.message, *signals:
             self.take(message)
         if not journal.dry_run:
+            await self._admit(refusal if len(history.crashed) < max_crashes else None)
+            if self._is_held_back:
+                return
             await journal.stored()
         await self.look_for_cancel()
         if (crashes := len(history.crashed)) >= max_crashes:
             why = f"Its worker died {crashes} times in a row while running it, with no step finished between."
             self.end({"state": TaskState.FAILED, "failure": Failure("crashed", why)})
+
+    async def _ask_for_place(self) -> str | None:
+        """Why the task must wait, if it must."""
+        if self._place is None or self.canceled or isinstance(self.message.body, Cancel):  # clean-up needs none
+            return None
+        return None if waits_for_turn(self.history) else await self._place.take(not has_begun(self.history))
+
+    async def take_place(self) -> None:
+        """For a task that has waited its turn. If it gets none, it parks here."""
+        if self._place and not (self.admission.place or self.canceled or self.journal.dry_run):
+            await self._admit(await self._place.take(begins=True))
+            self.steps.check_open()
+
+    async def _admit(self, refusal: str | None) -> None:
+        if not self.is_open:
+            return
+        if self.canceled:
+            await self.admission.take_slot()
+        elif refusal and self._place:
+            claims.hold(self.journal, refusal, self._place.begins)
+            self._is_held_back, self._wake_up = True, Wake()
+            if self.steps.root.main.task is None:  # with no code to stop, the claim and the parking are one write
+                self._code = None
+            self.close(Exit.PARKED)
+        else:
+            claims.admit(self.environment, self.journal)
 
     def on_replayed(self, scope: Scope) -> None:
         if scope is not self.steps.root:
@@ -223,6 +264,7 @@ class Execution:
             self.journal.dry_run = False
             await self.journal.stored()
             await self.look_for_cancel()
+            await self._admit(await self._ask_for_place())
         self._leave_replay()
 
     def _leave_replay(self) -> None:
@@ -268,7 +310,7 @@ class Execution:
         try:
             if self.exit is Exit.PARKED:
                 await claims.park(self.environment, self.journal, self._wake_up)
-                self.journal.is_parked = not self.steps.has_signal(self.history.started)
+                self.journal.is_parked = not (self._is_held_back or self.steps.has_signal(self.history.started))
         except BusError as error:  # keep the queue message, which then serves as the timer
             log().error("a timer cannot be stored", task=self.history.task_id, cause=str(error))
             self.exit = Exit.POSTPONED
@@ -318,6 +360,8 @@ class Execution:
             self.cancel(body)
         elif self.is_open and isinstance(body, Answer):
             self.program.take_answer(body, message.time)
+        elif self._place and isinstance(body, Wake) and body.step == PLACE:
+            self._place.wake()
         elif self.is_open and isinstance(body, Wake):
             self.steps.wake(body)
             if body.returned in self.history.crashed:

@@ -1,4 +1,4 @@
-"""What a task gives up while it waits: first its slot, then its place in memory."""
+"""What a task gives up while it waits: first its slot and its place, then its memory."""
 
 import asyncio
 import math
@@ -62,6 +62,7 @@ class Parking:
             linger = self._linger() if environment.waiting <= MAX_WAITING else 0
             self._next_look = environment.loop.call_later(linger, self._try_to_leave, 0)
             admission.give_slot_back()
+            admission.give_place_up()
 
     def _linger(self) -> float:
         """The longer its replay would take, the longer it stays. Or each of many children's endings would cost one."""
@@ -82,6 +83,7 @@ class Parking:
         elif is_quiet and not (admission.slot or admission.is_catching_up) and (wake_up := self._wake_up()):
             self._leave(wake_up)
             return
+        admission.give_place_up()
         pause = min(2 * pause + 0.001, 1)
         self._next_look = self._environment.loop.call_later(pause, self._try_to_leave, pause)
 

@@ -9,15 +9,16 @@ import msgspec
 from msgspec.structs import replace
 
 from protolink_bus.background import Background
+from protolink_bus.concurrency import for_each
 from protolink_bus.data.context import check_tenant
 from protolink_bus.data.failure import Failure
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.errors import NotFoundError, PermissionDeniedError, ProtolinkError, UsageError
 from protolink_bus.memory.conversations import Conversation, Conversations, Turn
 from protolink_bus.memory.delegates import Mark, Owner, marks, unmark
-from protolink_bus.memory.home import Folder, for_each, of_tenant, storage_of
+from protolink_bus.memory.home import Folder, of_tenant, storage_of, tenant_prefix
 from protolink_bus.mesh import Mesh
-from protolink_bus.mesh.subjects import token
+from protolink_bus.mesh.subjects import token, untoken
 from protolink_bus.storage import Storage, StorageError
 
 OWN_STORAGE = "own_storage"
@@ -73,7 +74,12 @@ async def export_conversation(
 
 
 async def delete_conversation(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> None:
-    """It removes all that it can reach before it raises, and a repeat finds the rest."""
+    for error in (await forget_conversation(mesh, agent, session_id, tenant)).values():
+        raise error
+
+
+async def forget_conversation(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> dict[str, BaseException]:
+    """It removes all that it can reach, and gives what went wrong, by agent. A repeat finds the rest."""
     marked, inquiry = await _marks_in(mesh, agent, session_id, tenant), Inquiry("delete_delegated", session_id, agent)
 
     async def forget(mark: Mark) -> None:
@@ -83,9 +89,28 @@ async def delete_conversation(mesh: Mesh, agent: str, session_id: str, tenant: s
         await _inquire_of_delegate(mesh, mark, inquiry, tenant)
 
     own = _inquire(mesh, agent, Inquiry("delete", session_id), tenant, bool(marked))
-    for result in await asyncio.gather(own, *map(forget, marked), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
+    results = await asyncio.gather(own, *map(forget, marked), return_exceptions=True)
+    named = zip([agent, *(mark.agent for mark in marked)], results, strict=True)
+    return {name: result for name, result in named if isinstance(result, BaseException)}
+
+
+async def erase_tenant(mesh: Mesh, tenant: str) -> list[str]:
+    """Remove all that agents remember of it. Gives those whose own storage could not be reached."""
+    agents = f"{mesh.subjects.storage}.agents."
+    stored = await mesh.bus.subjects(
+        mesh.subjects.storage_stream, f"{agents}*.{tenant_prefix(tenant).replace('/', '.')}>"
+    )
+    for agent in {untoken(subject.removeprefix(agents).partition(".")[0]) for subject in stored}:
+        await _perform(storage_of(mesh, agent, None), Inquiry("clear"), tenant)
+
+    async def is_cleared(agent: str) -> bool:
+        with suppress(StorageError):
+            await _ask_worker(mesh, agent, Inquiry("clear"), tenant)
+            return True
+        return False
+
+    elsewhere = [name for name, card in (await mesh.registry.cards()).items() if card.capabilities.get(OWN_STORAGE)]
+    return [name for name, done in zip(elsewhere, await for_each(is_cleared, elsewhere), strict=True) if not done]
 
 
 async def _marks_in(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> list[Mark]:

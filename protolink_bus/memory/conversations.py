@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from msgspec import Struct, field, structs
 
+from protolink_bus.concurrency import AT_ONCE, for_each
 from protolink_bus.data.ids import new_id, now
 from protolink_bus.data.values import encode
 from protolink_bus.errors import ConflictError, NotFoundError
 from protolink_bus.llm import ChatMessage
 from protolink_bus.llm.chat import Extra
-from protolink_bus.memory.home import AT_ONCE, Stamped, for_each, load
+from protolink_bus.memory.home import Stamped, load
 from protolink_bus.mesh.subjects import topic
 from protolink_bus.storage import Storage
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from msgspec import field
 
+from protolink_bus.concurrency import for_each
 from protolink_bus.data.ids import now
 from protolink_bus.data.values import encode
-from protolink_bus.memory.home import Folder, Stamped, for_each, load, tenant_prefix
+from protolink_bus.memory.home import Folder, Stamped, load, tenant_prefix
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import topic, untoken
 from protolink_bus.storage import Storage

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,8 +17,6 @@ from protolink_bus.storage.base import FormatError, check_format
 from protolink_bus.storage.jetstream import JetStreamStorage
 
 T = TypeVar("T")
-K = TypeVar("K")
-AT_ONCE = 64
 FORMAT = 1
 
 
@@ -96,10 +94,3 @@ class Home:
                     raise
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2)
-
-
-async def for_each(work: Callable[[K], Awaitable[T]], keys: Sequence[K]) -> list[T]:
-    done: list[T] = []
-    for start in range(0, len(keys), AT_ONCE):
-        done += await asyncio.gather(*map(work, keys[start : start + AT_ONCE]))
-    return done

@@ -16,7 +16,7 @@ from protolink_bus.data.failure import Failure
 from protolink_bus.data.ids import short_hash
 from protolink_bus.data.requests import ApprovalRequest, Edit, InboxRequest, PossibleEffect
 from protolink_bus.data.task import Task, TaskState
-from protolink_bus.data.wire import Cancel, JournalEntry, Outcome, Submission, Summary
+from protolink_bus.data.wire import Cancel, Held, JournalEntry, Outcome, Submission, Summary
 
 SUCCESSES = frozenset({"action.completed", "llm.call.completed", "context.prepared", "step.completed", "timer.fired"})
 RESULTS = SUCCESSES | {"action.failed", "action.denied", "llm.call.failed"}
@@ -34,6 +34,9 @@ class History:
     started_at: datetime
     canceling: Cancel | None = None
     """The cancel that a worker has taken in, after which the task can only clean up."""
+    held: Held | None = None
+    admitted_at: datetime | None = None
+    """When it began, if a limit held it back at first."""
 
     round = round_at = round_began = 0
     """How often it has continued as new; an entry at or before the newest marker; and that marker's `sequence`."""
@@ -45,7 +48,7 @@ class History:
     """Their names, and those of children that had begun any, until a person has approved another such call."""
     size = artifacts_at = 0
     """The bytes of this round's entries, and the newest entry that adds or withdraws an artifact."""
-    is_long = is_parked = False
+    is_long = is_parked = is_deleted = False
     stored_at = 0.0
     replica = ""
     crashed: Sequence[str] = ()
@@ -105,13 +108,22 @@ class History:
     def summary(self) -> Summary:
         requests = next(iter(self._opened_at.values()), 0)
         return Summary(
-            self.updated_at, self.usage, self.artifacts_at, requests, self.round_at, self.blocked, self.canceling
+            self.updated_at,
+            self.usage,
+            self.artifacts_at,
+            requests,
+            self.round_at,
+            self.blocked,
+            self.canceling,
+            self.held,
+            self.admitted_at,
         )
 
     def catch_up(self, entry: JournalEntry, summary: Summary) -> None:
         """With the newest entry, after some were left out."""
         self.state, self.updated_at, self.usage = entry.state, summary.updated_at, summary.usage
         self.blocked, self.canceling = summary.blocked, summary.canceling
+        self.held, self.admitted_at = summary.held, summary.admitted_at
 
     def apply(self, event: RunEvent) -> None:
         if fold := _FOLDS.get(event.type):  # first, so that an event which it refuses leaves no trace
@@ -144,7 +156,7 @@ class History:
 
     def task(self) -> Task:
         task = self.outcome().applied(self.submission.task, self.agent)
-        task.status_message = self.blocked or task.status_message
+        task.status_message = self.blocked or (self.held.reason if self.held else task.status_message)
         return task
 
     def cleanup_steps(self) -> list[str]:
@@ -161,7 +173,7 @@ class History:
             if not isinstance(payload["submission"], msgspec.Raw):  # a worker that writes this has it already
                 self.submission = msgspec.convert(payload["submission"], Submission)
         elif event.final:
-            self.ending, self.blocked = payload, None
+            self.ending, self.blocked, self.held = payload, None, None
             self.requests.clear()
             self._opened_at.clear()
         elif "replica" in payload:
@@ -194,7 +206,16 @@ class History:
     def _blocked(self, event: RunEvent) -> None:
         self.blocked = event.payload["reason"]
 
+    def _held(self, event: RunEvent) -> None:
+        self.held = msgspec.convert(event.payload, Held)
+
+    def _admitted(self, event: RunEvent) -> None:
+        if self.held and self.held.begins:
+            self.admitted_at = event.timestamp
+        self.held = None
+
     def _canceling(self, event: RunEvent) -> None:
+        self.held = None
         self.canceling = Cancel(self.task_id, msgspec.convert(event.payload.get("reason"), str | None))
 
     def _artifact(self, event: RunEvent) -> None:
@@ -339,6 +360,8 @@ _FOLDS: dict[str, Callable[[History, RunEvent], None]] = {
     "worker.returned": History._returned,
     "journal.long": History._grown_long,
     "task.blocked": History._blocked,
+    "task.held": History._held,
+    "task.admitted": History._admitted,
     "task.canceling": History._canceling,
     "task.artifact": History._artifact,
     "artifact.withdrawn": History._artifact_withdrawn,

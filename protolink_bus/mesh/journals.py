@@ -9,7 +9,7 @@ import msgspec
 from protolink_bus.background import log
 from protolink_bus.bus import Bus, Stored
 from protolink_bus.data.task import TaskState
-from protolink_bus.data.wire import JournalEntry
+from protolink_bus.data.wire import DELETED, JournalEntry
 from protolink_bus.errors import BusError
 from protolink_bus.mesh.excerpts import Read, add_outline, artifact_entries
 from protolink_bus.mesh.history import History, check
@@ -83,7 +83,7 @@ class Journals:
         return valid[-1] if valid else None
 
     async def load(self, task_id: str, agent: str | None = None) -> History | None:
-        """The fold of a whole journal. Its `events` are empty if it holds only junk, or is being expired."""
+        """The fold of a whole journal. Its `events` are empty if it holds only junk, or is deleted or being expired."""
         subject = await self._subject(task_id, agent)
         found = await self._fold(self.entries(subject)) if subject else []
         return found[0] if found else None
@@ -91,6 +91,13 @@ class Journals:
     async def status(self, task_id: str, agent: str | None = None) -> History | None:
         """Enough for its `task`, its `outcome` and its open requests, at a cost that does not grow with its steps."""
         return await self._excerpt(task_id, agent, for_replay=False)
+
+    async def opening(self, task_id: str, agent: str) -> History | None:
+        """Enough for its submission, whatever has become of it since."""
+        history, subject = History(task_id, agent), self._subjects.journal(task_id, agent)
+        while not history.events and (found := await self._bus.read(self._stream, subject, history.seq, 1)):
+            _add(history, found[0], await self.decode(found[0]))
+        return history if history.events else None
 
     async def current_round(self, task_id: str, agent: str) -> History | None:
         """What a replay needs: all since the task last continued as new."""
@@ -178,7 +185,9 @@ class Journals:
 
 
 def _add(history: History, message: Stored, entry: JournalEntry | None) -> None:
-    if entry and entry.replica and (history.events or (entry.events and entry.events[0].sequence == 1)):
+    if entry and entry.replica == DELETED:
+        history.seq, history.events, history.is_deleted = message.seq, [], True
+    elif entry and entry.replica and (history.events or (entry.events and entry.events[0].sequence == 1)):
         history.add(message, entry)
     else:  # junk moves the fence all the same
         history.seq = message.seq

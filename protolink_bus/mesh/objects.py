@@ -6,12 +6,14 @@ This writes the Object Store's format itself, since nats-py's reader takes quadr
 import asyncio
 from base64 import urlsafe_b64encode
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 
 import msgspec
 
 from protolink_bus.bus import Bus
 from protolink_bus.data.ids import new_id, root_of
+from protolink_bus.errors import BusError, ConflictError
 from protolink_bus.mesh.subjects import Subjects, token
 
 _MARK = b'{"$object":'
@@ -52,15 +54,21 @@ class Objects:
         """`Bus.append` for a body of any size, which is kept as long as the task's tree."""
         if len(data) <= self._bus.max_payload:
             return self._bus.append(stream, subject, data, expected, then)
-        stored = asyncio.create_task(self._append_reference(stream, subject, data, expected, task_id))
+        stored = asyncio.create_task(self.append_for(token(root_of(task_id)), stream, subject, data, expected))
         if then:
             stored.add_done_callback(then)
         return stored
 
-    async def _append_reference(
-        self, stream: str, subject: str, data: bytes, expected: int | None, task_id: str
-    ) -> int:
-        return await self._bus.append(stream, subject, await self.put(token(root_of(task_id)), data), expected)
+    async def append_for(self, owner: str, stream: str, subject: str, data: bytes, expected: int | None) -> int:
+        if len(data) <= self._bus.max_payload:
+            return await self._bus.append(stream, subject, data, expected)
+        reference = await self.put(owner, data)
+        try:
+            return await self._bus.append(stream, subject, reference, expected)
+        except ConflictError:  # its task may have been erased, and then nobody would come back for this
+            with suppress(BusError):
+                await self.remove(reference)
+            raise
 
     async def put(self, owner: str, data: bytes) -> bytes:
         """Store an object under an owner's token, and give the body that refers to it."""
@@ -88,15 +96,21 @@ class Objects:
 
     async def remove(self, body: bytes) -> None:
         """Remove the object that a body from `put` refers to."""
-        name = _reference(body).name
+        await self.remove_named(_reference(body).name)
+
+    async def remove_named(self, name: str) -> None:
         await self._bus.clear(self._stream, self._info(name))
         await self._bus.clear(self._stream, self._chunks(name))
+
+    async def remove_any(self, body: bytes) -> None:
+        if body.startswith(_MARK):
+            with suppress(msgspec.DecodeError):
+                await self.remove(body)
 
     async def clear(self, owner: str) -> None:
         """Remove an owner's objects."""
         while first := await self._bus.read(self._stream, self._chunks(f"{owner}.*"), limit=1):
-            await self._bus.clear(self._stream, self._info(first[0].subject.removeprefix(self._chunks(""))))
-            await self._bus.clear(self._stream, first[0].subject)
+            await self.remove_named(first[0].subject.removeprefix(self._chunks("")))
 
     def _chunks(self, name: str) -> str:
         return f"$O.{self._bucket}.C.{name}"

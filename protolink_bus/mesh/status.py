@@ -12,7 +12,7 @@ from protolink_bus.data.failure import Failure
 from protolink_bus.data.requests import InboxRequest
 from protolink_bus.data.task import Task, TaskState
 from protolink_bus.data.wire import Cancel, Submission, Wake
-from protolink_bus.errors import NotFoundError, PermissionDeniedError
+from protolink_bus.errors import DeletedError, NotFoundError, PermissionDeniedError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History, lineage
 from protolink_bus.mesh.queues import Queued, session_of
@@ -28,6 +28,8 @@ async def locate(mesh: Mesh, task_id: str) -> History | Queued:
             break
         if (history := await mesh.journals.status(task_id)) and history.events:
             return history
+        if history and history.is_deleted:
+            raise DeletedError(f"Task {task_id} was deleted.")
         if queued := await mesh.queues.find(task_id):
             return queued
     raise NotFoundError(f"There is no task {task_id[:400]!r}. It may have expired, or be in another namespace.")

@@ -104,6 +104,8 @@ class EarlierTask:
         chain, known = [(submission.retry, earlier)], None
         while earlier.events and (retry := earlier.submission.retry) and len(chain) < MAX_ATTEMPTS:
             earlier = await mesh.journals.load(retry.task_id, own.agent) or History("", "")
+            if earlier.is_deleted:
+                raise RejectedError(f"An earlier attempt, {retry.task_id}, was deleted, with what it knew of effects.")
             if earlier.events:
                 chain.append((retry, earlier))
         for retry, history in reversed(chain):

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from protolink_bus.concurrency import for_each
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.values import encode, to_json
 from protolink_bus.engine.branches import OpenStep
 from protolink_bus.errors import ConflictError, UsageError
 from protolink_bus.memory.conversations import state_prefix
-from protolink_bus.memory.home import Folder, Stamped, for_each, load
+from protolink_bus.memory.home import Folder, Stamped, load
 from protolink_bus.memory.places import place_of
 from protolink_bus.mesh.history import RESULTS
 from protolink_bus.run import unawaited

@@ -101,7 +101,7 @@ class RunningTask:
     def prepare(self) -> Task:
         """The task as its code sees it, with the context that it runs in."""
         history, agent = self.history, self.agent
-        task, since = history.submission.task, history.started_at
+        task, since = history.submission.task, history.admitted_at or history.started_at
         if history.round:
             task = msgspec.structs.replace(history.input, context=task.context, created_at=task.created_at)
         context = task.context or RunContext()

@@ -20,6 +20,7 @@ from protolink_bus.engine.sinks import EventSink
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.llm import MockLLM
+from protolink_bus.mesh.limits import Line
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.subjects import LANES, SIGNALS
 from protolink_bus.options import as_timedelta
@@ -152,9 +153,13 @@ class MeshTester:
         rung: set[int] = set()
         while left > timedelta():
             dues = [each.due for each in self._alarms()] + [due async for _, due in self._stored_timers(rung)]
+            lines = self._lines()
+            dues += [ids.now() + timedelta(seconds=wait) for line in lines if (wait := await line.time_to_room())]
             stride = max(min([left, *(due - ids.now() for due in dues)]), timedelta())
             left, ids.skipped = left - stride, (ids.skipped or timedelta()) + stride
             # Neither the event loop nor the bus knows that the clock has moved.
+            for line in lines:
+                line.look()
             for alarm in self._alarms():
                 if alarm.due <= ids.now():
                     alarm.ring()
@@ -169,6 +174,10 @@ class MeshTester:
             await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
         else:
             await delays.release(self.client.mesh, timer)
+
+    def _lines(self) -> list[Line]:
+        environments = (each.environment for worker in self._workers if worker.ready for each in worker._dispatchers)
+        return [each.line for each in environments if each.line]
 
     def _alarms(self) -> list[Alarm]:
         running = (each for worker in self._workers for each in worker._running.values() if each.is_open)

@@ -11,9 +11,10 @@ from protolink_bus.background import log
 from protolink_bus.bus import Delivery
 from protolink_bus.data.ids import now
 from protolink_bus.data.task import Task
-from protolink_bus.data.wire import Cancel, JournalEntry, Notice, Submission, Wake
+from protolink_bus.data.wire import Cancel, JournalEntry, Notice, Submission, Ticket, Wake
 from protolink_bus.engine.execution import Execution, Exit
 from protolink_bus.mesh.history import History
+from protolink_bus.mesh.limits import PLACE
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.room import ROOM_PAUSE
 from protolink_bus.run.task import ServedAgent
@@ -47,7 +48,9 @@ class Dispatcher:
     def at_work(self) -> bool:
         """Whether it holds a message other than those of tasks that wait."""
         own = (each for each in self._running.values() if each.environment is self.environment)
-        return self.intake.lanes.expects_tasks or len(self.intake.held) > sum(each.is_at_rest for each in own)
+        if self.intake.lanes.expects_tasks or (self.environment.line and self.environment.line.is_busy):
+            return True
+        return len(self.intake.held) > sum(each.is_at_rest for each in own)
 
     def _start(self, delivery: Delivery, is_first: bool) -> None:
         """Holds a slot, which it gives back or passes on to an execution."""
@@ -121,6 +124,11 @@ class Dispatcher:
     async def _decide_by_head(self, message: Queued, head: JournalEntry | None) -> Callable[[Queued], None] | None:
         """What to do with the message, if the journal's newest entry is enough to tell."""
         mesh, intake, task_id = self._mesh, self.intake, message.task_id
+        if isinstance(wake := message.body, Wake):
+            if wake.step != PLACE and not wake.returned and _is_held_back(head):
+                return intake.ack  # it looks at all that it waits for, once it has a place
+            if wake.step == PLACE and self.environment.line and (head is None or head.state.ended):
+                self.environment.line.tell(Ticket(task_id, "ended"))
         if head is None:
             if isinstance(message.body, Cancel) and (queued := await mesh.queues.find(task_id)):
                 await delays.release(mesh, queued)  # so that it ends now
@@ -156,7 +164,7 @@ class Dispatcher:
             return False
         history = await self._mesh.journals.current_round(task_id, message.agent) or History(task_id, message.agent)
         submission = history.submission if history.events else body
-        if not isinstance(submission, Submission) or history.has_done(message.seq, message.time):
+        if history.is_deleted or not isinstance(submission, Submission) or history.has_done(message.seq, message.time):
             intake.ack(message)
         elif history.state.ended:
             await endings.announce(self._mesh, history)
@@ -224,3 +232,7 @@ class Dispatcher:
                 if len(self._mismatched) > MAX_MISMATCHES:
                     self._mismatched.popitem(last=False)
             self.intake.retry(message)
+
+
+def _is_held_back(head: JournalEntry | None) -> bool:
+    return bool(head and not head.holder and head.events and head.events[-1].type == "task.held")

@@ -81,6 +81,7 @@ class AgentProgram:
             aside = partial(self._answer_aside, task, run) if self._is_steerable(task) else None
             if ending := await turns.wait(running, aside):
                 return ending
+            await self._execution.take_place()
         if running.earlier and running.earlier.rounds and not running.history.round:
             await rounds.join(running)
         callers = running.context.agent_chain[-2:-1]
@@ -110,6 +111,7 @@ class AgentProgram:
         return self._agent.llm is not None and self._agent._handler is None and steering.is_prompt(task)
 
     async def _answer_aside(self, task: Task, run: Run, pending: str) -> Ending:
+        await self._execution.take_place()
         return _answered(await self._served.infer(run, as_aside(task, pending), None, ASIDE, is_aside=True))
 
     def _told(self, ending: Ending) -> Ending:

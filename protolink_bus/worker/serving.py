@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -15,6 +15,7 @@ from protolink_bus.inference import Inference
 from protolink_bus.inference.toolbox import asking_tool
 from protolink_bus.memory.access import OWN_STORAGE
 from protolink_bus.memory.conversations import REMEMBERS
+from protolink_bus.mesh.limits import LIMITS
 from protolink_bus.mesh.registry import READS_SIGNALS
 from protolink_bus.run.task import ServedAgent
 from protolink_bus.tools.tool import Tool
@@ -65,7 +66,7 @@ def _full_card(agent: Agent, tools: Mapping[str, Tool]) -> AgentCard:
         if agent._lists_tools
     ]
     answers = bool(agent.llm or agent._handler)
-    capabilities = {
+    capabilities: dict[str, Any] = {
         "has_llm": agent.llm is not None,
         "tool_calling": bool(tools),
         "supports_inference": answers,
@@ -75,6 +76,8 @@ def _full_card(agent: Agent, tools: Mapping[str, Tool]) -> AgentCard:
     }
     if agent.llm and agent.remember and not agent._handler:
         capabilities[REMEMBERS] = True
+    if agent.limits:
+        capabilities[LIMITS] = msgspec.to_builtins(agent.limits)
     if agent.storage:
         capabilities[OWN_STORAGE] = True
     card = msgspec.structs.replace(

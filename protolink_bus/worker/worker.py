@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self, Unpack
 
 import msgspec
 
+from protolink_bus.agent import Agent
 from protolink_bus.background import Background, log, on_death
 from protolink_bus.data.card import AgentCard
 from protolink_bus.data.ids import new_id
@@ -27,9 +28,11 @@ from protolink_bus.engine.quarantine import Quarantine
 from protolink_bus.engine.sinks import EventSink, Sinks
 from protolink_bus.errors import PermissionDeniedError, ProtolinkError, UsageError, WorkerError
 from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.limits import Line
 from protolink_bus.mesh.retention import Retention
 from protolink_bus.plugins import Plugin
 from protolink_bus.settings import Settings, SettingsOptions
+from protolink_bus.worker import old_lines
 from protolink_bus.worker.dispatcher import Dispatcher
 from protolink_bus.worker.endings import TAKEN
 from protolink_bus.worker.presence import Presence
@@ -137,13 +140,16 @@ class Worker:
         self._work, chores, quarantine = Background(), Background(), Quarantine()
         sinks = Sinks(self.sinks) if self.sinks else None
 
-        def environment(agent_slots: int | None, card: AgentCard) -> Environment:
-            slots = Slots(agent_slots or self.settings.max_concurrency)
-            return Environment(mesh, self.id, card.version, slots, self._work, sinks, quarantine)
+        def environment(agent: Agent, card: AgentCard) -> Environment:
+            slots = Slots(agent.max_concurrency or self.settings.max_concurrency)
+            line = Line(mesh, agent.name, self.id, agent.limits) if agent.limits else None
+            return Environment(mesh, self.id, card.version, slots, self._work, sinks, quarantine, line)
 
         self._dispatchers = []
         for agent in self.agents:
-            served = await stack.enter_async_context(opened(agent, partial(environment, agent.max_concurrency)))
+            served = await stack.enter_async_context(opened(agent, partial(environment, agent)))
+            if line := served.environment.line:
+                await stack.enter_async_context(line.running())
             self._dispatchers.append(Dispatcher(agent, served, self._running))
         plugins = await stack.enter_async_context(AsyncExitStack())
         stack.push_async_callback(chores.close)
@@ -169,6 +175,7 @@ class Worker:
         chores.keep(self._extend_leases())
         chores.keep(self._stop_if_refused())
         upkeep.keep(presence.keep_up())
+        upkeep.keep(old_lines.keep_clearing(mesh, [agent.name for agent in self.agents if not agent.limits]))
         mesh.bus.on_reconnect.add(self._extend_now)
         for dispatcher in self._dispatchers:
             dispatcher.intake.pull()

@@ -13,6 +13,7 @@ from protolink_bus import (
     AgentClient,
     Budget,
     CapabilityPolicy,
+    Limit,
     MockLLM,
     RequireApproval,
     Run,
@@ -154,6 +155,41 @@ async def steer(client):
         assert "steered" in (await client.wait(steering)).metadata
 
 
+def usher():
+    """It has one place, which a task keeps until another is held back."""
+    agent = Agent(
+        "usher", limits=[Limit(concurrency=1, per="tenant"), Limit(rate=9, period=1)], storage=MemoryStorage()
+    )
+    agent.is_free = asyncio.Event()
+
+    @agent.handler
+    async def handle(task, run):
+        await run.state.conversation.set("seen", True)
+        await agent.is_free.wait()
+
+    return agent
+
+
+async def serve_tenant(client, eraser, agent):
+    """Every lane, a limit, and erasure."""
+    first = await client.submit("usher", "First.", context=RunContext(tenant="acme", session_id="s"))
+    async for event in client.events(first):
+        if event.step:
+            break
+    ids = [
+        await client.submit("usher", BIG, context=RunContext(tenant="acme", priority="high")),
+        await client.submit("usher", "Later.", context=RunContext(tenant="acme", priority="low"), delay=0.01),
+    ]
+    async for event in client.events(ids[0]):
+        if event.type == "task.held":
+            agent.is_free.set()
+    assert (await client.wait(ids[1])).state == "completed"
+    await eraser.delete_task(ids[1])
+    ids[1] = await client.submit("usher", "Never.", context=RunContext(tenant="acme"), delay=3600)
+    erasure = await eraser.erase(tenant="acme")
+    assert erasure.is_complete and sorted(erasure.removed) == sorted([first, *ids])
+
+
 def thinker():
     call = {"type": "agent_call", "agent": "clerk", "action": "tool_call", "tool": "echo", "args": {"text": "hi"}}
     return Agent("thinker", "Thinks.", llm=MockLLM([json.dumps(call), "The clerk said hi."]))
@@ -236,6 +272,8 @@ async def run(url):
             await client.storage("shop", ttl=60).put("carts/ann", b"[]")
             await client.storage("shop").delete("carts/ann")
             assert await client.list_conversations("desk") == []
+            async with Worker(agent := usher(), url=url):
+                await serve_tenant(client, client, agent)
             parked = await client.send_task("desk", "ask")
         async with Worker(eventful("guarded"), url=url):
             assert (await client.send_task("guarded", "Go")).state == "rejected"

@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from protolink_bridges import Bridge
-from protolink_bus import Agent, AgentClient, Task, Worker
+from protolink_bus import Agent, AgentClient, RunContext, Task, Worker
 from protolink_bus.data.requests import Answer
 from protolink_bus.data.values import encode
 from protolink_bus.errors import NotFoundError, PermissionDeniedError
@@ -33,6 +33,9 @@ USERS = {
     "gate": (["bridge"], ["desk"]),
     "clerks": (["worker"], ["clerk"]),
     "desks": (["worker"], ["desk", "thinker"]),
+    "ushers": (["worker"], ["usher"]),
+    "door": (["submitter"], ["usher"]),
+    "erin": (["eraser"], []),
     "sweeper": (["expiry"], ["clerk"]),
 }
 
@@ -110,6 +113,23 @@ async def test_each_role_can_do_its_job(guarded, until, caplog):
     await until(expired)
     with pytest.raises(NotFoundError):
         await olga.get_task("order-1")
+
+
+async def test_tenants_limits_priorities_delays_and_erasure_need_no_more_than_their_roles(guarded, caplog):
+    await guarded.worker("ushers", agent := mixed.usher())
+    await guarded.worker("desks", mixed.thinker())
+    await guarded.worker("clerks", mixed.clerk())
+    door, erin = await guarded.client("door"), await guarded.client("erin")
+    await guarded.admin.ask("thinker", "Greet.", context=RunContext(session_id="s"))
+    await mixed.serve_tenant(door, erin, agent)
+    assert len((await erin.erase(agent="thinker", session_id="s")).removed) == 1
+    assert await guarded.admin.list_conversations("thinker") == []
+    assert "denied" not in caplog.text and "ERROR" not in caplog.text
+
+    task = await guarded.admin.send_task("usher", "Stay.")
+    with pytest.raises(PermissionDeniedError):
+        await door.delete_task(task.id)
+    assert (await door.get_task(task.id)).state == "completed"
 
 
 async def test_the_bridge_can_do_its_job(guarded, until, caplog):
