@@ -42,6 +42,7 @@ agent = Agent("agent", llm=MockLLM([lambda _: 1 / 0]))
 async with Worker(agent, sinks=[RunStore("runs.db")]):
     await client.send_task("agent", "An invoice.")
 """,
+    "tenants.md": CLIENT,
     "tools.md": "import os; os.mkdir('project'); token = 'token'",
     "triggers.md": "from protolink_bus import *; review, greeter, medic = map(Agent, ('review', 'greeter', 'medic'))",
 }
