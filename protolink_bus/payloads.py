@@ -464,6 +464,16 @@ class WorkflowBlocked(msgspec.Struct, kw_only=True):
     reason: str
 
 
+class WorkflowProgress(msgspec.Struct, kw_only=True):
+    """A map began, or one of its `total` items ended. Those that are `done` have not `failed`."""
+
+    path: list[str]
+    instant: bool
+    done: int
+    failed: int
+    total: int
+
+
 class BudgetWarning(msgspec.Struct, kw_only=True):
     """80% of a limit is spent. `budget_of` is the task that set it."""
 
@@ -535,6 +545,7 @@ Payload = (
     | WorkflowNodeCanceled
     | WorkflowRouted
     | WorkflowBlocked
+    | WorkflowProgress
     | BudgetWarning
     | BudgetExceeded
 )
@@ -589,6 +600,7 @@ _BY_TYPE: dict[str, type[Payload]] = {
     "workflow.node.canceled": WorkflowNodeCanceled,
     "workflow.routed": WorkflowRouted,
     "workflow.blocked": WorkflowBlocked,
+    "workflow.progress": WorkflowProgress,
     "budget.warning": BudgetWarning,
     "budget.exceeded": BudgetExceeded,
 }

@@ -239,6 +239,14 @@ event(
     named=optional(list[str]),
 )
 event("workflow.blocked", "A flow has no way on, and fails.", **flow, reason=str)
+event(
+    "workflow.progress",
+    "A map began, or one of its `total` items ended. Those that are `done` have not `failed`.",
+    **flow,
+    done=int,
+    failed=int,
+    total=int,
+)
 
 event("budget.warning", "80% of a limit is spent. `budget_of` is the task that set it.", **budget)
 event("budget.exceeded", "A limit refused a step.", **budget)

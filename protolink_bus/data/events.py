@@ -28,7 +28,7 @@ STORED_TYPES = [
         "question": "asked answered",
         "outcome": "unknown settled",
         "request": "withdrawn",
-        "workflow": "routed blocked",
+        "workflow": "routed blocked progress",
         "workflow.node": "started completed retrying failed canceled",
         "budget": "warning exceeded",
     }.items()

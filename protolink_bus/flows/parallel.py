@@ -18,6 +18,7 @@ from protolink_bus.flows.flow import Flow
 from protolink_bus.flows.guidance import Cards, listing, look_ahead
 from protolink_bus.flows.mermaid import JUNCTION, Drawing, Figure
 from protolink_bus.flows.parameters import as_data
+from protolink_bus.flows.progress import Progress
 from protolink_bus.flows.step import Member, Step
 from protolink_bus.flows.visit import Output, Trail, Visit
 from protolink_bus.options import check_count
@@ -65,7 +66,8 @@ class Parallel(Flow):
     ) -> "Parallel":
         """Run one member on each item of a list, and give the list of its outputs. An item is all that it gets.
 
-        The list is the previous output, or `over`: a list, or a function that makes one of the task.
+        The list is the previous output, or `over`: a list, or a function that makes one of the task. Events of
+        the type `workflow.progress` say how many items are done and have failed.
         """
         return _Map(member, over, **options)
 
@@ -82,7 +84,9 @@ class Parallel(Flow):
         values, files = await self._fan_out(visit, [_Branch(*each, shared) for each in self.branches.items()])
         return Output(self._label, [*files, Part.json(dict(zip(self.branches, values, strict=True)))], visit.input)
 
-    async def _fan_out(self, visit: Visit, branches: list[_Branch]) -> tuple[list[Any], list[Part]]:
+    async def _fan_out(
+        self, visit: Visit, branches: list[_Branch], progress: Progress | None = None
+    ) -> tuple[list[Any], list[Part]]:
         """Each branch's value, and the files that they made."""
         trails = [Trail(visit.trail) for _ in branches]
         outputs: list[list[Part]] = [[] for _ in branches]
@@ -93,10 +97,15 @@ class Parallel(Flow):
                 try:
                     outputs[index] = (await step.visit(own.replace(trail=trails[index]), index, label)).parts
                 except Exception as error:
+                    if progress:
+                        progress.item_failed()
                     if not self.collect_failures:
                         await give_up(index, error)
                         return
                     outputs[index] = [Part.json({"error": str(Failure.of(error))})]
+                else:
+                    if progress:
+                        progress.item_done()
 
         async def give_up(index: int, error: Exception) -> None:
             # A recorded moment, so that a resume stops the other branches just where they were stopped.
@@ -164,7 +173,7 @@ class _Map(Parallel):
             )
             for index, request in enumerate(requests)
         ]
-        values, files = await self._fan_out(visit, branches)
+        values, files = await self._fan_out(visit, branches, Progress(visit, len(items)))
         return Output(self._label, [*files, Part.json(values)], visit.input)
 
     def _as_reader(self, cards: Cards) -> str:

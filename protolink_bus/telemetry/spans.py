@@ -28,7 +28,7 @@ _USAGE = [("input_tokens",) * 2, ("output_tokens",) * 2, ("cached_tokens", "cach
 _WAITS = {type: kind for kind, type in REQUESTS.items()} | {"timer.started": "sleep"}
 _STARTS = {"action.requested", "llm.call.started", *_WAITS}
 _ENDS = {*RESULTS, *ANSWERS.values(), "action.canceled", "request.withdrawn"}
-_ROUTINE = {"task.status", "task.artifact", "step.started", "step.recorded", "replay.noted"}
+_ROUTINE = {"task.status", "task.artifact", "step.started", "step.recorded", "replay.noted", "workflow.progress"}
 
 
 class Note(Struct, omit_defaults=True):

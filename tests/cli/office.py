@@ -5,7 +5,7 @@ from pathlib import Path
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
 from protolink_bus.errors import OutcomeUnknownError
-from protolink_bus.flows import Parallel, Pipeline
+from protolink_bus.flows import Parallel, Pipeline, Step
 
 clerk = Agent("clerk", "Does sums.", version="2.7.1", policy=CapabilityPolicy({"write": "require_approval"}))
 
@@ -73,3 +73,11 @@ async def nap(task, run):
 @curious.handler
 async def ask(task, run):
     return {"heard": await run.ask(task.prompt)}
+
+
+async def invert(number):
+    """It never gets done with a negative number."""
+    return 1 / number if number >= 0 else await asyncio.Event().wait()
+
+
+batch = Parallel.map(Step(invert, idempotent=True), max_concurrency=1, collect_failures=True, name="batch")

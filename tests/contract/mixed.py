@@ -207,6 +207,7 @@ def flows():
         raise ToolError("The printer has jammed.")
 
     routes = {"think": "thinker", "jam": Parallel(["desk", Step(jam, retries=1, retry_delay=0)])}
+    routes["count"] = Parallel.map(str, [1])
     return Pipeline([Router(routes, choose=lambda task: task.prompt)], name="triage")
 
 
@@ -264,6 +265,7 @@ async def run(url):
             assert (await client.send_task("filer", "File it.")).state == "completed"
             assert "away" in (await client.send_task("broken", "Think.")).error
             assert await client.ask("triage", "think") == "The clerk said hi."
+            assert await client.ask("triage", "count") == ["1"]
             for prompt in "jam", "neither":
                 task = await client.wait(await client.submit("triage", prompt), until_end=True)
                 assert task.state == "failed"

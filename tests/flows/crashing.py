@@ -112,6 +112,16 @@ def committee():
     return Pipeline(["research", Parallel([lint, "quick", "slow"]), "summary"], name="review")
 
 
+def batch():
+    async def check(number):
+        record(f"item {number}")
+        if number == 4:
+            await gate("slow")
+        return 1 / (number % 3)
+
+    return Parallel.map(Step(check, idempotent=True), range(8), max_concurrency=2, collect_failures=True, name="batch")
+
+
 def signers():
     def signer(name):
         def sign(run: Run) -> str:

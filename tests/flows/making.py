@@ -35,5 +35,10 @@ def fail(_):
     raise RuntimeError("it broke")
 
 
+async def progress(client, task_id):
+    reports = await events(client, task_id, "workflow.progress")
+    return [(each.payload["done"], each.payload["failed"], each.payload["total"]) for each in reports]
+
+
 async def events(client, task_id, prefix="workflow."):
     return [each async for each in client.events(task_id) if each.type.startswith(prefix)]

@@ -10,7 +10,7 @@ import pytest
 from protolink_bus import AgentClient, Task
 from tests.crash.faults import Crash
 from tests.flows import crashing
-from tests.flows.making import events
+from tests.flows.making import events, progress
 from tests.processes import Workers
 
 ROUNDS, AT_ONCE = int(os.environ.get("FLOW_ROUNDS", "4")), 4
@@ -47,8 +47,8 @@ async def run(url, folder, build, crash):
                 for request in task.requests:
                     await settle(client, request, workers.effects())
             visits = Counter(
-                (each.type, *each.payload["path"])
-                for each in await events(client, task_id, "workflow.node")
+                (each.type, *each.payload["path"], each.payload.get("done"))
+                for each in await events(client, task_id, ("workflow.node", "workflow.progress"))
                 if task.state == "completed"
             )
     outcome = (task.result, task.error, [each.name for each in task.artifacts if task.state == "completed"])
@@ -104,6 +104,20 @@ async def test_a_worker_killed_in_mid_committee_runs_no_finished_branch_again(wo
     assert task.result == 'summary({"lint":"clean","quick":"quick(research(go))","slow":"slow(research(go))"})'
     assert sorted(workers.names()) == ["lint", "quick", "research", "slow", "summary"]
     assert [each.payload["reason"] for each in await events(client, task_id, "task.resumed")]
+
+
+async def test_a_map_counts_each_item_once_across_a_crash(workers, client):
+    worker = await workers.start(crashing.batch)
+    task_id = await client.submit("batch", "go")
+    async for event in client.events(task_id):
+        if event.type == "workflow.progress" and event.payload["done"] + event.payload["failed"] == 7:
+            break
+    worker.kill()
+    workers.open("slow")
+    await workers.start(crashing.batch)
+    reports = await progress(client, task_id)
+    assert [done + failed for done, failed, _ in reports] == list(range(9)) and reports[-1] == (5, 3, 8)
+    assert await events(client, task_id, "task.resumed")
 
 
 async def test_two_branches_wait_for_approval_at_once_and_resume_separately(workers, client, until):

@@ -1,8 +1,9 @@
 import asyncio
 
-from protolink_bus import Artifact, Message, Part, Task
-from protolink_bus.flows import END, Graph, Parallel, Pipeline
-from tests.flows.making import echo, fail, handler
+from protolink_bus import Artifact, Message, Part, Run, Task
+from protolink_bus.flows import END, Graph, Parallel, Pipeline, Step
+from protolink_bus.flows.progress import Progress
+from tests.flows.making import echo, events, fail, handler, progress
 
 
 async def test_branches_run_at_once_and_the_next_step_sees_each_labelled(serve, client):
@@ -89,6 +90,50 @@ async def test_a_map_takes_its_list_from_a_function_or_as_given():
     assert (await Parallel.map(str, range(2)).execute("go")).result == ["0", "1"]
     assert (await Parallel.map(str).execute("[]")).result == []
     assert "needs a list, and got: tea" in (await Parallel.map(str).execute("tea")).error
+
+
+async def test_a_map_reports_its_start_and_each_items_end(serve, client):
+    invert = Step(lambda number: 1 / number, retries=1, retry_delay=0)
+    patient = Parallel.map(invert, max_concurrency=1, collect_failures=True, name="patient")
+    await serve(patient, Parallel.map(invert, max_concurrency=1, name="strict"))
+    counts = [(0, 0, 3), (1, 0, 3), (1, 1, 3), (2, 1, 3)]
+    assert await progress(client, await client.submit("patient", "[1, 0, 2]")) == counts
+    assert await progress(client, await client.submit("strict", "[1, 0, 2]")) == counts[:3]
+    assert await progress(client, await client.submit("strict", "[]")) == [(0, 0, 0)]
+
+
+async def test_maps_inside_a_map_report_under_their_own_paths(serve, client):
+    await serve(Parallel.map(Parallel.map(str), name="flow"))
+    reports = await events(client, await client.submit("flow", "[[1], [1], [2, 3]]"), "workflow.progress")
+    newest = {tuple(each.payload["path"]): each.payload["done"] for each in reports}
+    assert newest == {(): 3, ("map[0]",): 1, ("map[1]",): 1, ("map[2]",): 2}
+
+
+async def test_a_retried_map_reports_its_own_counts(serve, client):
+    broken = {2}
+    check = Step(lambda number: fail(number) if number in broken else 0, idempotent=True)
+    await serve(Parallel.map(check, max_concurrency=1, name="flow"))
+    failed = await client.send_task("flow", "[1, 2, 3]")
+    broken.clear()
+    assert await progress(client, await client.retry(failed.id)) == [(done, 0, 3) for done in range(4)]
+
+
+async def test_a_map_that_began_in_a_release_without_progress_goes_on(serve, client, monkeypatch):
+    calls = []
+
+    async def ask_once(number, run: Run):
+        return await run.ask("Go on?") if number == 2 else calls.append(number)
+
+    flow = Parallel.map(ask_once, max_concurrency=2, name="flow")
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "_report", lambda _: None)
+        worker = await serve(flow, linger=0)
+        task = await client.send_task("flow", "[1, 2, 3]")
+        await worker.stop()
+    await serve(flow)
+    await client.reply(task.id, "yes")
+    assert await progress(client, task.id) == [(done, 0, 3) for done in range(4)]
+    assert (await client.wait(task.id)).result == [None, "yes", None] and calls == [1, 3]
 
 
 async def test_what_is_stored_grows_in_step_with_the_work(serve, client):

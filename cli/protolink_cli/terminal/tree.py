@@ -13,12 +13,13 @@ from rich.live import Live
 from rich.text import Text
 
 from protolink_bus import Part, RunEvent
+from protolink_cli.terminal.batches import Batch
 from protolink_cli.terminal.output import STATE_STYLES, stderr, styled
 from protolink_cli.terminal.text import asked, brief, call, duration, headline, plural
 
 _COLOURS = ("cyan", "magenta", "blue", "green", "yellow")
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_MAX_BUSY_LINES = 6
+_MAX_BUSY_LINES, _MAX_BARS = 6, 4
 _VERDICTS = {
     "approve": "approved",
     "edit": "edited",
@@ -55,6 +56,8 @@ class TreeView:
         self._colours: dict[str, str] = {}
         self._busy: dict[tuple[str, str | None], tuple[str, str]] = {}
         """By task and step: the agent, and what it does or has streamed."""
+        self._batches: dict[object, Batch] = {}
+        """The maps that are under way."""
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -102,6 +105,10 @@ class TreeView:
             artifact = msgspec.to_builtins(event.payload["artifact"])
             if artifact.get("kind", "result") == "result" and artifact["parts"]:
                 node.result = artifact["parts"][-1].get("content")
+        elif event.type == "workflow.progress":
+            self._progress(node, Batch.of(event))
+        elif event.type in ("workflow.node.failed", "workflow.node.canceled"):
+            self._batches.pop((event.task_id, tuple(event.payload["path"])), None)
         elif said := _remark(event, node):
             self._line(node.depth + 1, said[0], node.agent, said[1], said[2])
 
@@ -116,12 +123,21 @@ class TreeView:
             del self._nodes[event.task_id]
             for step in node.steps:
                 self._busy.pop((event.task_id, step), None)
+            self._batches.pop((event.task_id, ()), None)
             took = duration((event.timestamp - (node.began or event.timestamp)).total_seconds())
             if state == "completed":
                 result = headline(node.result) if node.depth and node.result is not None else ""
                 self._line(node.depth, "✓", node.agent, f"{took}, gave {result}" if result else took, "dim", "green")
             else:
                 self._line(node.depth, "✗", node.agent, f"{state}: {_why(event)}", STATE_STYLES[state])
+
+    def _progress(self, node: _Node, batch: Batch) -> None:
+        self._batches[batch.key] = batch
+        if batch.is_finished:
+            del self._batches[batch.key]
+        # Where there is no bar, as in a log, lines stand in for it.
+        if batch.is_finished or (batch.has_reached_a_tenth and not self._console.is_interactive):
+            self._line(node.depth + 1, "·", node.agent, str(batch), "yellow" if batch.failed else "")
 
     def _model(self, node: _Node, event: RunEvent) -> None:
         key, payload = (event.task_id, event.step), event.payload
@@ -193,6 +209,8 @@ class TreeView:
             )
         if len(busy) > _MAX_BUSY_LINES:
             lines.append(styled((f"  and {len(busy) - _MAX_BUSY_LINES} more", "dim")))
+        for batch in list(self._batches.values())[:_MAX_BARS]:
+            lines.append(styled("  ", self._name(batch.agent), "  ") + batch.bar() + styled(" ", brief(str(batch))))
         for line in lines:
             line.truncate(self._console.width - 1, overflow="ellipsis")
         return Group(*lines or [styled(spinner)])

@@ -8,6 +8,7 @@ from playwright.async_api import expect
 
 from protolink_bridges import Bridge
 from protolink_bus import Agent, MockLLM
+from protolink_bus.flows import Parallel, Pipeline
 from protolink_studio.mesh import take_snapshot
 from protolink_studio.page import static_page
 from tests.bridge.doors import SIGN_IN, Chat, mcp_client, openai_client
@@ -151,3 +152,24 @@ async def test_a_run_says_who_sent_it_through_which_door(studio, bus):
         await studio.visit("runs", bus=bus.settings)
         await studio.page.get_by_role("link", name=title).click()
         await expect(studio.page.get_by_text(byline)).to_be_visible()
+
+
+async def test_a_map_has_a_bar_that_moves_and_is_the_same_after_a_reload(studio, bus):
+    page, go_on = studio.page, asyncio.Event()
+
+    async def invert(number):
+        if number > 6:
+            await go_on.wait()
+        return 1 / number
+
+    await bus.serve(Pipeline([Parallel.map(invert, range(10), collect_failures=True)], name="<b>batch"))
+    await studio.visit(f"runs/task/{await bus.client.submit('<b>batch', 'go')}", bus=bus.settings)
+    bar = page.get_by_role("progressbar", name="<b>batch / map")
+    await expect(bar).to_have_attribute("aria-valuetext", "6 of 10 done, 1 failed")
+    await page.screenshot(path="/tmp/t/surfaces-bar.png")
+    whole, done = await bar.bounding_box(), await bar.locator(".done").bounding_box()
+    assert done["width"] / whole["width"] == pytest.approx(0.6, abs=0.01)
+    go_on.set()
+    for _ in ("live", "after a reload"):
+        await expect(page.locator(".batch span")).to_have_text("9 of 10 done, 1 failed")
+        await page.reload()

@@ -10,11 +10,12 @@ import msgspec
 from protolink_bus import AgentClient, RunContext, Task, Usage
 from protolink_cli.following import describe
 from protolink_cli.options import add_bus_options, add_json_option, connect
+from protolink_cli.terminal.batches import Batch
 from protolink_cli.terminal.output import STATE_STYLES, print_fields, print_json, print_table, print_text, stdout
 from protolink_cli.terminal.prompts import how_to_answer, show_request
 from protolink_cli.terminal.text import as_text, asked, brief, duration, plural
 
-FAILURES_SHOWN = 3
+FAILURES_SHOWN, BATCHES_SHOWN = 3, 5
 
 
 @dataclass
@@ -40,6 +41,7 @@ async def run(args: Namespace) -> None:
     async with connect(args) as client:
         tree = await client.get_tree(args.id)
         origins = await _origins(client, tree)
+        batches = await _batches(client, args.id)
     task, total = tree[0], sum((each.usage or Usage() for each in tree), Usage())
     if args.json:
         descendants = [
@@ -47,9 +49,9 @@ async def run(args: Namespace) -> None:
             for each in tree[1:]
         ]
         usages = {"usage": msgspec.structs.asdict(task.usage or Usage()), "tree_usage": msgspec.structs.asdict(total)}
-        print_json({**describe(task), **usages, "descendants": descendants, "failures": origins})
+        print_json({**describe(task), **usages, "descendants": descendants, "failures": origins, "batches": batches})
         return
-    _print_task(task, total if len(tree) > 1 else None)
+    _print_task(task, total if len(tree) > 1 else None, batches)
     if len(tree) > 1:
         print()
         _print_tree(tree)
@@ -90,6 +92,14 @@ async def _origins(client: AgentClient, tree: list[Task]) -> list[Origin]:
     return list(origins.values())
 
 
+async def _batches(client: AgentClient, task_id: str) -> list[Batch]:
+    """Each map of the tree as it stands, the unfinished first."""
+    async with aclosing(client.events(task_id, follow=False)) as events:
+        reports = (Batch.of(event) async for event in events if event.type == "workflow.progress")
+        newest = {batch.key: batch async for batch in reports}
+    return sorted(newest.values(), key=lambda batch: batch.is_finished)
+
+
 def _parent(task: Task) -> str | None:
     return task.context.parent_run_id if task.context else None
 
@@ -98,7 +108,7 @@ def _path(task: Task) -> list[str]:
     return [*(task.context.agent_chain if task.context else ())] or [task.agent or ""]
 
 
-def _print_task(task: Task, total: Usage | None) -> None:
+def _print_task(task: Task, total: Usage | None, batches: list[Batch]) -> None:
     context = task.context or RunContext()
     budget = msgspec.to_builtins(context.budget) if context.budget else {}
     took = duration((task.updated_at - task.created_at).total_seconds()) if task.updated_at else None
@@ -115,6 +125,7 @@ def _print_task(task: Task, total: Usage | None) -> None:
             "Created": f"{task.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
             "Took": took if task.state.ended else None,
             "Request": asked(task.messages[-1].parts) if task.messages else None,
+            "Progress": "\n".join(f"{each.agent}  {each}" for each in batches[:BATCHES_SHOWN]),
             "Budget": ", ".join(f"{name}={limit}" for name, limit in budget.items()),
             "Usage": _usage(task.usage or Usage()),
             "Tree usage": _usage(total) if total else None,

@@ -2,7 +2,7 @@
 
 import { gist } from "../ui/format.js";
 
-/** @import { Artifact, Budget, Failure, Request, RunEvent, Task } from "./types.js" */
+/** @import { Artifact, Batch, Budget, Failure, Request, RunEvent, Task } from "./types.js" */
 
 /** @type {Record<string, string>} */
 const ENDINGS = {
@@ -107,6 +107,7 @@ export class Tree {
   /** @type {Map<string, Span>} */ #tasks = new Map();
   /** @type {Map<string, Span>} */ #steps = new Map();
   /** The state of each member of a flow, by name. @type {Map<string, string>} */ members = new Map();
+  /** Each map of a flow, by its task and path. @type {Map<string, Batch>} */ batches = new Map();
   /** The ids of the tasks whose end has not been recorded. @type {Set<string>} */ unfinished = new Set();
   /** The effects that are under way, or were given up on. @type {Set<Span>} */ effects = new Set();
   /** The newest try at each model call that has no reply, by its task and scope. @type {Map<string, Span>} */
@@ -209,12 +210,18 @@ export class Tree {
     else if (type === "conversation.steered")
       return this.#note(task, event, at, "note", "Steered", payload.task.messages.at(-1).parts[0]?.content);
     else if (type === "workflow.routed") return this.#note(task, event, at, "note", "Route", payload.route_key);
+    else if (type === "workflow.progress") this.#progress(task, event);
     else if (type === "workflow.node.retrying")
       return this.#note(task, event, at, "restore", `Retry of ${payload.name}`, payload.error);
     else if (type.startsWith("workflow.node."))
       this.members.set(payload.name, type.split(".")[2].replace("started", "working"));
     else return undefined;
     return task;
+  }
+
+  /** @param {Span} task @param {RunEvent} event */
+  #progress(task, { task_id, payload: { path, done, failed, total } }) {
+    this.batches.set(JSON.stringify([task_id, path]), { name: [task.name, ...path].join(" / "), done, failed, total });
   }
 
   /** @param {Span} task @param {RunEvent} event @param {number} at */

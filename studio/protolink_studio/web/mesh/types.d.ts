@@ -83,6 +83,12 @@ export interface Summary {
   created_at: string;
   updated_at: string | null;
 }
+export interface Batch {
+  name: string;
+  done: number;
+  failed: number;
+  total: number;
+}
 export interface RunEvent {
   type: string;
   task_id: string;

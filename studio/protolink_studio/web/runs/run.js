@@ -12,6 +12,7 @@ import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, duration, moment } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
+import { showBatches } from "./batches.js";
 import { spanDetail } from "./detail.js";
 import { lastList } from "./list.js";
 import { summary, Timeline } from "./timeline.js";
@@ -30,6 +31,7 @@ export function runPage(id, source, signal) {
     h("div"),
   ];
   const [stats, detail] = [h("div", { class: "stats" }), h("aside", { class: "card" })];
+  const batches = h("div", { class: "card batches" });
   const requests = new RequestList(run.refresh);
   const cancel = button("Cancel run", () => cancelRun(run, true), { icon: "stop" });
   const list = lastList(source);
@@ -38,6 +40,7 @@ export function runPage(id, source, signal) {
     "div",
     { class: "stack", hidden: true },
     stats,
+    batches,
     requests.element,
     notices,
     h("div", { class: "run-panes" }, timeline.element, detail),
@@ -61,6 +64,7 @@ export function runPage(id, source, signal) {
       stat("Tokens", count(input_tokens + output_tokens), `${count(input_tokens)} in · ${count(output_tokens)} out`),
       stat("Resumes", count(tree.resumes)),
     );
+    showBatches(batches, [...tree.batches.values()]);
     requests.show(run.requests);
     timeline.draw(root, now);
     const version = (/** @type {typeof root} */ span) => JSON.stringify([span.version, span.usage, span.budget]);
