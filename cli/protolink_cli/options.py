@@ -15,6 +15,8 @@ import msgspec
 import webencodings
 
 from protolink_bus import AgentClient, Settings
+from protolink_bus.data.context import check_tenant
+from protolink_bus.errors import UsageError
 
 MAX_STDIN = 64 * 2**20
 
@@ -106,6 +108,15 @@ def json_object(text: str) -> dict[str, Any]:
 
 def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # Path.expanduser raises at an unknown user
+
+
+def tenant(text: str) -> str:
+    """An empty one, as from a variable that is not set, must not pass for none."""
+    try:
+        check_tenant(text)
+    except UsageError as error:
+        raise ArgumentTypeError(str(error)) from None
+    return text
 
 
 def port_number(text: str) -> int:

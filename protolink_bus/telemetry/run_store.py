@@ -87,6 +87,7 @@ class RunStore(Exporter):
         agent: str | None = None,
         state: str | None = None,
         session_id: str | None = None,
+        tenant: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         search: str | None = None,
@@ -107,7 +108,7 @@ class RunStore(Exporter):
             "agent": agent,
             "state": state and str(state),
         }
-        wanted = matching(session_id, since, until, search, metadata)
+        wanted = matching(session_id, since, until, search, metadata, tenant)
 
         def page(db: sqlite3.Connection) -> list[TaskSummary]:
             rows = (_summary(data, f"a{at}.{row}") for at, row, data in db.execute(self._sql(_LIST), filters))

@@ -64,8 +64,11 @@ class _Trace:
         self._trace_id, caller = _trace(context.trace_id or root_of(history.task_id))
         self._parent_id = _digest(8, "call", history.task_id) if history.submission.parent else caller
         self._common: Attributes = {"protolink.task.id": history.task_id, "gen_ai.agent.name": history.agent}
-        if context.session_id:
-            self._common |= dict.fromkeys(["gen_ai.conversation.id", "session.id"], context.session_id)
+        if context.tenant:
+            self._common["protolink.tenant"] = context.tenant
+        if context.session_id:  # a back end groups by this alone, and two tenants' equal ids are two conversations
+            session = f"{context.tenant}/{context.session_id}" if context.tenant else context.session_id
+            self._common |= dict.fromkeys(["gen_ai.conversation.id", "session.id"], session)
         self._steps: dict[str, Span] = {}
         self._unmetered: set[str] = set()
         self._task = self._task_span()

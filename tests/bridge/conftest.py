@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from protolink_bridges import Bridge
-from tests.bridge.calling import Caller
+from tests.bridge.calling import Caller, Screen
 from tests.cli.shell import Shell
 
 
@@ -76,3 +76,18 @@ def site(stack):
         return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
     return site
+
+
+@pytest.fixture
+async def hook(site):
+    class Hook:
+        status, tries, screen = 200, [], Screen()
+
+    async def receive(request):
+        Hook.tries.append((request.headers, body := await request.json()))
+        if Hook.status == 200 and "kind" not in body:
+            Hook.screen.show(body)
+        return web.Response(status=Hook.status, headers={"Location": "/elsewhere"})
+
+    Hook.url = await site(receive)
+    return Hook

@@ -2,27 +2,11 @@ import asyncio
 import logging
 
 import pytest
-from aiohttp import web
 
 from tests.bridge import crew
-from tests.bridge.calling import Caller, Refused, Screen
+from tests.bridge.calling import Caller, Refused
 
 LOCAL = ["127.0.0.1"]
-
-
-@pytest.fixture
-async def hook(site):
-    class Hook:
-        status, tries, screen = 200, [], Screen()
-
-    async def receive(request):
-        Hook.tries.append((request.headers, body := await request.json()))
-        if Hook.status == 200 and "kind" not in body:
-            Hook.screen.show(body)
-        return web.Response(status=Hook.status, headers={"Location": "/elsewhere"})
-
-    Hook.url = await site(receive)
-    return Hook
 
 
 async def test_a_push_is_retried_and_its_credentials_reach_only_the_webhook(expose, hook, until, client, caplog):

@@ -124,7 +124,7 @@ async def test_a_map_that_began_in_a_release_without_progress_goes_on(serve, cli
     async def ask_once(number, run: Run):
         return await run.ask("Go on?") if number == 2 else calls.append(number)
 
-    flow = Parallel.map(ask_once, max_concurrency=2, name="flow")
+    flow = Parallel.map(Step(ask_once, idempotent=True), max_concurrency=2, name="flow")
     with monkeypatch.context() as patch:
         patch.setattr(Progress, "_report", lambda _: None)
         worker = await serve(flow, linger=0)

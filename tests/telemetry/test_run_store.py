@@ -28,14 +28,14 @@ async def test_the_store_gives_what_the_client_gave(serve, client, tmp_path):
 async def test_lists_filter_and_page_as_the_clients_do(serve, client, tmp_path):
     await serve(*crew())
     for number in range(4):
-        context = RunContext(session_id=f"s{number % 2}", metadata={"n": number})
+        context = RunContext(session_id=f"s{number % 2}", metadata={"n": number}, tenant="acme" if number else None)
         await client.ask("lead", f"Straße {number}%", context=context)
     await client.send_task("vault", "It has no model")
     store = RunStore(tmp_path / "runs.db")
     for name in "first", "again":
         await feed(client, name, store, follow=False)
     filters = [{}, {"children": True}, {"agent": "vault"}, {"state": "rejected"}, {"session_id": "s1"}]
-    for given in [*filters, {"search": "STRASSE 2%"}, {"metadata": {"n": 3}}]:
+    for given in [*filters, {"search": "STRASSE 2%"}, {"metadata": {"n": 3}}, {"tenant": "acme"}]:
         rows = [(row.id, row.title, row.state) for row in await store.list_tasks(**given)]
         assert rows and rows == [(row.id, row.title, row.state) for row in await client.list_tasks(**given)]
     everything, first = await store.list_tasks(), await store.list_tasks(limit=2)

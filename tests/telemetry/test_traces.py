@@ -32,6 +32,15 @@ async def test_a_tree_is_one_trace_with_no_content(serve, client, collector):
     assert (chat["gen_ai.operation.name"], chat["gen_ai.conversation.id"]) == ("chat", "s1")
 
 
+async def test_every_span_names_its_tenant_and_keeps_its_conversation_apart(serve, client, collector):
+    worker = await serve(*crew(), sinks=[OTLP(collector.url)])
+    await client.ask("lead", "Go", context=RunContext(session_id="s1", tenant="acme"))
+    await worker.stop()
+    assert collector.outline() == OUTLINE
+    assert {span.attributes["protolink.tenant"] for span in collector.spans} == {"acme"}
+    assert collector.named("chat mock")[0].attributes["session.id"] == "acme/s1"
+
+
 async def test_payloads_go_only_to_the_exporter_that_asks(serve, client, collector, tmp_path):
     file = TraceFile(tmp_path / "new" / "traces.jsonl", max_traces=1)
     worker = await serve(*crew(), sinks=[OTLP(collector.url, capture_payloads=True), file])

@@ -12,6 +12,7 @@ import aiohttp
 
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bus.addresses import is_loopback
+from protolink_bus.data.context import check_tenant
 from protolink_bus.errors import UsageError
 from protolink_bus.scrubbing import hide
 
@@ -29,6 +30,7 @@ class Caller(NamedTuple):
     """`jwt:SUBJECT`, `key:NAME` or `anonymous`."""
     may_approve: bool
     expires: float | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ class JWT:
 
 
 class Authenticator:
-    def __init__(self, jwt: JWT | None, api_keys: Mapping[str, str], approvers: Collection[str]) -> None:
+    def __init__(
+        self, jwt: JWT | None, api_keys: Mapping[str, str], approvers: Collection[str], tenant_from: str | None
+    ) -> None:
         for name, key in api_keys.items():
             if len(key) < 16:
                 raise UsageError(f"The API key of {name!r} needs 16 characters or more.")
@@ -73,6 +77,13 @@ class Authenticator:
                 raise UsageError(f"An approver is jwt:SUBJECT, key:NAME or {ANONYMOUS}, not {each!r}.")
         self._jwt, self._approvers = jwt, frozenset(approvers)
         self.required = bool(jwt or api_keys)
+        self._has_tenants, self._tenant_claim = tenant_from is not None, _claim_in(tenant_from)
+        if self._has_tenants and not self.required:
+            raise UsageError("Callers are told apart only by JWT or API keys, so tenants need one of those.")
+        if self._tenant_claim and not jwt:
+            raise UsageError(f"Only a token has the claim {self._tenant_claim!r}, and the bridge takes no JWT.")
+        for name in api_keys if self._has_tenants else ():
+            check_tenant(f"key:{name}")
         self._keys: list[Any] = []
         self._keys_read = self._keys_tried = float("-inf")
         self._reading = asyncio.Lock()
@@ -83,7 +94,8 @@ class Authenticator:
         scheme, _, token = (authorization or "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         if name := self._names.get(_digest(api_key or token)):
-            return Caller(f"key:{name}", f"key:{name}" in self._approvers)
+            id = f"key:{name}"
+            return Caller(id, id in self._approvers, tenant=id if self._has_tenants else None)
         if self._jwt and token.isascii() and token:
             return await self._verify(self._jwt, token)
         wanted = ["a bearer token"] * bool(self._jwt) + [f"a valid key in {KEY_HEADER}"] * bool(self._names)
@@ -106,7 +118,20 @@ class Authenticator:
         except jwt.PyJWTError as error:
             raise A2AError(Reason.UNAUTHENTICATED, f"The token is not valid: {str(error)[:200]}.") from None
         id, scoped = f"jwt:{claims['sub']}", APPROVE_SCOPE in str(claims.get("scope")).split()
-        return Caller(id, scoped or id in self._approvers, float(claims["exp"]) + rules.leeway)
+        tenant = self._tenant_of(id, claims) if self._has_tenants else None
+        return Caller(id, scoped or id in self._approvers, float(claims["exp"]) + rules.leeway, tenant)
+
+    def _tenant_of(self, id: str, claims: dict[str, Any]) -> str:
+        """A token that names none is refused, since its tasks would escape every tenant's limits and erasure."""
+        tenant = claims.get(self._tenant_claim) if self._tenant_claim else id
+        if type(tenant) not in (str, int):
+            why = f"The token needs the claim {self._tenant_claim!r}, as text or a whole number."
+            raise A2AError(Reason.UNAUTHENTICATED, why)
+        try:
+            check_tenant(str(tenant))
+        except UsageError as error:
+            raise A2AError(Reason.UNAUTHENTICATED, f"The token names no valid tenant. {error}") from None
+        return str(tenant)
 
     async def _key(self, rules: JWT, id: str | None) -> Any:
         """The issuer's key. The list is read again when it is old or lacks the key, but not at every request."""
@@ -143,6 +168,15 @@ class Authenticator:
             new = {"apiKeySecurityScheme": {"location": "header", "name": KEY_HEADER}}
             found["apiKey"] = new, {"type": "apiKey", "in": "header", "name": KEY_HEADER}
         return found
+
+
+def _claim_in(tenant_from: str | None) -> str | None:
+    if tenant_from in (None, "caller"):
+        return None
+    kind, _, claim = str(tenant_from).partition(":")
+    if kind != "claim" or not claim:
+        raise UsageError(f"A tenant comes from 'caller' or 'claim:NAME', not from {tenant_from!r}.")
+    return claim
 
 
 def _digest(key: str) -> bytes:

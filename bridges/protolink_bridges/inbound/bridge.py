@@ -34,6 +34,7 @@ class Bridge:
     `agents` are names, agents or flows; with none, it is every agent of the mesh that has not opted out. Each is under
     `/agents/NAME`, and `root`, or a sole one of `agents`, is at `/` too. docs/a2a.md explains the other options.
     `mcp` and `openai` open the same agents at `/mcp` and `/v1`, as docs/doors.md describes.
+    `tenant_from="caller"` makes each caller a tenant, and `"claim:NAME"` takes the tenant from a token's claim.
     The remaining keyword arguments, such as `url` and `namespace`, are the bus's `Settings`.
     """
 
@@ -56,6 +57,7 @@ class Bridge:
         jwt: JWT | None = None,
         api_keys: Mapping[str, str] | None = None,
         approvers: Collection[str] = (),
+        tenant_from: str | None = None,
         certificate: str | None = None,
         private_key: str | None = None,
         allowed_hosts: Collection[str] = (),
@@ -86,7 +88,7 @@ class Bridge:
         wildcard = not host or getattr(as_address(host), "is_unspecified", False)
         self._name = public.hostname or (socket.gethostname() if wildcard else host)
         self._hosts = {each.lower() for each in ("localhost", host, self._name, *allowed_hosts)}
-        self._auth = Authenticator(jwt, api_keys or {}, approvers)
+        self._auth = Authenticator(jwt, api_keys or {}, approvers, tenant_from)
         # Another name for a server on loopback means a proxy, which brings in callers from elsewhere.
         outside = [each for each in (host, *sorted(self._hosts)) if not is_loopback(each)]
         if outside and not self._auth.required:

@@ -7,6 +7,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from protolink_bridges.a2a import types as a2a
 from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.a2a.parts import from_a2a
@@ -66,8 +68,9 @@ class Operations:
                 raise A2AError(Reason.INVALID_PARAMS, f"Task {task.id} belongs to another context.")
             act = answers.prepare(client, task, message, call.caller)
         else:
-            task = _new_task(call, request)
-            act = partial(client.submit, call.agent.name, task)
+            new = _new_task(call, request)
+            act = partial(client.submit, call.agent.name, new)
+            task = structs.replace(new, id=owners.id_of(call.caller, new))
 
         async def begin() -> Task:
             webhook: AbstractAsyncContextManager[object] = nullcontext()
@@ -91,7 +94,8 @@ class Operations:
         rows = [
             row
             for row in await self._client.list_tasks(agent=call.agent.name, metadata=scope, limit=None)
-            if query.status in (a2a.State.UNSPECIFIED, views.STATES[row.state])
+            if owners.is_own(call.caller, row.context)
+            and query.status in (a2a.State.UNSPECIFIED, views.STATES[row.state])
             and not (since and row.updated_at < since)
         ]
         rest = sorted((row for row in rows if not after or order(row) < after), key=order, reverse=True)

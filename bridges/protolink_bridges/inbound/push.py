@@ -28,7 +28,7 @@ from protolink_bridges.a2a.errors import A2AError, Reason
 from protolink_bridges.a2a.protojson import encode
 from protolink_bridges.inbound import updates, views
 from protolink_bus import AgentClient
-from protolink_bus.errors import ConflictError, NotFoundError, ProtolinkError
+from protolink_bus.errors import ConflictError, DeletedError, NotFoundError, ProtolinkError
 from protolink_bus.outbound import PrivateAddressError, check_host, guarded_session
 from protolink_bus.telemetry import get_logger
 
@@ -149,11 +149,15 @@ class Push:
         task_id, key = name.partition("/")[0], f"configs/{name}"
         stream = updates.follow(self._client, task_id, partial(self._client.get_task, task_id), tokens=False)
         try:
-            with suppress(NotFoundError):
+            try:
                 async with aclosing(stream):
                     async for update in stream:
                         if not await self._post_until_taken(key, update, share):
                             break
+            except DeletedError:
+                await self._storage.delete(key)
+            except NotFoundError:  # it has expired, or was never stored
+                pass
             if entry := await self._storage.get(key):
                 with suppress(ConflictError):  # it was deleted or replaced meanwhile
                     await self._storage.put(key, entry.value, expected=entry.revision, ttl=KEPT_AFTER_END)
@@ -178,6 +182,16 @@ class Push:
                 return False
             await asyncio.sleep(pause * random.uniform(0.75, 1.25))
             pause = min(pause * 2, LONGEST_PAUSE)
+            await self._raise_if_deleted(webhook.config.task_id)
+
+    async def _raise_if_deleted(self, task_id: str) -> None:
+        """An update must not leave once its task is erased. That of one which has only expired is still owed."""
+        try:
+            await self._client.get_task(task_id)
+        except DeletedError:
+            raise
+        except NotFoundError:
+            pass
 
     async def _post(self, webhook: _Webhook, update: a2a.Update) -> str | None:
         """What went wrong, in words that hold neither the URL nor a credential."""

@@ -91,7 +91,7 @@ def status(task: Task) -> a2a.Status:
     elif task.state.ended and _is_own(last := task.messages[-1]):
         said = message(task, last)
     elif task.status_message:
-        said = note(task, f"{task.id}:waiting", "The task is stored, and waits for a worker that can run it.")
+        said = note(task, f"{task.id}:waiting", "The task is stored, and waits until it can be run.")
     return a2a.Status(STATES[task.state], said, at)
 
 

@@ -27,6 +27,7 @@ SECRET, KEYS = "PROTOLINK_JWT_SECRET", "PROTOLINK_API_KEYS"
 _AS_GIVEN = (
     *("host", "port", "root", "public_url", "grpc_port", "legacy", "approvers", "certificate", "private_key"),
     *("allowed_hosts", "allowed_origins", "allowed_webhooks", "max_body", "max_streams", "rate", "mcp", "openai"),
+    "tenant_from",
 )
 
 
@@ -53,6 +54,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--jwt-audience", metavar="AUDIENCE")
     add("--jwt-leeway", type=seconds, default=0, metavar="SECONDS")
     add("--approver", dest="approvers", metavar="CALLER", **many, help="jwt:SUBJECT, key:NAME or anonymous")
+    add("--tenant-from", metavar="SOURCE", help="give each task a tenant: its `caller`, or a token's `claim:NAME`")
 
     add = parser.add_argument_group("safety").add_argument
     add("--certificate", metavar="PEM", help="serve over TLS")

@@ -246,7 +246,9 @@ def _remark(event: RunEvent, node: _Node) -> tuple[str, str, str] | None:
     if event.type == "middleware.applied":
         did, style = ("stopped", "yellow") if payload.get("raised") else ("changed", "dim")
         return "·", f"{', '.join(payload['by'])} {did} {payload['name']} in {payload['hook']}", style
-    if event.type == "task.blocked":
+    if event.type == "task.admitted":
+        return "·", "is let in", "dim"
+    if event.type in ("task.blocked", "task.held"):
         return "!", payload["reason"], "yellow"
     if event.type in ("budget.warning", "budget.exceeded"):
         return "!", f"budget: {payload['used']:g} of {payload['limit']}={payload['maximum']:g} used", "yellow"

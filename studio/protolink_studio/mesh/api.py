@@ -11,7 +11,7 @@ from aiohttp import WSCloseCode, web
 from msgspec import Struct
 
 from protolink_bus import AgentClient, RunContext, Task
-from protolink_bus.data.ids import new_id
+from protolink_bus.data.ids import new_id, under_tenant
 from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
 from protolink_bus.telemetry import RunStore
 
@@ -34,6 +34,7 @@ class Prompt(Struct, forbid_unknown_fields=True):
     id: str = ""
     """Sending the same id again starts nothing new."""
     session_id: str | None = None
+    tenant: str | None = None
     if_busy: Literal["queue", "steer"] = "queue"
 
 
@@ -92,7 +93,7 @@ class MeshApi:
             return _json(await reader.agents())
 
     async def runs(self, request: web.Request) -> web.Response:
-        filters = {name: request.query.get(name) or None for name in ("agent", "state", "search", "before")}
+        filters = {name: request.query.get(name) or None for name in ("agent", "state", "tenant", "search", "before")}
         async with self._tasks(request) as tasks:
             return _json(await read_runs(tasks, children=bool(request.query.get("children")), **filters))
 
@@ -112,22 +113,26 @@ class MeshApi:
         """A page of a conversation's tasks. With its `since`, the next request reads only what is new."""
         agent, session_id = _required(request, "agent"), _required(request, "session_id")
         before, since = request.query.get("before") or None, _time(request.query.get("since"))
-        next_since = datetime.now(UTC) - _CLOCK_SLACK
+        tenant, next_since = request.query.get("tenant") or None, datetime.now(UTC) - _CLOCK_SLACK
         async with self._connection.use() as reader:
-            page = await read_runs(reader.client, agent=agent, session_id=session_id, before=before, since=since)
-        return _json(page | {"since": next_since})
+            page = await read_runs(
+                reader.client, agent=agent, session_id=session_id, tenant=tenant, before=before, since=since
+            )
+        own = [row for row in page["runs"] if row.context.tenant == tenant]  # with none, the page has every tenant's
+        return _json(page | {"runs": own, "since": next_since})
 
     async def memory(self, request: web.Request) -> web.Response:
         agent, session_id = _required(request, "agent"), _required(request, "session_id")
         async with self._connection.use() as reader:
-            return _json(await read_memory(reader.client, agent, session_id))
+            return _json(await read_memory(reader.client, agent, session_id, request.query.get("tenant") or None))
 
     async def markdown(self, request: web.Request) -> web.Response:
         return _json(await asyncio.to_thread(markdown.parse, (await _body(request, Text)).text))
 
     async def inbox(self, request: web.Request) -> web.Response:
+        get = request.query.get
         async with self._connection.use() as reader:
-            return _json(await reader.inbox(request.query.get("group") or None))
+            return _json(await reader.inbox(get("group") or None, get("tenant") or None))
 
     async def telemetry(self, request: web.Request) -> web.Response:
         get = request.query.get
@@ -169,9 +174,10 @@ class MeshApi:
             if not (await reader.client.get_agent_card(body.agent)).expose_chat:
                 raise DeniedError(f"Agent {body.agent!r} is not open to chat (expose_chat).")
             task_id = body.id or new_id()
-            context = self._sending(body.agent, task_id)
+            context = self._sending(body.agent, under_tenant(body.tenant, task_id))
             task = Task.create_infer(body.prompt, id=task_id, session_id=body.session_id, context=context)
-            return _json({"id": await reader.client.submit(body.agent, task, if_busy=body.if_busy)})
+            whose = None if body.tenant is None else RunContext(tenant=body.tenant)
+            return _json({"id": await reader.client.submit(body.agent, task, context=whose, if_busy=body.if_busy)})
 
     async def cancel(self, request: web.Request) -> web.Response:
         body = await _body(request, Cancel)

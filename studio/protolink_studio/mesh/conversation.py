@@ -10,10 +10,10 @@ from protolink_bus.mesh.status import is_over
 from protolink_bus.mesh.subjects import Session, token, untoken
 
 
-async def read_memory(client: AgentClient, agent: str, session_id: str) -> list[dict[str, Any]]:
+async def read_memory(client: AgentClient, agent: str, session_id: str, tenant: str | None) -> list[dict[str, Any]]:
     """What the agent's model remembers, by task. That outlasts the tasks, and takes no search."""
     try:
-        turns = await client.export_conversation(agent, session_id)
+        turns = await client.export_conversation(agent, session_id, tenant=tenant)
     except NotFoundError:
         return []
     found: dict[str, dict[str, Any]] = {}

@@ -11,7 +11,7 @@ from protolink_bus.errors import UsageError
 
 WINDOWS = {"15m": (15, 60), "1h": (60, 60), "24h": (1800, 48), "7d": (10800, 56)}
 """Each window's seconds a bucket, and its number of buckets."""
-GROUPS = ("agent", "model")
+GROUPS = ("agent", "model", "tenant")
 CHARTED = 5
 """The busiest names get a series each, and the rest share one."""
 _CALL_ENDINGS = ("llm.call.completed", "llm.call.failed", "action.canceled")
@@ -60,8 +60,15 @@ class Tally:
 @dataclass(slots=True)
 class _OpenTask:
     started: float
+    names: list[tuple[str, str]]
+    """What it counts for: its agent, and its tenant if it has one."""
     calls: dict[str | None, RunEvent] = field(default_factory=dict)
     """The start of each model call under way."""
+
+
+def _names(first: RunEvent) -> list[tuple[str, str]]:
+    context = first.payload.get("submission", {}).get("task", {}).get("context") or {}
+    return [("agent", first.agent_name)] + ([("tenant", context["tenant"])] if context.get("tenant") else [])
 
 
 def _cost(used: dict[str, Any], price: dict[str, Any]) -> float:
@@ -72,7 +79,7 @@ def _cost(used: dict[str, Any], price: dict[str, Any]) -> float:
 
 
 class Metrics:
-    """An agent's unit is a task, and a model's a call. Each counts at the time when it ended."""
+    """An agent's or a tenant's unit is a task, and a model's a call. Each counts at the time when it ended."""
 
     def __init__(self) -> None:
         self.cursor: str | None = None
@@ -83,23 +90,24 @@ class Metrics:
     def add(self, event: RunEvent) -> None:
         self.cursor, at = event.cursor, event.timestamp.timestamp()
         if (task := self._open.get(event.task_id)) is None:
-            task = self._open[event.task_id] = _OpenTask(at)
+            task = self._open[event.task_id] = _OpenTask(at, _names(event))
             self._oldest = min(self._oldest, at)
         if event.final:
             del self._open[event.task_id]
             self._ended_tasks += 1
-            self._ended("agent", event.agent_name, task.started, at, event.payload["state"] in ("failed", "rejected"))
+            for by, name in task.names:
+                self._ended(by, name, task.started, at, event.payload["state"] in ("failed", "rejected"))
         elif event.type == "llm.call.started" and event.payload.get("metrics", True):
             task.calls[event.step] = event
         elif event.type in _CALL_ENDINGS and (call := task.calls.pop(event.step, None)):
-            self._call_ended(call, event)
+            self._call_ended(task, call, event)
 
-    def _call_ended(self, start: RunEvent, end: RunEvent) -> None:
+    def _call_ended(self, task: _OpenTask, start: RunEvent, end: RunEvent) -> None:
         model, at = f"{start.payload['provider']}:{start.payload['model']}", end.timestamp.timestamp()
         self._ended("model", model, start.timestamp.timestamp(), at, end.type == "llm.call.failed")
         used, price = end.payload.get("result") or end.payload.get("usage", {}), start.payload.get("price")
         read, written = used.get("input_tokens", 0), used.get("output_tokens", 0)
-        for tally in self._tallies("model", model, at) + self._tallies("agent", end.agent_name, at):
+        for tally in (each for by, name in [("model", model), *task.names] for each in self._tallies(by, name, at)):
             tally.input_tokens += read
             tally.output_tokens += written
             if price:

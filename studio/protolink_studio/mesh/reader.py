@@ -66,16 +66,18 @@ class Reader:
         depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
         return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
 
-    async def inbox(self, group: str | None = None) -> dict[str, Any]:
-        """`elsewhere` has the ids of the open requests that are not this group's."""
+    async def inbox(self, group: str | None = None, tenant: str | None = None) -> dict[str, Any]:
+        """`elsewhere` has the ids of the open requests that are not this group's and this tenant's."""
         every = await self.client.inbox()
         groups = {each.id: getattr(each, "group", None) for each in every}
-        requests = [each for each in every if group in (None, groups[each.id])]
+        requests = every if tenant is None else await self.client.inbox(tenant=tenant)
+        requests = [each for each in requests if group in (None, getattr(each, "group", None))]
+        shown = {each.id for each in requests}
         return {
             "requests": requests[:PAGE],
             "total": len(requests),
             "groups": sorted(set(filter(None, groups.values()))),
-            "elsewhere": [id for id, own in groups.items() if group not in (None, own)],
+            "elsewhere": [id for id in groups if id not in shown],
         }
 
     async def telemetry(self, window: str, by: str, only: str | None, patience: float | None) -> dict[str, Any]:

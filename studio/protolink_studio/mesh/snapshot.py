@@ -61,7 +61,11 @@ def _delegated(events: list[RunEvent]) -> list[dict[str, Any]]:
             continue
         if submission := event.payload.get("submission"):
             row = {"id": event.task_id, "agent": event.agent_name, "created_at": event.timestamp}
-            rows[event.task_id] = row | {"title": title_of(msgspec.convert(submission["task"], Task))}
+            task = msgspec.convert(submission["task"], Task)
+            rows[event.task_id] = row | {
+                "title": title_of(task),
+                "context": {"tenant": task.context and task.context.tenant},
+            }
         rows[event.task_id] |= {"state": event.payload["state"], "updated_at": event.timestamp}
     return list(rows.values())
 

@@ -166,7 +166,6 @@ async def test_a_map_has_a_bar_that_moves_and_is_the_same_after_a_reload(studio,
     await studio.visit(f"runs/task/{await bus.client.submit('<b>batch', 'go')}", bus=bus.settings)
     bar = page.get_by_role("progressbar", name="<b>batch / map")
     await expect(bar).to_have_attribute("aria-valuetext", "6 of 10 done, 1 failed")
-    await page.screenshot(path="/tmp/t/surfaces-bar.png")
     whole, done = await bar.bounding_box(), await bar.locator(".done").bounding_box()
     assert done["width"] / whole["width"] == pytest.approx(0.6, abs=0.01)
     go_on.set()

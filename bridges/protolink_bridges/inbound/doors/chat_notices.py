@@ -13,7 +13,7 @@ from protolink_bridges.inbound.doors.door import describe, typed_result
 from protolink_bus import Task
 from protolink_bus.data.requests import InboxRequest
 
-_REFERENCE = re.compile(r"\(request (([0-9a-f]{24,32})(?:~\w+)?@[0-9a-f]{12})\)\s*\Z")
+_REFERENCE = re.compile(r"\(request (((?:[0-9a-f]{16}-)?[0-9a-f]{24,32})(?:~\w+)?@[0-9a-f]{12})\)\s*\Z")
 _HOW = {
     "question": "",
     "approval": 'Reply "approve" or "deny".',

@@ -54,10 +54,9 @@ class Turn:
         """Open for as long as the request's connection waits."""
 
     def _key_of(self, messages: list[Said]) -> str:
-        chat = self._chat
-        return owners.digest(
-            self._caller.id, chat.model, chat.user, chat.safety_identifier, msgspec.json.encode(messages)
-        )
+        chat, caller = self._chat, self._caller
+        who = (caller.id, caller.tenant) if caller.tenant else caller.id
+        return owners.digest(who, chat.model, chat.user, chat.safety_identifier, msgspec.json.encode(messages))
 
     async def plan(self, idempotency_key: str | None, is_retry: bool) -> Plan:
         *history, last = self._chat.messages
@@ -83,18 +82,20 @@ class Turn:
             task.messages.insert(-1, Message("agent", [Part.text(failure)]))
         if idempotency_key:
             task.id = owners.digest(self._caller.id, idempotency_key)
+        id = owners.id_of(self._caller, task)
+        if idempotency_key:
             with suppress(A2AError):
-                earlier = await owners.own_task(self._client, self._chat.model, self._caller, task.id)
+                earlier = await owners.own_task(self._client, self._chat.model, self._caller, id)
                 if earlier.context and earlier.context.metadata.get(_RECEIPT) == self._key:
-                    return Plan(task.id)
-        self.held.enter_context(self._receipts.serving(task.id))
-        if not idempotency_key and (id := await self._claim(task.id, is_retry)) != task.id:
-            task.id = id  # submitting it again does nothing, unless its first bridge died too soon
+                    return Plan(id)
+        self.held.enter_context(self._receipts.serving(id))
+        if not idempotency_key and (claimed := await self._claim(id, is_retry)) != id:
+            task.id = id = claimed  # submitting it again does nothing, unless its first bridge died too soon
             self.held.enter_context(self._receipts.serving(id))
         task.context = owners.alone(self._caller, task, **{views.DOOR: "the OpenAI API", _RECEIPT: self._key})
         if idempotency_key:
-            return Plan(task.id, partial(self._submit_with_key, task))
-        return Plan(task.id, partial(self._client.submit, self._chat.model, task), task)
+            return Plan(id, partial(self._submit_with_key, task))
+        return Plan(id, partial(self._client.submit, self._chat.model, task), task)
 
     async def _failure_before(self) -> str | None:
         """An error adds no message to a chat. The model must know what the failed task did, or would do it again."""
@@ -117,10 +118,11 @@ class Turn:
 
     async def _submit_with_key(self, task: Task) -> None:
         try:
-            await self._client.submit(self._chat.model, task)
+            id = await self._client.submit(self._chat.model, task)
         except ConflictError:
-            raise ChatError("idempotency_key_reused", "This Idempotency-Key came with another request.") from None
-        await self._receipts.add(self._key, task.id)
+            why = "This Idempotency-Key came with another request, or its task has been deleted."
+            raise ChatError("idempotency_key_reused", why) from None
+        await self._receipts.add(self._key, id)
 
     async def _owed_before(self, history: list[Said]) -> str | None:
         """The task of the user's previous message, if its answer never arrived. A model would do that work again."""

@@ -150,7 +150,7 @@ class _Call:
             task.context = owners.in_conversation(self._caller, task, conversation, **door)
         else:
             task.context = owners.alone(self._caller, task, **door)
-        self.task_id = task.id
+        self.task_id = owners.id_of(self._caller, task)
         if (self._ctx.meta or {}).get("progress_token") is None:
             return await self._client.send_task(self._agent, task)
         return await self._follow(await self._client.submit(self._agent, task))

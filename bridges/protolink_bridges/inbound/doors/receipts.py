@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from protolink_bus import AgentClient
-from protolink_bus.errors import ConflictError, NotFoundError
+from protolink_bus.errors import ConflictError, DeletedError, NotFoundError
 
 WINDOW = 3600
 """For how many seconds after its task's end a request can come again."""
@@ -88,6 +88,8 @@ class Receipts:
     async def _is_stale(self, task_id: str) -> bool:
         try:
             task = await self._client.get_task(task_id)
+        except DeletedError:
+            return True
         except NotFoundError:  # a bridge is about to submit it, or died before it could
             return False
         return task.state.ended and time.time() - (task.updated_at or task.created_at).timestamp() > WINDOW

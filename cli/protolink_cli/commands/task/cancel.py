@@ -25,7 +25,9 @@ def configure(parser: ArgumentParser) -> None:
 
 async def run(args: Namespace) -> None:
     if (args.id is not None) == bool(filters(args)):
-        raise UsageError("Give either a task's id, or filters: --agent, --state, --session, --since, --until.")
+        raise UsageError(
+            "Give either a task's id, or filters: --agent, --state, --session, --tenant, --since, --until."
+        )
     if args.id is not None and args.dry_run:
         raise UsageError("--dry-run goes with filters. To look at one task, use `task get`.")
     async with connect(args) as client:

@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from protolink_bus import AgentClient, TaskState, TaskSummary
-from protolink_cli.options import moment
+from protolink_cli.options import moment, tenant
 from protolink_cli.terminal.output import STATE_STYLES, print_table
 from protolink_cli.terminal.text import ago, brief
 
-_NAMES = ("agent", "state", "session_id", "since", "until")
+_NAMES = ("agent", "state", "session_id", "tenant", "since", "until")
 
 
 def add_filters(parser: ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_filters(parser: ArgumentParser) -> None:
     group.add_argument("--agent", metavar="A")
     group.add_argument("--state", choices=[str(state) for state in TaskState], metavar="STATE", help="%(choices)s")
     group.add_argument("--session", dest="session_id", metavar="S", help="the turns of this conversation")
+    group.add_argument("--tenant", type=tenant, metavar="T", help="default: those of every tenant, and of none")
     group.add_argument("--since", type=moment, metavar="TIME", help="created then or later")
     group.add_argument("--until", type=moment, metavar="TIME", help="created before then")
     group.add_argument("--children", action="store_true", help="delegated tasks too, not only roots")
@@ -33,8 +34,10 @@ async def matching(client: AgentClient, args: Namespace, **page: Any) -> list[Ta
 
 
 def print_tasks(tasks: list[TaskSummary]) -> None:
-    rows = [
-        (each.id, each.agent, (each.state, STATE_STYLES.get(each.state, "")), ago(each.created_at), brief(each.title))
-        for each in tasks
-    ]
-    print_table(("TASK", "AGENT", "STATE", "CREATED", "REQUEST"), rows)
+    has_tenants = any(each.context.tenant for each in tasks)
+    rows: list[list[str | tuple[str, str]]] = []
+    for each in tasks:
+        whose = [each.context.tenant or ""] * has_tenants
+        state = (each.state, STATE_STYLES.get(each.state, ""))
+        rows.append([each.id, *whose, each.agent, state, ago(each.created_at), brief(each.title)])
+    print_table(("TASK", *["TENANT"] * has_tenants, "AGENT", "STATE", "CREATED", "REQUEST"), rows)

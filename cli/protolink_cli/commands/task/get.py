@@ -120,6 +120,8 @@ def _print_task(task: Task, total: Usage | None, batches: list[Batch]) -> None:
             "State": (task.state, STATE_STYLES.get(task.state, "")),
             "Status": task.status_message,
             "Parent": _parent(task),
+            "Tenant": context.tenant,
+            "Priority": None if context.priority == "normal" else context.priority,
             "Session": context.session_id,
             "Workspace": context.workspace_uri,
             "Created": f"{task.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",

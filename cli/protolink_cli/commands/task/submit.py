@@ -4,9 +4,10 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from protolink_bus import Budget, RunContext, Task
+from protolink_bus.data.context import PRIORITIES
 from protolink_bus.errors import UsageError
 from protolink_cli.following import add_detach_option, add_follow_options, follow_or_detach
-from protolink_cli.options import add_bus_options, connect, count, json_value, path, seconds, text_or_stdin
+from protolink_cli.options import add_bus_options, connect, count, json_value, path, seconds, tenant, text_or_stdin
 from protolink_cli.running import Exit
 
 
@@ -19,6 +20,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--if-busy", choices=("queue", "steer", "interrupt", "reject"), default="queue", help=busy)
     parser.add_argument("--id", default="", help="the same id submitted again is the same task")
     parser.add_argument("--session", metavar="S", help="the conversation that this is a turn of")
+    parser.add_argument("--tenant", type=tenant, metavar="T", help="the customer that the whole tree works for")
+    parser.add_argument("--priority", choices=PRIORITIES, default="normal", help="default %(default)s")
     parser.add_argument("--workspace", metavar="DIR_OR_URI", help="the context's workspace_uri")
     add_detach_option(parser)
     add_follow_options(parser)
@@ -38,7 +41,11 @@ async def run(args: Namespace) -> Exit:
 def _task(args: Namespace) -> Task:
     limits = {name: value for name in Budget.__struct_fields__ if (value := getattr(args, name)) is not None}
     context = RunContext(
-        session_id=args.session, workspace_uri=_uri(args.workspace), budget=Budget(**limits) if limits else None
+        session_id=args.session,
+        tenant=args.tenant,
+        priority=args.priority,
+        workspace_uri=_uri(args.workspace),
+        budget=Budget(**limits) if limits else None,
     )
     options: dict[str, Any] = {"id": args.id, "context": context}
     if (args.prompt is None) == (args.tool is None):

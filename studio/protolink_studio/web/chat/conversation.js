@@ -1,13 +1,12 @@
 // One conversation. Its turns come from the bus, so any browser shows the same.
 
 import { poll, read, write } from "../mesh/data.js";
-import { href } from "../shell/router.js";
 import { button, emptyState } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { moment } from "../ui/format.js";
 import { scrollToEnd } from "../ui/steady.js";
 import { composer } from "./composer.js";
-import { addTurn, conversations, newId } from "./conversations.js";
+import { addTurn, chatAddress, conversations, isNamed, newId } from "./conversations.js";
 import { chatTurn, rememberedTurn } from "./turn.js";
 
 /** @import { Run } from "../mesh/run.js" */
@@ -35,13 +34,13 @@ export class Conversation {
   #hint = h("div", { class: "hint" });
   #scroller = h("div", { class: "transcript" }, this.#top, this.#hint, this.#list);
 
-  /** @param {string} agent @param {string | undefined} id Its session's. @param {AbortSignal} signal @param {() => void} onTurn */
-  constructor(agent, id, signal, onTurn) {
-    this.query = { agent, session_id: id ?? `chat-${newId()}` };
+  /** @param {string} agent @param {string | undefined} id Its session's. @param {string} tenant @param {AbortSignal} signal @param {() => void} onTurn */
+  constructor(agent, id, tenant, signal, onTurn) {
+    this.query = { agent, session_id: id ?? `chat-${newId()}`, tenant };
     this.signal = signal;
     this.onTurn = onTurn;
     this.isNew = !id;
-    const place = () => href("chat", agent, this.isNew ? "" : this.query.session_id);
+    const place = () => chatAddress(agent, this.isNew ? "" : this.query.session_id, tenant);
     const steer = h("label", { class: "steer row muted", title: STEER }, this.#steers, "Steer");
     const box = composer(`Message ${agent}`, (prompt, turn) => this.#send(prompt, turn), place, steer);
     this.elements = [this.#scroller, box.element];
@@ -50,18 +49,19 @@ export class Conversation {
       this.#invite();
       return;
     }
-    for (const turn of conversations().find((each) => each.id === id)?.turns ?? []) this.#add(turn, 0);
+    for (const turn of conversations().find(isNamed(id, tenant))?.turns ?? []) this.#add(turn, 0);
     this.#draw();
     this.#watch();
   }
 
-  /** @param {string} prompt @param {string} turn */
-  async #send(prompt, turn) {
-    const { agent, session_id } = this.query;
-    await write("chat", { agent, prompt, id: turn, session_id, if_busy: this.#steers.checked ? "steer" : "queue" });
-    addTurn(session_id, agent, turn, prompt);
+  /** @param {string} prompt @param {string} id */
+  async #send(prompt, id) {
+    const { agent, session_id, tenant } = this.query;
+    const if_busy = this.#steers.checked ? "steer" : "queue";
+    const { id: turn } = await write("chat", { agent, prompt, id, session_id, tenant: tenant || null, if_busy });
+    addTurn(this.query, turn, prompt);
     if (this.signal.aborted) return;
-    history.replaceState(null, "", href("chat", agent, session_id));
+    history.replaceState(null, "", chatAddress(agent, session_id, tenant));
     this.#add(turn, Number.MAX_SAFE_INTEGER);
     this.#follows = true;
     this.#draw();

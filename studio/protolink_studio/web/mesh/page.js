@@ -18,6 +18,23 @@ export function stat(label, value, note) {
   return h("div", { class: "stat card" }, h("span", {}, label), h("b", {}, value), note && h("small", {}, note));
 }
 
+/** A mesh has no list of its tenants, so the name is typed. @param {string} value @param {() => void} onChange */
+export function tenantBox(value, onChange) {
+  let typing = 0;
+  const oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(onChange, 250);
+  };
+  return h("input", {
+    type: "search",
+    class: "tenant",
+    placeholder: "Any tenant",
+    "aria-label": "Tenant",
+    value,
+    oninput,
+  });
+}
+
 /** Say why there is nothing to show. @param {Element} place @param {string} what @param {Error} error */
 export function showUnavailable(place, what, error) {
   fill(place, emptyState("warning", `${what} cannot be shown`, error.message));

@@ -6,6 +6,9 @@ import { applyAnswers } from "./unrecorded.js";
 
 /** @import { RunEvent, Task } from "./types.js" */
 
+/** The events after which the task itself has more to say. */
+const CHANGES_OF_TASK = ["task.canceling", "task.held", "task.admitted"];
+
 /** A task with its descendants, kept up to date across outages until it ends. */
 export class Run {
   /** @type {Task | undefined} */ task;
@@ -44,7 +47,7 @@ export class Run {
     const root = this.tree?.root;
     if (root?.end !== undefined) return root.state;
     const state = this.task?.state ?? "submitted";
-    return state === "submitted" && root?.events.length ? "working" : state;
+    return state === "submitted" && root && root.state !== "submitted" ? "working" : state;
   }
 
   /** Whether nothing more will be heard of it, or of any task beneath it. */
@@ -122,7 +125,7 @@ export class Run {
       const event = parseJson(data);
       tree.add(event);
       const { type, step, payload } = event;
-      if (payload.request_id || payload.answer || type === "task.canceling" || step === "turn") this.refresh();
+      if (payload.request_id || payload.answer || CHANGES_OF_TASK.includes(type) || step === "turn") this.refresh();
       this.#changed();
     };
     this.#socket.onclose = ({ code }) => {

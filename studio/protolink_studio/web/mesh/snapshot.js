@@ -5,7 +5,7 @@ import { boot } from "../shell/boot.js";
 /** @import { Summary } from "./types.js" */
 
 /** @param {string} name @param {Record<string, string>} query */
-export function fromSnapshot(name, { id, agent, state, search = "", children, window, by }) {
+export function fromSnapshot(name, { id, agent, state, tenant, search = "", children, window, by }) {
   const { snapshot } = boot;
   if (name === "run") return Object.hasOwn(snapshot.trees, id) && snapshot.trees[id];
   if (name === "telemetry") return snapshot.telemetry[`${window} ${by}`];
@@ -14,6 +14,7 @@ export function fromSnapshot(name, { id, agent, state, search = "", children, wi
   const all = [...snapshot.runs, ...(children ? snapshot.delegated : [])];
   const runs = all
     .filter((run) => (!agent || run.agent === agent) && (!state || run.state === state) && isFound(search, run))
+    .filter((run) => !tenant || run.context?.tenant === tenant)
     .sort((one, other) => Date.parse(other.created_at) - Date.parse(one.created_at));
   return { runs, next: null, searched_to: null };
 }

@@ -200,6 +200,8 @@ export class Tree {
       const name = type === "budget.exceeded" ? "Budget spent" : "Budget nearly spent";
       return this.#note(task, event, at, "warning", name, `${payload.limit}: ${payload.used} of ${payload.maximum}`);
     } else if (type === "task.progress") return this.#note(task, event, at, "note", "Progress", payload.message);
+    else if (type === "task.held") return this.#note(task, event, at, "clock", "Held back", payload.reason);
+    else if (type === "task.admitted") return this.#note(task, event, at, "note", "Let in", "");
     else if (type === "middleware.applied") return this.#hooked(task, event, at);
     else if (type === "action.retrying") return this.#retrying(task, event, at);
     else if (type === "llm.call.failed" && payload.failure.code === "held_back")

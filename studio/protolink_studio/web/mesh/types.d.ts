@@ -47,6 +47,8 @@ export interface Task {
   artifacts?: Artifact[];
   context?: {
     session_id?: string;
+    tenant?: string;
+    priority?: string;
     ancestors?: string[];
     metadata?: { door?: string; a2a_caller?: string };
     budget?: Budget;
@@ -82,6 +84,7 @@ export interface Summary {
   title: string;
   created_at: string;
   updated_at: string | null;
+  context?: Task["context"];
 }
 export interface Batch {
   name: string;

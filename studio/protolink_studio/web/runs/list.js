@@ -1,6 +1,6 @@
 import { STATES, stateBadge } from "../mesh/content.js";
 import { live, poll, read } from "../mesh/data.js";
-import { showUnavailable } from "../mesh/page.js";
+import { showUnavailable, tenantBox } from "../mesh/page.js";
 import { hasEnded } from "../mesh/tree.js";
 import { choices, here, href, keepChoices, navigate } from "../shell/router.js";
 import { button, emptyState, searchBox, table } from "../ui/components.js";
@@ -24,7 +24,9 @@ export const lastList = (source) => leftAt.get(plainAddress(source)) ?? plainAdd
 /** The filters and the pages that the address holds. @param {string} agent The one that its path names, if any. */
 function placeInAddress(agent) {
   const kept = choices();
-  const filters = Object.fromEntries(["search", "agent", "state", "children"].map((key) => [key, kept.get(key) ?? ""]));
+  const filters = Object.fromEntries(
+    ["search", "agent", "state", "tenant", "children"].map((key) => [key, kept.get(key) ?? ""]),
+  );
   return { filters: agent ? { ...filters, agent, children: "1" } : filters, pages: kept.getAll("before") };
 }
 
@@ -42,6 +44,7 @@ export function runList(firstAgent, source, signal) {
   const agent = h("select", { "aria-label": "Agent", onchange: chooseAgent });
   const states = Object.entries(STATES).map(([value, [label]]) => new Option(label, value));
   const state = h("select", { "aria-label": "State", onchange: filter }, new Option("Any state", ""), states);
+  const tenant = tenantBox(place.filters.tenant, filter);
   const children = h("input", { type: "checkbox", onchange: filter, checked: Boolean(place.filters.children) });
   [search.input.value, state.value] = [place.filters.search ?? "", place.filters.state ?? ""];
   listAgents([]);
@@ -82,7 +85,7 @@ export function runList(firstAgent, source, signal) {
   function filter() {
     if (signal.aborted) return; // typing's timer may fire after the page is left
     const [text, all] = [search.input.value.trim(), children.checked ? "1" : ""];
-    place.filters = { search: text, agent: agent.value, state: state.value, children: all };
+    place.filters = { search: text, agent: agent.value, state: state.value, tenant: tenant.value, children: all };
     turnTo([]);
   }
 
@@ -147,7 +150,7 @@ export function runList(firstAgent, source, signal) {
   /** @param {Page} page @param {boolean} [searching] */
   function draw(page, searching = false) {
     const { length } = place.pages;
-    const { search, agent, state } = place.filters;
+    const { search, agent, state, tenant } = place.filters;
     sync(
       rows.tBodies[0],
       page.runs,
@@ -163,7 +166,7 @@ export function runList(firstAgent, source, signal) {
     fill(number, `Page ${length + 1}`);
     const how = ["Send a task from Chat, or with ", h("code", {}, "protolink-bus task submit"), "."];
     const none = () =>
-      search || agent || state
+      search || agent || state || tenant
         ? emptyState(
             "search",
             `No run matches${page.searched_to ? " so far" : ""}`,
@@ -176,7 +179,7 @@ export function runList(firstAgent, source, signal) {
   turnTo(place.pages);
   const delegated = h("label", { class: "row" }, children, "Delegated tasks");
   return [
-    h("div", { class: "row filters" }, search.element, agent, state, delegated),
+    h("div", { class: "row filters" }, search.element, agent, state, tenant, delegated),
     exact,
     looking,
     reach,
@@ -187,13 +190,13 @@ export function runList(firstAgent, source, signal) {
 }
 
 /** @param {Summary} run @param {string} section */
-function row({ id, agent, state, title, created_at, updated_at }, section) {
+function row({ id, agent, state, title, created_at, updated_at, context }, section) {
   // A snapshot holds a delegated task only inside its run.
   const address = href("runs", section, live ? id : id.split("~")[0]);
   const cells = [
     stateBadge(state),
     h("a", { href: address, class: "clip", title: id }, title || id),
-    h("span", { class: "clip" }, agent),
+    h("span", { class: "clip" }, agent, context?.tenant && h("span", { class: "muted" }, ` for ${context.tenant}`)),
     moment(created_at),
     hasEnded(state) ? (updated_at ? duration(Date.parse(updated_at) - Date.parse(created_at)) : "–") : "",
   ];

@@ -1,3 +1,4 @@
+import { chatAddress } from "../chat/conversations.js";
 import { cancelRun } from "../mesh/cancel.js";
 import { stateBadge } from "../mesh/content.js";
 import { live } from "../mesh/data.js";
@@ -7,7 +8,7 @@ import { RequestList } from "../mesh/requests.js";
 import { Run } from "../mesh/run.js";
 import { hasEnded } from "../mesh/tree.js";
 import { takenUp, took } from "../mesh/unrecorded.js";
-import { href } from "../shell/router.js";
+import { href, withChoices } from "../shell/router.js";
 import { button } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, duration, moment } from "../ui/format.js";
@@ -99,13 +100,21 @@ function timeStat(run, root) {
 function byline({ id, agent, created_at, context }, source) {
   const parent = context?.ancestors?.at(-1);
   const { door, a2a_caller: caller } = context?.metadata ?? {};
+  const { tenant, priority, session_id } = context ?? {};
+  const list = source.archive ? href("runs", "archive") : href("runs");
+  const [session, hasChat] = [h("code", {}, session_id), live && !source.archive && !parent];
   return h(
     "p",
     { class: "muted clip" },
     `${agent} · ${moment(created_at)} · `,
     h("code", {}, id),
     door && caller && ` · from ${caller} through ${door}`,
-    context?.session_id && [" · session ", h("code", {}, context.session_id)],
+    tenant && [" · for ", h("a", { href: withChoices(list, [["tenant", tenant]]) }, tenant)],
+    priority && ` · ${priority} priority`,
+    session_id && [
+      " · session ",
+      hasChat ? h("a", { href: chatAddress(agent, session_id, tenant) }, session) : session,
+    ],
     parent && [
       " · ",
       h("a", { href: href("runs", source.archive ? "archive" : "task", parent) }, "the task that called it"),

@@ -1,5 +1,5 @@
 import { live, poll, read } from "../mesh/data.js";
-import { pageHeader, showUnavailable } from "../mesh/page.js";
+import { pageHeader, showUnavailable, tenantBox } from "../mesh/page.js";
 import { RequestList } from "../mesh/requests.js";
 import { boot } from "../shell/boot.js";
 import { choices, href, keepChoices } from "../shell/router.js";
@@ -42,14 +42,17 @@ export async function mount(root, { path: [section = "", name], signal }) {
     tabs,
   );
   let group = section === "inbox" && live ? (choices().get("group") ?? "") : "";
-  const groups = h("select", { "aria-label": "Group", onchange: chooseGroup });
-  const filter = h("div", { class: "row", hidden: true }, groups);
+  const groups = h("select", { "aria-label": "Group", onchange: choose, hidden: true });
+  let tenant = section === "inbox" && live ? (choices().get("tenant") ?? "") : "";
+  const tenants = tenantBox(tenant, choose);
+  const filter = h("div", { class: "row filters", hidden: !live }, groups, tenants);
   const body = section === "inbox" ? [filter, requests.element, rest] : runList(name ?? "", source, signal);
   root.append(h("div", { class: "page stack" }, header, body));
 
-  function chooseGroup() {
-    group = groups.value;
-    keepChoices(href("runs", "inbox"), [["group", group]]);
+  function choose() {
+    if (signal.aborted) return; // typing's timer may fire after the page is left
+    [group, tenant] = [groups.length ? groups.value : group, tenants.value];
+    keepChoices(href("runs", "inbox"), Object.entries({ group, tenant }));
     refresh();
   }
 
@@ -58,13 +61,13 @@ export async function mount(root, { path: [section = "", name], signal }) {
     const known = new Set([...groups.options].map(({ value }) => value));
     for (const name of new Set(["", group, ...names]))
       if (!known.has(name)) groups.append(new Option(name || "Any group", name, false, name === group));
-    filter.hidden = !live || groups.length < 2;
+    groups.hidden = groups.length < 2;
   }
 
   async function loadInbox() {
-    const asked = group;
-    const inbox = await read("inbox", asked ? { group: asked } : {}, signal);
-    if (asked !== group) return;
+    const asked = { group, tenant };
+    const inbox = await read("inbox", asked, signal);
+    if (asked.group !== group || asked.tenant !== tenant) return;
     const all = inbox.total + inbox.elsewhere.length;
     fill(waiting, all > 0 && count(all));
     if (section !== "inbox") return;

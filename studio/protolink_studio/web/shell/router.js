@@ -20,10 +20,13 @@ export const here = () => (boot.served ? location.pathname + location.search : l
 export const choices = () => new URLSearchParams(here().split("?").slice(1).join("?"));
 
 /** @param {string} address @param {string[][]} pairs Those with an empty value are left out. */
-export function keepChoices(address, pairs) {
+export function withChoices(address, pairs) {
   const query = String(new URLSearchParams(pairs.filter(([, value]) => value)));
-  history.replaceState(null, "", query ? `${address}?${query}` : address);
+  return query ? `${address}?${query}` : address;
 }
+
+/** @param {string} address @param {string[][]} pairs */
+export const keepChoices = (address, pairs) => history.replaceState(null, "", withChoices(address, pairs));
 
 /** @param {string} address As `href` gives it. */
 export function navigate(address) {

@@ -10,6 +10,10 @@ import { Chart } from "./chart.js";
 
 /** @type {Record<string, string>} */
 const WINDOWS = { "15m": "15 min", "1h": "1 hour", "24h": "24 hours", "7d": "7 days" };
+/** @type {Record<string, string>} */
+const GROUPS = { agent: "Agent", model: "Model", tenant: "Tenant" };
+/** A mesh may have thousands of tenants. */
+const ROWS = 200;
 const COLOURS = ["agent", "flow", "tool", "llm", "registry"].map((name) => `var(--${name})`);
 const REST = "var(--muted)";
 
@@ -37,7 +41,7 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     tokens: new Chart("Tokens", "Input and output", "bars", count),
   };
   const rows = table(
-    [by === "model" ? "Model" : "Agent", units, "Failures", "Median", "95th percentile", "Tokens in", "Tokens out"],
+    [GROUPS[by], units, "Failures", "Median", "95th percentile", "Tokens in", "Tokens out", "Cost"],
     [],
   );
   const grid = h(
@@ -45,7 +49,8 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     { class: "charts" },
     Object.values(charts).map(({ element }) => element),
   );
-  const body = h("div", { class: "stack", hidden: true }, stats, grid, h("div", { class: "card figures" }, rows));
+  const more = h("p", { class: "muted" });
+  const body = h("div", { class: "stack", hidden: true }, stats, grid, h("div", { class: "card figures" }, rows), more);
   /** @param {Record<string, string>} labels @param {string} current @param {(key: string) => string[]} pathOf */
   const choice = (labels, current, pathOf) => {
     const links = Object.entries(labels).map(([key, label]) =>
@@ -61,7 +66,7 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
     only ? `Telemetry of ${only}` : "Telemetry",
     covered,
     only && h("a", { class: "button", href: href("telemetry", window, by) }, "Show all"),
-    choice({ agent: "By agent", model: "By model" }, by, (key) => [window, key]),
+    choice({ agent: "By agent", model: "By model", tenant: "By tenant" }, by, (key) => [window, key]),
     choice(WINDOWS, window, (key) => [key, by, only]),
   );
   root.append(h("div", { class: "page wide stack" }, header, body, empty));
@@ -81,7 +86,8 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
           `${plural(report.tasks_read, "task")} so far. This is done once.`,
         ),
       );
-    const none = "Charts appear once a task or a model call has ended. A longer window may hold some.";
+    const what = by === "tenant" ? "a task with a tenant" : "a task or a model call";
+    const none = `Charts appear once ${what} has ended. A longer window may hold some.`;
     fill(empty, body.hidden && emptyState("telemetry", "Nothing in this window", none));
     const share = total.count ? percent(total.failures, total.count) : "";
     fill(
@@ -117,7 +123,9 @@ export function mount(root, { path: [window = "1h", by = "agent", only = ""], si
       { name: "median", colour: "var(--text)", values: line("p50") },
       { name: "95th percentile", colour: "var(--bad)", values: line("p95") },
     ]);
-    const coloured = report.rows.map((row) => ({ ...row, colour: colourOf(row.name) }));
+    rows.classList.toggle("unpriced", !report.rows.some((row) => cost(row).length));
+    fill(more, report.rows.length > ROWS && `These are the busiest ${ROWS} of ${count(report.rows.length)}.`);
+    const coloured = report.rows.slice(0, ROWS).map((row) => ({ ...row, colour: colourOf(row.name) }));
     sync(
       rows.tBodies[0],
       coloured,
@@ -152,6 +160,7 @@ function figuresRow({ name, colour, ...row }, address) {
     latency(row.p95),
     count(row.input_tokens),
     count(row.output_tokens),
+    cost(row),
   ];
   return h(
     "tr",
