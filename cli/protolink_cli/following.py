@@ -100,7 +100,7 @@ async def follow(
         return await client.get_task(task_id)
 
     with on_signal(signal.SIGINT, interrupted.set) if cancel else nullcontext(), nullcontext() if quiet else view:
-        ending = await first(watch(), interrupted.wait(), _tell_of_absence(client, task_id, view))
+        ending = await first(watch(), interrupted.wait(), _tell_of_absence(client, task_id, view, quiet))
     if isinstance(ending, Task):
         return ending
     note(("Ctrl-C: canceling the task, and all that it started.", "yellow"))
@@ -160,13 +160,16 @@ async def _ask(client: AgentClient, request: Request, answer: Answerer) -> bool:
         return True
 
 
-async def _tell_of_absence(client: AgentClient, task_id: str, view: TreeView) -> None:
-    """A task for an agent that is down has no events, so this says why nothing moves."""
-    root, told = (await client.get_task(task_id)).agent, set[str]()
+async def _tell_of_absence(client: AgentClient, task_id: str, view: TreeView, quiet: bool) -> None:
+    """A task that is delayed, or whose agent is down, has no events. So this says why nothing moves."""
+    task, told = await client.get_task(task_id), set[str]()
+    why = None if quiet or task.state.ended else task.status_message
     while True:
         await asyncio.sleep(1)
         cards = await client.discover(down=True, hidden=True)
-        down = {card.name for card in cards if not card.replicas} & {root, *view.agents}
+        down = {card.name for card in cards if not card.replicas} & {task.agent, *view.agents}
         for name in sorted(down - told):
             note((f"No worker is up for {name!r}. The task is kept until one is.", "yellow"))
-        told = down
+        if why and not (down or view.agents):
+            note((why, "yellow"))
+        told, why = down, None

@@ -37,6 +37,10 @@ def add_json_option(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_yes_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask first; needed where there is no terminal")
+
+
 def add_answer_options(parser: ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the request, or a task with only one such request open in its tree")
     parser.add_argument("--by", metavar="NAME", help="who answers, for the record (default: your user name)")

@@ -113,6 +113,16 @@ async def ask_person(client: AgentClient, request: Request) -> bool:
     return False
 
 
+async def is_confirmed(question: str) -> bool:
+    """For what cannot be undone."""
+    if not at_terminal():
+        raise UsageError("This cannot be undone, and there is no terminal at which to ask. Add --yes.")
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    if not (is_sure := await _choose(f"{question} This cannot be undone.", "yes", "no") == "yes"):
+        note("Nothing was removed.")
+    return is_sure
+
+
 async def _approve(client: AgentClient, request: ApprovalRequest) -> bool:
     choices = ["yes", "no", *(["edit"] if request.input_schema is not None else []), "show all", "later"]
     while (choice := await _choose("Approve?", *choices)) in ("edit", "show all"):

@@ -4,21 +4,21 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import WSCloseCode, web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from protolink_bus import AgentClient, RunContext, Task
-from protolink_bus.data.ids import new_id, under_tenant
+from protolink_bus.data.ids import Name, new_id, under_tenant
 from protolink_bus.errors import DeniedError, ProtolinkError, UsageError
 from protolink_bus.telemetry import RunStore
 
 from . import markdown
 from .connection import Connection
 from .conversation import read_memory
-from .reader import read_run, read_runs, read_task
+from .reader import read_deleted, read_run, read_runs, read_task
 from .verdicts import read_verdict
 
 T = TypeVar("T")
@@ -40,6 +40,10 @@ class Prompt(Struct, forbid_unknown_fields=True):
 
 class Text(Struct, forbid_unknown_fields=True):
     text: str
+
+
+class Ids(Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[Name], Meta(max_length=500)]
 
 
 class Cancel(Struct, forbid_unknown_fields=True):
@@ -64,7 +68,7 @@ class MeshApi:
     def add_to(self, app: web.Application) -> None:
         of_mesh = (self.status, self.agents, self.runs, self.inbox, self.telemetry)
         of_one = (self.run, self.task, self.events, self.verdict, self.turns, self.memory)
-        posts = (self.chat, self.cancel, self.answer, self.markdown)
+        posts = (self.chat, self.cancel, self.answer, self.markdown, self.deleted)
         app.add_routes(web.get(f"/api/mesh/{each.__name__}", each) for each in (*of_mesh, *of_one))
         app.add_routes(web.post(f"/api/mesh/{each.__name__}", each) for each in posts)
         app.cleanup_ctx.append(self._connected)
@@ -104,6 +108,11 @@ class MeshApi:
     async def task(self, request: web.Request) -> web.Response:
         async with self._connection.use() as reader:
             return _json(await read_task(reader.client, _required(request, "id")))
+
+    async def deleted(self, request: web.Request) -> web.Response:
+        body = await _body(request, Ids)
+        async with self._connection.use() as reader:
+            return _json(await read_deleted(reader.client, body.ids))
 
     async def verdict(self, request: web.Request) -> web.Response:
         async with self._connection.use() as reader:

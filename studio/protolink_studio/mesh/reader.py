@@ -52,6 +52,12 @@ async def read_run(tasks: AgentClient | RunStore, task_id: str) -> dict[str, Any
     return {"task": task, "events": [event async for event in tasks.events(task_id, follow=False)]}
 
 
+async def read_deleted(client: AgentClient, ids: list[str]) -> list[str]:
+    """Those of these root tasks that were deleted or erased."""
+    heads = await asyncio.gather(*map(client.mesh.journals.head, ids))
+    return [id for id, head in zip(ids, heads, strict=True) if head and head.replica == "~deleted"]
+
+
 class Reader:
     """What only a bus has."""
 

@@ -22,6 +22,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--session", metavar="S", help="the conversation that this is a turn of")
     parser.add_argument("--tenant", type=tenant, metavar="T", help="the customer that the whole tree works for")
     parser.add_argument("--priority", choices=PRIORITIES, default="normal", help="default %(default)s")
+    parser.add_argument("--delay", type=seconds, metavar="TIME", help="start it after this, such as 90s, 15m or 7d")
     parser.add_argument("--workspace", metavar="DIR_OR_URI", help="the context's workspace_uri")
     add_detach_option(parser)
     add_follow_options(parser)
@@ -35,7 +36,8 @@ def configure(parser: ArgumentParser) -> None:
 async def run(args: Namespace) -> Exit:
     task = _task(args)
     async with connect(args) as client:
-        return await follow_or_detach(client, await client.submit(args.agent, task, if_busy=args.if_busy), args)
+        task_id = await client.submit(args.agent, task, if_busy=args.if_busy, delay=args.delay)
+        return await follow_or_detach(client, task_id, args)
 
 
 def _task(args: Namespace) -> Task:

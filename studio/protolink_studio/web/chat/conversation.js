@@ -13,7 +13,7 @@ import { chatTurn, rememberedTurn } from "./turn.js";
 /** @import { Remembered, Summary } from "../mesh/types.js" */
 
 /** `at` is when it was sent, as far as that is known before its task is read. */
-/** @typedef {{id: string, at: number, remembered?: Remembered, hasExpired?: boolean, isOpened?: boolean}} Turn */
+/** @typedef {{id: string, at: number, remembered?: Remembered, hasExpired?: boolean, isDeleted?: boolean, isOpened?: boolean}} Turn */
 
 /** Each turn in view reads its run, so a long conversation opens at its end. */
 const AT_ONCE = 20;
@@ -26,6 +26,7 @@ export class Conversation {
   /** The stored tasks are searched back to `#before`, and watched from `#since`. */
   #before = "";
   #since = "";
+  #recalling = 0;
   #steers = h("input", { type: "checkbox" });
   #list = h("div", { class: "turns" });
   #reached = h("span", { class: "muted", role: "status" });
@@ -154,13 +155,23 @@ export class Conversation {
   }
 
   /** @param {Turn} turn @param {Run} run */
-  #learn(turn, { task, error }) {
+  #learn(turn, { task, error, isDeleted }) {
+    if (isDeleted) return this.#forget(turn);
     const at = task ? Date.parse(task.created_at) : turn.at;
     const hasExpired = !task && error?.body?.code === "not_found";
     const ahead = task?.behind && !this.#turns.has(task.behind.id) && this.#add(task.behind.id, at - 1);
     if (at === turn.at && hasExpired === Boolean(turn.hasExpired) && !ahead) return;
     Object.assign(turn, { at, hasExpired });
     this.#draw();
+  }
+
+  /** An erasure takes the agent's memory too, and deleting one task does not. @param {Turn} turn */
+  #forget(turn) {
+    if (turn.isDeleted) return;
+    Object.assign(turn, { isDeleted: true, hasExpired: true });
+    for (const each of this.#turns.values()) each.remembered = undefined;
+    clearTimeout(this.#recalling);
+    this.#recalling = setTimeout(() => this.#recall(), 250); // once, for all the turns that went together
   }
 
   /** Keep the newest text in view, unless the reader has scrolled up or is about to answer a request. */

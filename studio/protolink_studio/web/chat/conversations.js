@@ -10,6 +10,14 @@ const KEPT = 100;
 /** The latest first. @returns {Conversation[]} */
 export const conversations = () => recall("chats") ?? [];
 
+/** Its title is the prompt of its first turn. @param {string} firstTurn */
+export function forgetConversation(firstTurn) {
+  remember(
+    "chats",
+    conversations().filter(({ turns }) => turns[0] !== firstTurn),
+  );
+}
+
 export const newId = () =>
   [...crypto.getRandomValues(new Uint32Array(3))].map((each) => each.toString(16).padStart(8, "0")).join("");
 

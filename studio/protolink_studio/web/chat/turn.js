@@ -31,6 +31,7 @@ export function chatTurn(id, signal, around) {
 
   function draw() {
     const { tree, state, error } = run;
+    if (run.isDeleted) return void fill(element, h("footer", { class: "row muted" }, "This turn was deleted."));
     if (!tree) return void fill(status, error?.message);
     const { root } = tree;
     const ended = hasEnded(state);
@@ -63,17 +64,18 @@ export function chatTurn(id, signal, around) {
   }
 
   const footer = h("footer", { class: "row muted" }, status, link, h("span", { class: "spacer" }), stop);
-  return h("article", { class: "turn" }, prompt, course.element, answer, notices, footer);
+  const element = h("article", { class: "turn" }, prompt, course.element, answer, notices, footer);
+  return element;
 }
 
-/** A turn whose task has expired, as its agent remembers it. @param {Remembered} turn */
+/** A turn whose task has expired or was deleted, as its agent remembers it. @param {Remembered} turn */
 export function rememberedTurn({ prompt, said }) {
   return h(
     "article",
     { class: "turn" },
     h("div", { class: "said" }, prompt),
     h("div", { class: "answer stack" }, said.map(prose)),
-    h("footer", { class: "row muted" }, "From the agent's memory. Its run has expired."),
+    h("footer", { class: "row muted" }, "From the agent's memory. Its run is no longer kept."),
   );
 }
 

@@ -1,11 +1,12 @@
 import { live, poll, read } from "../mesh/data.js";
+import { whenDeleted } from "../mesh/deleted.js";
 import { avatar, canChat, showUnavailable } from "../mesh/page.js";
 import { choices, here, href } from "../shell/router.js";
 import { badge, emptyState } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { icon } from "../ui/icons.js";
 import { Conversation } from "./conversation.js";
-import { chatAddress, conversations } from "./conversations.js";
+import { chatAddress, conversations, forgetConversation } from "./conversations.js";
 
 /** @import { Card, Registered } from "../mesh/types.js" */
 
@@ -20,6 +21,8 @@ export function mount(root, { path: [agent, id], signal }) {
       ]),
     );
   const tenant = choices().get("tenant") ?? "";
+  /** The first turns of the recent conversations. @type {Set<string>} */
+  const watched = new Set();
   const [agents, recent, header] = [h("div"), h("div"), h("header")];
   const side = h(
     "nav",
@@ -37,7 +40,18 @@ export function mount(root, { path: [agent, id], signal }) {
   root.append(h("div", { class: agent ? "chat open" : "chat" }, side, main));
   main.querySelector("textarea")?.focus();
 
+  /** @param {string} firstTurn */
+  function watch(firstTurn) {
+    if (watched.has(firstTurn)) return;
+    watched.add(firstTurn);
+    whenDeleted(firstTurn, signal, () => {
+      forgetConversation(firstTurn);
+      listRecent();
+    });
+  }
+
   function listRecent() {
+    for (const { turns } of conversations()) watch(turns[0]);
     const links = conversations().map((each) => {
       const address = chatAddress(each.agent, each.id, each.tenant);
       const text = h(

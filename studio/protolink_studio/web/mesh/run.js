@@ -1,6 +1,8 @@
+import { ApiError } from "../shell/api.js";
 import { boot } from "../shell/boot.js";
 import { parseJson } from "../ui/json.js";
 import { live, poll, read, write } from "./data.js";
+import { whenDeleted } from "./deleted.js";
 import { hasEnded, Tree } from "./tree.js";
 import { applyAnswers } from "./unrecorded.js";
 
@@ -13,7 +15,7 @@ const CHANGES_OF_TASK = ["task.canceling", "task.held", "task.admitted"];
 export class Run {
   /** @type {Task | undefined} */ task;
   /** @type {Tree | undefined} */ tree;
-  /** Why it could not be read. @type {import("../shell/api.js").ApiError | undefined} */ error;
+  /** Why it could not be read. @type {ApiError | undefined} */ error;
   /** From when it has heard every token. @type {number | undefined} */ listeningSince;
   /** @type {WebSocket | undefined} */ #socket;
   #done = new AbortController();
@@ -35,11 +37,17 @@ export class Run {
       2000,
       () => this.#load(),
       (error) => {
+        if (error.body?.code === "deleted") return this.#forget();
         this.error = error;
         if (error.body?.code === "not_found") this.#done.abort();
         this.#changed();
       },
     );
+    if (!source.archive) whenDeleted(id, signal, () => this.#forget());
+  }
+
+  get isDeleted() {
+    return this.error?.body?.code === "deleted";
   }
 
   /** The task knows of cancels and answers that no worker has recorded yet; the events know of an end first. */
@@ -90,6 +98,13 @@ export class Run {
     this.refresh();
   }
 
+  #forget() {
+    this.#done.abort();
+    this.#socket?.close();
+    [this.task, this.tree, this.error] = [undefined, undefined, new ApiError("It was deleted.", { code: "deleted" })];
+    this.#changed();
+  }
+
   async #load() {
     const query = { id: this.id, ...this.source };
     if (this.tree) this.task = await read("task", query, this.signal);
@@ -100,7 +115,8 @@ export class Run {
       // A task is shown as canceled while an effect in its tree may still give a result.
       this.#caughtUp = hasEnded(task.state) && (!this.tree.unfinished.size || !live || "archive" in this.source);
     }
-    if (live && !hasEnded(this.state)) await applyAnswers(this.tree, this.requests);
+    if (this.tree && live && !hasEnded(this.state)) await applyAnswers(this.tree, this.requests);
+    if (this.isDeleted || !this.tree) return this.#forget(); // it happened while this was read
     const { root, latest } = this.tree;
     if (this.#caughtUp && hasEnded(this.task?.state)) {
       if (root.end === undefined) {

@@ -196,7 +196,12 @@ function row({ id, agent, state, title, created_at, updated_at, context }, secti
   const cells = [
     stateBadge(state),
     h("a", { href: address, class: "clip", title: id }, title || id),
-    h("span", { class: "clip" }, agent, context?.tenant && h("span", { class: "muted" }, ` for ${context.tenant}`)),
+    h(
+      "span",
+      { class: "clip" },
+      agent,
+      context?.tenant && h("span", { class: "muted for", title: context.tenant }, ` for ${context.tenant}`),
+    ),
     moment(created_at),
     hasEnded(state) ? (updated_at ? duration(Date.parse(updated_at) - Date.parse(created_at)) : "–") : "",
   ];

@@ -33,7 +33,7 @@ export function runPage(id, source, signal) {
   ];
   const [stats, detail] = [h("div", { class: "stats" }), h("aside", { class: "card" })];
   const batches = h("div", { class: "card batches" });
-  const requests = new RequestList(run.refresh);
+  const requests = new RequestList(run.refresh, signal);
   const cancel = button("Cancel run", () => cancelRun(run, true), { icon: "stop" });
   const list = lastList(source);
   const back = h("a", { class: "button quiet square", href: list, "aria-label": "All runs" }, icon("back"));
@@ -50,6 +50,10 @@ export function runPage(id, source, signal) {
 
   function draw() {
     const { task, tree, error } = run;
+    if (run.isDeleted) {
+      for (const element of [title, state, body]) fill(element);
+      [missing.hidden, cancel.hidden] = [false, true];
+    }
     if (!task || !tree) return error && showUnavailable(missing, "This run", error);
     const [{ root }, { now }] = [tree, run];
     if (body.hidden) fill(title, h("h1", { class: "clip" }, summary(root) || task.agent), byline(task, source));

@@ -30,7 +30,7 @@ export async function mount(root, { path: [section = "", name], signal }) {
     tab(["inbox"], "Inbox", waiting),
     boot.features.includes("archive") && tab(["archive"], "Archive"),
   );
-  const [requests, rest] = [new RequestList(() => refresh(), { links: true }), h("div")];
+  const [requests, rest] = [new RequestList(() => refresh(), signal, { links: true }), h("div")];
   const subtitle = {
     inbox: "Approvals, questions and unknown outcomes, from any depth of any run.",
     archive: "Finished runs in the run store.",
