@@ -1,0 +1,71 @@
+"""What all triggers share: a name, and tasks whose ids come from their causes."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from protolink_bus.agent import Agent
+from protolink_bus.background import Background, log
+from protolink_bus.client.submit import prepare, submit
+from protolink_bus.data.context import RunContext
+from protolink_bus.data.ids import check_name, short_hash
+from protolink_bus.errors import UsageError
+from protolink_bus.flows import Flow
+from protolink_bus.functions import call_function
+from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.subjects import token
+
+
+class Trigger:
+    def __init__(self, target: Agent | Flow, name: str, make: Callable[[Any], Any]) -> None:
+        check_name("A trigger's name", name)
+        if not callable(make):
+            raise UsageError(f"task= is a function that makes a task of a message or event, not {make!r}.")
+        self.agent, self.name, self._make = agent_of(target), name, make
+        self.mark = short_hash(f"{self.agent.name}\n{name}".encode())[:8]
+        self.consumer = f"trigger-{token(self.agent.name)[:40]}-{self.mark}"
+
+    def add(self, source: Callable[["Trigger", Mesh], AbstractAsyncContextManager[None]]) -> None:
+        if any(isinstance(each, Trigger) and each.mark == self.mark for each in self.agent._plugins):
+            raise UsageError(f"{self.agent.name!r} has a trigger {self.name!r} already. Give this one a name=.")
+        self._source = source
+        self.agent._plugins.append(self)
+
+    def attach(self, mesh: Mesh) -> AbstractAsyncContextManager[None]:
+        return self._source(self, mesh)
+
+    async def fire(self, mesh: Mesh, cause: object, identity: str, chain: str = "") -> None:
+        made = await call_function(self._make, cause)
+        if made is None:
+            return
+        task, _ = prepare(made, None)
+        context = task.context or RunContext()
+        task = msgspec.structs.replace(
+            task,
+            id=f"trigger-{short_hash(identity.encode())}{chain}-{self.mark}",
+            context=msgspec.structs.replace(context, metadata=context.metadata | {"trigger": self.name}),
+        )
+        await submit(mesh, self.agent.name, task, new=True)
+
+    def complain(self, what: str, error: Exception, **where: Any) -> None:
+        log().error(what, agent=self.agent.name, trigger=self.name, **where, exc_info=error)
+
+
+@asynccontextmanager
+async def running(work: Callable[[], Any]) -> AsyncIterator[None]:
+    background = Background()
+    background.keep(work())
+    try:
+        yield
+    finally:
+        await background.close()
+
+
+def agent_of(target: Agent | Flow) -> Agent:
+    if isinstance(target, Agent):
+        return target
+    if isinstance(target, Flow) and target.name:
+        return target._agent
+    raise UsageError(f"A trigger works with an agent or a named flow, not {target!r}.")
