@@ -181,10 +181,23 @@ channels:
       removed: { $ref: "#/components/messages/Nothing" }
   registryBell:
     address: protolink.v1.stored.registry.{kind}.{name}
-    description: Sent by the server for each write to the registry.
+    description: Sent by the server for each write of a card or a heartbeat.
     parameters:
       kind: { enum: [cards, replicas], x-pattern: cards|replicas }
       name: { description: The token of the agent or the worker. }
+    messages: { body: { $ref: "#/components/messages/Nothing" } }
+  schedule:
+    address: $KV.PROTOLINK_REGISTRY.agents.{agent}.schedules.{schedule}
+    description: How far a schedule has got. It counts only while the agent's card lists it.
+    x-stream: KV_PROTOLINK_REGISTRY
+    parameters: &schedule
+      agent: { $ref: "#/components/parameters/agent" }
+      schedule: { description: The token of the schedule's name. }
+    messages: { body: { $ref: "#/components/messages/ScheduleRecord" } }
+  scheduleBell:
+    address: protolink.v1.stored.registry.agents.{agent}.schedules.{schedule}
+    description: Sent by the server for each write of a schedule's record.
+    parameters: *schedule
     messages: { body: { $ref: "#/components/messages/Nothing" } }
 
   cursor:
@@ -287,6 +300,7 @@ components:
       payload:
         oneOf: [{ $ref: "schemas/wire.json#/definitions/Inquiry" }, { $ref: "schemas/wire.json#/definitions/TenantInquiry" }]
     LineEntry: { payload: { $ref: "schemas/wire.json#/definitions/LineEntry" } }
+    ScheduleRecord: { payload: { $ref: "schemas/wire.json#/definitions/ScheduleRecord" } }
     Cursor: { payload: { type: string, pattern: '^\d+\.\d+$' } }
     SteeringClaim: { payload: { $ref: "schemas/wire.json#/definitions/SteeringClaim" } }
     TurnMark: { payload: { type: object, properties: { steers: { type: boolean } }, additionalProperties: false } }

@@ -8,6 +8,7 @@ import msgspec
 
 from protolink_bus.data import wire
 from protolink_bus.data.card import AgentCard
+from protolink_bus.data.schedules import ScheduleRecord
 from protolink_bus.memory.access import Inquiry, Response, TenantInquiry
 from protolink_bus.mesh.objects import Reference
 from scripts.step_types import formatted
@@ -25,7 +26,7 @@ def generated():
     """The text that each generated file should have."""
     bodies = [each for each in vars(wire).values() if getattr(each, "__module__", None) == wire.__name__]
     payloads = [msgspec.defstruct(type, fields, kw_only=True) for type, (_, fields) in EVENTS.items()]
-    types = [*bodies, AgentCard, Inquiry, TenantInquiry, Response, Reference, *payloads]
+    types = [*bodies, AgentCard, ScheduleRecord, Inquiry, TenantInquiry, Response, Reference, *payloads]
     _, schemas = msgspec.json.schema_components(types, ref_template="wire.json#/definitions/{name}")
     # `discriminator` is OpenAPI's, and means something else to AsyncAPI.
     schemas = json.loads(

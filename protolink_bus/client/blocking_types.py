@@ -70,6 +70,7 @@ if TYPE_CHECKING:
         discover = _awaited(AgentClient.discover)
         get_agent_card = _awaited(AgentClient.get_agent_card)
         queue_depth = _awaited(AgentClient.queue_depth)
+        schedules = _awaited(AgentClient.schedules)
         remove_agent = _awaited(AgentClient.remove_agent)
 
         # A ParamSpec cannot carry overloads.

@@ -13,12 +13,14 @@ from protolink_bus.background import Background
 from protolink_bus.client import answers, erasure, events, listing, outputs, streaming
 from protolink_bus.client.erasure import Erasure
 from protolink_bus.client.retry import retry
+from protolink_bus.client.schedules import list_schedules
 from protolink_bus.client.submit import Results, as_task, prepare, submit
 from protolink_bus.data.card import Addressee, AgentCard, name_of
 from protolink_bus.data.context import RunContext, check_tenant, merged
 from protolink_bus.data.events import RunEvent
 from protolink_bus.data.ids import under_tenant
 from protolink_bus.data.requests import Answer, ApprovalRequest, InboxRequest, Verdict
+from protolink_bus.data.schedules import Schedule
 from protolink_bus.data.task import Task, TaskState, TaskSummary, check_state
 from protolink_bus.data.values import to_json
 from protolink_bus.data.wire import Cancel, IfBusy
@@ -485,6 +487,10 @@ class AgentClient:
     async def queue_depth(self, agent: str) -> int:
         """How many tasks wait for a worker of this agent, with those that a dead one had taken."""
         return await depth.queue_depth(self.mesh, agent)
+
+    async def schedules(self, agent: Addressee | None = None) -> list[Schedule]:
+        """The schedules of the mesh, or of one agent, with their next and last runs."""
+        return await list_schedules(self.mesh, None if agent is None else name_of(agent))
 
     async def remove_agent(self, name: str) -> None:
         """Take an agent that is down out of the registry. Its tasks are kept, and run if it is ever served again."""

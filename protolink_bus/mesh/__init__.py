@@ -12,6 +12,7 @@ from protolink_bus.mesh.objects import Objects
 from protolink_bus.mesh.queues import Queues
 from protolink_bus.mesh.registry import Registry
 from protolink_bus.mesh.room import Room
+from protolink_bus.mesh.schedules import Schedules
 from protolink_bus.mesh.steering import Steering
 from protolink_bus.mesh.subjects import Subjects
 from protolink_bus.mesh.turns import Turns
@@ -25,6 +26,7 @@ class Mesh:
         self.subjects = subjects = Subjects(settings.namespace)
         self.objects = Objects(link, subjects)
         self.registry = Registry(link, subjects)
+        self.schedules = Schedules(link, subjects, self.registry)
         self.room = Room(link, subjects, patient)
         self.queues = Queues(link, subjects, self.objects, self.registry, self.room)
         self.journals = Journals(link, subjects, self.objects)

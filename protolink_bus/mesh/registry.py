@@ -148,6 +148,8 @@ class Registry:
 
     def _apply(self, message: Stored) -> None:
         kind, name = message.subject.split(".")[-2:]
+        if kind not in ("cards", "replicas"):
+            return
         name = untoken(name)
         try:
             if kind == "replicas":

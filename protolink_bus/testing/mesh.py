@@ -20,6 +20,7 @@ from protolink_bus.engine.sinks import EventSink
 from protolink_bus.errors import UsageError
 from protolink_bus.functions import call_function
 from protolink_bus.llm import MockLLM
+from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.limits import Line
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.subjects import LANES, SIGNALS
@@ -28,6 +29,7 @@ from protolink_bus.run.run import Run
 from protolink_bus.settings import SettingsBesideUrl, SettingsOptions
 from protolink_bus.testing.crashes import Crashes
 from protolink_bus.tools.tool import Tool
+from protolink_bus.triggers.schedule import ScheduleTrigger
 from protolink_bus.worker import delays
 from protolink_bus.worker.serving import Servable
 from protolink_bus.worker.worker import Worker
@@ -146,8 +148,8 @@ class MeshTester:
         return any([await self.client._decide(await self.client.get_task(id)) for id in waiting])
 
     async def skip(self, duration: float | timedelta) -> None:
-        """Move the process's clock on, from one timer to the next, and let the tasks come to rest at each."""
-        await self.idle()
+        """Move the process's clock on, from one timer or scheduled time to the next. Tasks come to rest at each."""
+        await self._run_schedules()
         left = as_timedelta(duration)
         self._stack.enter_context(patch.object(ids, "skipped", ids.skipped or timedelta()))
         rung: set[int] = set()
@@ -155,6 +157,7 @@ class MeshTester:
             dues = [each.due for each in self._alarms()] + [due async for _, due in self._stored_timers(rung)]
             lines = self._lines()
             dues += [ids.now() + timedelta(seconds=wait) for line in lines if (wait := await line.time_to_room())]
+            dues += [due async for due in self._scheduled_times()]
             stride = max(min([left, *(due - ids.now() for due in dues)]), timedelta())
             left, ids.skipped = left - stride, (ids.skipped or timedelta()) + stride
             # Neither the event loop nor the bus knows that the clock has moved.
@@ -167,6 +170,23 @@ class MeshTester:
                 if due <= ids.now():
                     rung.add(timer.seq)
                     await self._ring(timer)
+            await self._run_schedules()
+
+    def _schedules(self) -> list[tuple[ScheduleTrigger, Mesh]]:
+        agents = ((agent, worker.mesh) for worker in self._workers if worker.ready for agent in worker.agents)
+        return [(each, mesh) for agent, mesh in agents for each in agent._plugins if isinstance(each, ScheduleTrigger)]
+
+    async def _scheduled_times(self) -> AsyncIterator[datetime]:
+        """By our clock. Schedules go by the server's."""
+        for schedule, mesh in self._schedules():
+            now = await mesh.schedules.now()
+            if time := schedule.timetable.next_after(now):
+                yield ids.now() + (time - now)
+
+    async def _run_schedules(self) -> None:
+        """Before and after, tasks come to rest: a run may be waiting for the end of the last."""
+        await self.idle()
+        while any([await schedule.run_due(mesh) for schedule, mesh in self._schedules()]):
             await self.idle()
 
     async def _ring(self, timer: Queued) -> None:

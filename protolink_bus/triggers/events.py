@@ -14,15 +14,16 @@ from protolink_bus.data.events import STORED_TYPES, RunEvent
 from protolink_bus.data.ids import check_name
 from protolink_bus.data.task import TaskState, check_state
 from protolink_bus.data.values import as_text
-from protolink_bus.errors import BusError, UsageError, suggest
+from protolink_bus.errors import BusError, NotFoundError, UsageError, suggest
 from protolink_bus.flows import Flow
 from protolink_bus.mesh import Mesh
+from protolink_bus.mesh.status import locate, submitted
 from protolink_bus.triggers.trigger import Trigger, agent_of, running
 
 MAX_CHAIN = 10
 """How many triggers may follow from one another."""
-_TRIGGERED = re.compile(r"trigger-[0-9a-f]{20}((?:-[0-9a-f]{8})+)")
-"""A triggered task's id ends in the marks of the triggers that led to it."""
+_TRIGGERED = re.compile(r"(?:[0-9a-f]{16}-)?trigger-[0-9a-f]{20}((?:-[0-9a-f]{8})+)")
+"""A triggered task's id ends in the marks of the triggers that led to it. It may begin with its tenant's."""
 
 
 def on_event(
@@ -37,6 +38,7 @@ def on_event(
     """Start one task for each stored event of this `type`, which may end in `.*`, from when it is first served.
 
     `agent` and `state` narrow that. It never fires for a task that it caused, directly or through other triggers.
+    The new task belongs to the tenant of the event's.
     """
     types = _types_matching(type)
     check_state(state)
@@ -65,7 +67,13 @@ async def _follow(wanted: Callable[[RunEvent], bool], trigger: Trigger, mesh: Me
             log().error(f"{MAX_CHAIN} triggers in a row are the limit", trigger=trigger.name, task=event.task_id)
             return
         try:
-            await trigger.fire(mesh, event, f"{event.event_id} {event.timestamp.timestamp()}", chain)
+            context = submitted(await locate(mesh, event.task_id)).context
+        except NotFoundError:  # it has been deleted, and no new task may bring its content back
+            return
+        identity, tenant = f"{event.event_id} {event.timestamp.timestamp()}", context.tenant if context else None
+        try:
+            if task := await trigger.make(event, identity, chain=chain, tenant=tenant):
+                await trigger.submit(mesh, task)
         except BusError:
             raise
         except Exception as error:  # events come in order, so trying again would hold up all the rest

@@ -18,11 +18,10 @@ from protolink_bus.data.task import Task
 from protolink_bus.errors import BusError, UsageError
 from protolink_bus.flows import Flow
 from protolink_bus.mesh import Mesh
-from protolink_bus.triggers.trigger import Trigger, running
+from protolink_bus.triggers.trigger import MAX_RETRY_DELAY, Trigger, running
 
 MAX_WAITING_BYTES = 64 * 2**20
 """What a burst of live messages may take while they wait to be stored as tasks."""
-MAX_RETRY_DELAY = 300.0
 _BATCH = 32
 
 _SUBJECT = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")

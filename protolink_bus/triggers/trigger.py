@@ -10,12 +10,15 @@ from protolink_bus.agent import Agent
 from protolink_bus.background import Background, log
 from protolink_bus.client.submit import prepare, submit
 from protolink_bus.data.context import RunContext
-from protolink_bus.data.ids import check_name, short_hash
+from protolink_bus.data.ids import check_name, short_hash, under_tenant
+from protolink_bus.data.task import Task
 from protolink_bus.errors import UsageError
 from protolink_bus.flows import Flow
 from protolink_bus.functions import call_function
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.subjects import token
+
+MAX_RETRY_DELAY = 300.0
 
 
 class Trigger:
@@ -36,17 +39,37 @@ class Trigger:
     def attach(self, mesh: Mesh) -> AbstractAsyncContextManager[None]:
         return self._source(self, mesh)
 
-    async def fire(self, mesh: Mesh, cause: object, identity: str, chain: str = "") -> None:
+    async def fire(self, mesh: Mesh, cause: object, identity: str) -> None:
+        if task := await self.make(cause, identity):
+            await self.submit(mesh, task)
+
+    async def make(
+        self,
+        cause: object,
+        identity: str,
+        *,
+        chain: str = "",
+        tenant: str | None = None,
+        metadata: dict[str, str] | None = None,
+    ) -> Task | None:
+        """The task for this cause, if any. Given a `tenant`, it belongs to that one."""
         made = await call_function(self._make, cause)
         if made is None:
-            return
+            return None
         task, _ = prepare(made, None)
         context = task.context or RunContext()
-        task = msgspec.structs.replace(
+        if tenant and context.tenant not in (None, tenant):
+            raise UsageError(
+                "task= gave a task of another tenant than the event's. Leave tenant= out: it is inherited."
+            )
+        tenant, metadata = tenant or context.tenant, context.metadata | {"trigger": self.name} | (metadata or {})
+        return msgspec.structs.replace(
             task,
-            id=f"trigger-{short_hash(identity.encode())}{chain}-{self.mark}",
-            context=msgspec.structs.replace(context, metadata=context.metadata | {"trigger": self.name}),
+            id=under_tenant(tenant, f"trigger-{short_hash(identity.encode())}{chain}-{self.mark}"),
+            context=msgspec.structs.replace(context, tenant=tenant, metadata=metadata),
         )
+
+    async def submit(self, mesh: Mesh, task: Task) -> None:
         await submit(mesh, self.agent.name, task, new=True)
 
     def complain(self, what: str, error: Exception, **where: Any) -> None:

@@ -24,6 +24,7 @@ class Presence:
         """The agents that have another card in the registry, and when a replica of that was last up."""
 
     async def register(self, agent: str) -> None:
+        await self._mesh.schedules.restart_added(self._cards[agent])
         await self._mesh.registry.register(self._cards[agent])
 
     async def beat(self) -> None:

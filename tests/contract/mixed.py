@@ -28,6 +28,7 @@ from protolink_bus.engine import journal
 from protolink_bus.errors import ModelError, OutcomeUnknownError, ToolError, WaitTimeoutError
 from protolink_bus.flows import Parallel, Pipeline, Router, Step
 from protolink_bus.storage import MemoryStorage
+from protolink_bus.triggers import on_schedule
 from tests.contract import contract
 from tests.crash.checks import parked
 from tests.middleware.making import eventful
@@ -219,6 +220,18 @@ def echo(text, **options):
     return Task.create_tool_call("echo", {"text": text}, **options)
 
 
+def scheduled(agent, task):
+    on_schedule(agent, "* * * * * *", tz="Europe/Berlin", task=task, name="each second")
+    return agent
+
+
+async def scheduled_run(client, agent):
+    """The task of the schedule's first run, once it has ended."""
+    while not (task_id := (await client.schedules(agent))[0].last_task_id):
+        await asyncio.sleep(0.02)
+    return await client.wait(task_id)
+
+
 async def submit_work(client, approver):
     """What callers do with `clerk`, `desk` and `thinker`, with `approver` for what only a person may decide."""
 
@@ -277,6 +290,8 @@ async def run(url):
             async with Worker(agent := usher(), url=url):
                 await serve_tenant(client, client, agent)
             parked = await client.send_task("desk", "ask")
+        async with Worker(scheduled(clerk(), echo("tick")), url=url):
+            assert (await scheduled_run(client, "clerk")).result == "tick"
         async with Worker(eventful("guarded"), url=url):
             assert (await client.send_task("guarded", "Go")).state == "rejected"
         async with Worker(desk("renamed"), url=url):

@@ -12,7 +12,7 @@ from jsonschema import ValidationError
 
 import protolink_bus
 from protolink_bus import AgentCard, AgentClient, RunEvent, Worker
-from protolink_bus.data import requests, wire
+from protolink_bus.data import requests, schedules, wire
 from protolink_bus.mesh.history import History
 from protolink_bus.mesh.subjects import Subjects, token, topic
 from subjects.generate import generated
@@ -76,7 +76,7 @@ def test_a_golden_message_fits_the_contract_and_is_read_whole(channel):
     subject, body = GOLDEN[channel]["subject"], GOLDEN[channel]["body"]
     assert contract.check(subject, json.dumps(body).encode())[0] == channel
     name = contract.CHANNELS[channel]["messages"]["body"]["$ref"].rpartition("/")[2]
-    if kind := {**vars(wire), **vars(requests), "AgentCard": AgentCard}.get(name):
+    if kind := {**vars(wire), **vars(requests), **vars(schedules), "AgentCard": AgentCard}.get(name):
         assert json.loads(msgspec.json.encode(msgspec.convert(body, kind))) == body
 
 

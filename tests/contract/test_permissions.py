@@ -132,6 +132,16 @@ async def test_tenants_limits_priorities_delays_and_erasure_need_no_more_than_th
     assert (await door.get_task(task.id)).state == "completed"
 
 
+async def test_a_worker_keeps_its_own_schedules_and_an_observer_reads_them(guarded, caplog):
+    await guarded.worker("clerks", mixed.scheduled(mixed.clerk(), mixed.echo("tick")))
+    assert (await mixed.scheduled_run(await guarded.client("olga"), "clerk")).result == "tick"
+    assert "denied" not in caplog.text and "ERROR" not in caplog.text
+    for other in await guarded.worker("desks", mixed.desk()), await guarded.client("sam"):
+        stored = await other.mesh.schedules.load("clerk", "each second")
+        with pytest.raises(PermissionDeniedError, match="schedules"):
+            await stored.save(stored.record)
+
+
 async def test_the_bridge_can_do_its_job(guarded, until, caplog):
     pushed = []
 
