@@ -8,7 +8,7 @@ finds the first without the last goes on from there, and the task's id comes fro
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from time import monotonic
 from typing import Any, Literal, get_args
@@ -20,7 +20,7 @@ from protolink_bus.background import log
 from protolink_bus.data import ids
 from protolink_bus.data.schedules import SCHEDULES, ScheduledRun, ScheduleRecord
 from protolink_bus.data.task import Task
-from protolink_bus.errors import BusError, ConflictError, NotFoundError, ProtolinkError, UsageError
+from protolink_bus.errors import BusError, ConflictError, DeletedError, NotFoundError, ProtolinkError, UsageError
 from protolink_bus.flows import Flow
 from protolink_bus.functions import can_take
 from protolink_bus.mesh import Mesh
@@ -110,7 +110,7 @@ class ScheduleTrigger(Trigger):
                 pause = await self._step(mesh)
             except ConflictError:
                 pause = _PAUSE
-            except (ProtolinkError, TimeoutError) as error:
+            except Exception as error:
                 self.complain("a schedule is held up, and will try again", error)
                 pause = mesh.settings.lease
             await asyncio.sleep(pause)
@@ -166,19 +166,12 @@ class ScheduleTrigger(Trigger):
         record, cron, tz = stored.record, self.timetable.cron, self.timetable.tz
         if record is None or (record.cron, record.tz) != (cron, tz):
             now = await mesh.schedules.now()
-            since = self._changed_from(record, now) if record else now
-            record = replace(record, cron=cron, tz=tz) if record else ScheduleRecord(cron, tz, now)
-            record = replace(record, settled_until=since, next=self.timetable.next_after(since))
+            record = record or ScheduleRecord(cron, tz, now)
+            # A new expression has missed nothing, unless the old one had.
+            since = max(record.settled_until, min(record.next - SECOND, now) if record.next else now)
+            record = replace(record, cron=cron, tz=tz, settled_until=since, next=self.timetable.next_after(since))
             await stored.save(record)
         return stored, record
-
-    def _changed_from(self, record: ScheduleRecord, now: datetime) -> datetime:
-        """Where a new expression begins: now, unless the deploy has cost a time that both have."""
-        with suppress(UsageError):  # a later release may have written what we cannot read
-            for time in self.timetable.latest(1, record.settled_until, now):
-                if Timetable(record.cron, record.tz).has(time):
-                    return time - SECOND
-        return max(record.settled_until, now)
 
     def _settled(self, record: ScheduleRecord, time: datetime) -> ScheduleRecord:
         time = max(time, record.settled_until)
@@ -224,14 +217,16 @@ class ScheduleTrigger(Trigger):
         if (record := replace(record, starting=None, problem=problem)) != stored.record:
             await stored.save(record)
         now = await mesh.schedules.now()
-        late = max(now - time, timedelta(seconds=1))
+        late = max(now - time, SECOND)
         return self._pause(now, min(late.total_seconds(), MAX_RETRY_DELAY))
 
 
 async def _has_ended(mesh: Mesh, run: ScheduledRun) -> bool | None:
-    """None if there is no such task: it was never queued, has expired, or was deleted."""
+    """None if there is no such task: it was never queued, or has expired."""
     try:
         found = await locate(mesh, run.task_id)
+    except DeletedError:
+        return True
     except NotFoundError:
         return None
     return isinstance(found, History) and found.state.ended

@@ -38,9 +38,6 @@ class Timetable:
     def next_after(self, moment: datetime) -> datetime | None:
         return next(self.after(moment), None)
 
-    def has(self, moment: datetime) -> bool:
-        return self.next_after(moment - SECOND) == moment
-
     def latest(self, count: int, after: datetime, until: datetime) -> list[datetime]:
         """The last few moments of a period, the oldest first, however many others it has."""
 
@@ -87,5 +84,4 @@ def _zone(tz: str) -> ZoneInfo:
     try:
         return ZoneInfo(tz)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        hint = suggest(tz, available_timezones()) or " Write one like 'Europe/Berlin'."
-        raise UsageError(f"There is no time zone {tz!r}.{hint}") from None
+        raise UsageError(f"There is no time zone {tz!r}.{suggest(tz, available_timezones())}") from None

@@ -59,9 +59,7 @@ class Trigger:
         task, _ = prepare(made, None)
         context = task.context or RunContext()
         if tenant and context.tenant not in (None, tenant):
-            raise UsageError(
-                "task= gave a task of another tenant than the event's. Leave tenant= out: it is inherited."
-            )
+            raise UsageError("task= named another tenant than the event's. Leave tenant= out: it is inherited.")
         tenant, metadata = tenant or context.tenant, context.metadata | {"trigger": self.name} | (metadata or {})
         return msgspec.structs.replace(
             task,

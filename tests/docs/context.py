@@ -44,7 +44,7 @@ async with Worker(agent, sinks=[RunStore("runs.db")]):
 """,
     "tenants.md": CLIENT,
     "tools.md": "import os; os.mkdir('project'); token = 'token'",
-    "triggers.md": "from protolink_bus import *; review, greeter, medic = map(Agent, ('review', 'greeter', 'medic'))",
+    "triggers.md": CLIENT + "review, greeter, medic, reporter = map(Agent, ('review', 'greeter', 'medic', 'reporter'))",
 }
 
 COMPILED_ONLY = {

@@ -4,7 +4,7 @@ import uuid
 import nats as nats_py
 import pytest
 
-from protolink_bus import Task
+from protolink_bus import RunContext, Task
 from protolink_bus.data.events import STORED_TYPES
 from protolink_bus.errors import BusError, UsageError
 from protolink_bus.flows import Pipeline
@@ -96,13 +96,27 @@ async def test_events_start_one_task_each_from_the_first_start_on(serve, client,
     assert prompts(medic) == ["1", "2"]
 
 
-async def test_triggers_do_not_feed_themselves_or_each_other(serve, client, until):
+async def test_a_task_that_an_event_starts_stays_with_the_tenant_of_that_event(serve, client, until, caplog):
+    def make(event):
+        return Task.create("hi", context=RunContext(tenant=event.task_id.partition("to-")[2] or None))
+
+    on_event(medic := echo("medic"), state="completed", agent="start", task=make)
+    await serve(medic, echo("start"), max_concurrency=1)
+    for tenant, id in ("acme", "1"), ("acme", "to-rival"), ("acme", "to-acme"), (None, "2"), (None, "to-rival"):
+        await client.ask("start", Task.create("go", id=id), context=RunContext(tenant=tenant))
+    await until(lambda: len(medic.seen) >= 4)
+    assert [each.context.tenant for each in medic.seen] == ["acme", "acme", None, "rival"]
+    assert "another tenant" in caplog.text
+
+
+@pytest.mark.parametrize("tenant", [None, "acme"])
+async def test_triggers_do_not_feed_themselves_or_each_other(serve, client, until, tenant):
     a, b = echo("a"), Pipeline([echo("member")], name="b")
     on_event(a, state="completed", task=lambda event: event.agent_name)
     on_event(b, state="completed", agent=a, task=lambda event: event.agent_name)
     await serve(a, b, echo("start"))
     for round in 1, 2, 3:  # events come in order, so a later round shows that the one before has died out
-        await client.ask("start", "go")
+        await client.ask("start", "go", context=RunContext(tenant=tenant))
 
         async def b_has_ended(count=round):
             return len(await client.list_tasks(agent="b", state="completed")) >= count

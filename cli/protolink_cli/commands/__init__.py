@@ -11,7 +11,7 @@ COMMANDS = {
     "chat": "talk with an agent",
     "dashboard": "see the mesh in a browser: registry, runs, inbox, telemetry and chat",
     "studio": "build agents on a canvas, and run them",
-    "agents": "list the registry, or show or remove an agent",
+    "agents": "list the registry or its schedules, or show or remove an agent",
     "task": "submit, follow and answer tasks",
     "task submit": "give an agent a task, and follow it",
     "task get": "show a task, its tree, its usage and where it failed",

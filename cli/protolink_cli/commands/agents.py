@@ -5,15 +5,19 @@ from argparse import ArgumentParser, Namespace
 from msgspec.structs import asdict
 
 from protolink_bus import AgentCard
+from protolink_bus.data.schedules import Schedule
 from protolink_bus.errors import UsageError
 from protolink_cli.options import add_bus_options, add_json_option, connect, hint
-from protolink_cli.terminal.output import confirm, note, print_fields, print_json, print_table
+from protolink_cli.terminal.output import confirm, note, print_fields, print_json, print_table, stdout
+from protolink_cli.terminal.schedules import describe, print_schedules
 from protolink_cli.terminal.text import as_json, brief, plural
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("list", "show", "remove"), default="list")
-    parser.add_argument("name", nargs="?", metavar="NAME", help="the agent to show or remove")
+    parser.add_argument("action", nargs="?", choices=("list", "show", "remove", "schedules"), default="list")
+    parser.add_argument(
+        "name", nargs="?", metavar="NAME", help="the agent to show, remove, or list schedules of"
+    )
     parser.add_argument("--role", help="list only agents with this role")
     parser.add_argument("--tag", action="append", default=[], help="list only agents with this tag")
     parser.add_argument("--skill", help="list only agents with this skill or tool")
@@ -23,17 +27,24 @@ def configure(parser: ArgumentParser) -> None:
 
 
 async def run(args: Namespace) -> None:
-    if (args.name is None) != (args.action == "list"):
-        raise UsageError("Write `agents`, `agents show NAME` or `agents remove NAME`.")
+    if args.action != "schedules" and (args.name is None) != (args.action == "list"):
+        raise UsageError("Write `agents`, `agents show NAME`, `agents remove NAME` or `agents schedules [NAME]`.")
     async with connect(args) as client:
         if args.action == "remove":
             await client.remove_agent(args.name)
             confirm("Removed", args.name, args.json)
         elif args.action == "show":
-            _show(await client.get_agent_card(args.name), await client.queue_depth(args.name), args.json)
+            card, schedules = await client.get_agent_card(args.name), await client.schedules(args.name)
+            _show(card, await client.queue_depth(args.name), schedules, args.json)
+        elif args.action == "schedules":
+            print_schedules(await client.schedules(args.name), args.json)
         else:
             cards = await client.discover(role=args.role, tags=args.tag, skill=args.skill, down=True, hidden=args.all)
             _list(cards, args)
+            names = {card.name for card in cards}
+            if not args.json and (schedules := [each for each in await client.schedules() if each.agent in names]):
+                stdout.print()
+                print_schedules(schedules, json=False)
 
 
 def _list(cards: list[AgentCard], args: Namespace) -> None:
@@ -52,9 +63,9 @@ def _replicas(card: AgentCard) -> tuple[str, str]:
     return (f"{len(card.replicas)} up", "green") if card.replicas else ("down", "red")
 
 
-def _show(card: AgentCard, queued: int, json: bool) -> None:
+def _show(card: AgentCard, queued: int, schedules: list[Schedule], json: bool) -> None:
     if json:
-        print_json({**asdict(card), "queued": queued})
+        print_json({**asdict(card), "queued": queued, "schedules": [asdict(each) for each in schedules]})
         return
     replicas = [f"{each} (serves an older card)" if each in card.outdated_replicas else each for each in card.replicas]
     skills = [
@@ -72,6 +83,7 @@ def _show(card: AgentCard, queued: int, json: bool) -> None:
             "Capabilities": ", ".join(name for name, has in card.capabilities.items() if has),
             "Replicas": "\n".join(replicas) or ("none is up", "red"),
             "Queue": plural(queued, "message"),
+            "Schedules": "\n".join(map(describe, schedules)),
             "Skills": "\n".join(skills),
         }
     )

@@ -70,7 +70,11 @@ class Reader:
         """Those that are up come first: each name that was ever served stays registered."""
         cards = sorted(await self.client.discover(down=True, hidden=True), key=lambda card: not card.replicas)
         depths = await asyncio.gather(*(self.client.queue_depth(card.name) for card in cards))
-        return [{"card": card, "queue_depth": depth} for card, depth in zip(cards, depths, strict=True)]
+        schedules = await self.client.schedules()
+        return [
+            {"card": card, "queue_depth": depth, "schedules": [each for each in schedules if each.agent == card.name]}
+            for card, depth in zip(cards, depths, strict=True)
+        ]
 
     async def inbox(self, group: str | None = None, tenant: str | None = None) -> dict[str, Any]:
         """`elsewhere` has the ids of the open requests that are not this group's and this tenant's."""

@@ -8,6 +8,7 @@ from protolink_bus import Agent, AgentClient, Budget, CapabilityPolicy, MockLLM,
 from protolink_bus.errors import OutcomeUnknownError
 from protolink_bus.telemetry import RunStore
 from protolink_bus.tools import Workspace
+from protolink_bus.triggers import on_schedule
 from protolink_studio.mesh import take_snapshot
 from protolink_studio.page import static_page
 from tests.studio.shop import ask, use
@@ -61,6 +62,23 @@ async def test_the_registry_follows_replicas_and_queues(studio, bus):
     await expect(page.locator(".agent h2")).to_have_text(["other", "echo"])
     await page.get_by_label("Find an agent").fill("DETECT")
     await expect(page.locator(".agent h2")).to_have_text(["echo"])
+
+
+async def test_the_registry_shows_the_next_and_last_runs_of_a_schedule(studio, bus):
+    page, agent = studio.page, echo()
+    on_schedule(agent, "0 2 1 1 *", tz="Europe/Berlin", task="A new year.", name="yearly")
+    on_schedule(agent, "* * * * * *", task="Tick.", name="often")
+    on_schedule(agent, "* * * * * *", task=lambda time: 1 / 0, name="broken")
+    await studio.visit("", bus=bus.settings)
+    yearly, often, broken = (page.get_by_role("region", name=name) for name in ("yearly", "often", "broken"))
+    async with Worker(agent, **bus.settings):
+        await expect(yearly).to_contain_text(re.compile(r"Europe/Berlin.*Next run.*\d:\d\d.*Last runNone yet"))
+        await expect(often).to_contain_text("Completed")
+        await expect(broken).to_contain_text("task= failed with ZeroDivisionError")
+        await page.screenshot(path="/tmp/t/sched.png")
+    await expect(often).to_contain_text("Needs a worker")
+    await often.get_by_role("link").click()
+    await expect(page.get_by_text("Tick.").first).to_be_visible()
 
 
 async def test_search_and_page_through_runs(studio, bus):

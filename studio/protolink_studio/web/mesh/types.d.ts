@@ -116,9 +116,21 @@ export interface Card {
   replicas?: string[];
   outdated_replicas?: string[];
 }
+export interface Schedule {
+  name: string;
+  cron: string;
+  tz: string;
+  next_run: string | null;
+  last_run: string | null;
+  last_task_id: string | null;
+  last_state: string | null;
+  last_skipped: string | null;
+  problem: string | null;
+}
 export interface Registered {
   card: Card;
   queue_depth: number;
+  schedules: Schedule[];
 }
 export interface Figures {
   count: number;

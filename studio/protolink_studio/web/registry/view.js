@@ -5,6 +5,7 @@ import { choices, href, keepChoices } from "../shell/router.js";
 import { badge, button, emptyState, openDialog, searchBox } from "../ui/components.js";
 import { fill, h, sync } from "../ui/dom.js";
 import { count, plural } from "../ui/format.js";
+import { scheduleRuns } from "./schedule.js";
 
 /** @import { Card, Registered } from "../mesh/types.js" */
 
@@ -67,7 +68,7 @@ function totals(agents) {
 }
 
 /** @param {Registered} agent */
-function agentCard({ card, queue_depth }) {
+function agentCard({ card, queue_depth, schedules }) {
   const { name, description, role = "worker", version = "1.0.0", skills = [], replicas = [] } = card;
   const about = [role, `v${version}`, card.advertised === false && "not advertised"].filter(Boolean).join(" · ");
   const outdated = card.outdated_replicas?.length;
@@ -89,6 +90,7 @@ function agentCard({ card, queue_depth }) {
       skills.slice(0, SKILLS_SHOWN).map((skill) => h("span", { class: "chip", title: skill.description }, skill.id)),
       more > 0 && h("span", { class: "chip" }, `+${more}`),
     ),
+    schedules.map((each) => scheduleRuns(each, replicas.length > 0)),
     outdated
       ? h("div", { class: "notice warn" }, `Another version is served by ${plural(outdated, "replica")}.`)
       : null,
