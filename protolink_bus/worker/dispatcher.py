@@ -65,7 +65,13 @@ class Dispatcher:
         body = message.body
         if type(body) is not Submission or body.due or message.task_id in self._running or self._lacks_tool(body.task):
             return False
+        if self._may_have_expired(message):
+            return False
         return body.parent is not None or self._mesh.room.begin(len(message.data))
+
+    def _may_have_expired(self, message: Queued) -> bool:
+        """While we were frozen with it, another worker may have run it, and its journal may be gone again."""
+        return 0 < self._mesh.settings.retention < time.time() - message.time
 
     async def _handle(self, delivery: Delivery, is_first: bool) -> None:
         if not await self._route(delivery, is_first, has_slot=True):
@@ -130,6 +136,8 @@ class Dispatcher:
             if wake.step == PLACE and self.environment.line and (head is None or head.state.ended):
                 self.environment.line.tell(Ticket(task_id, "ended"))
         if head is None:
+            if self._may_have_expired(message) and not await mesh.queues.get(message.seq):
+                return intake.forget
             if isinstance(message.body, Cancel) and (queued := await mesh.queues.find(task_id)):
                 await delays.release(mesh, queued)  # so that it ends now
             return None if isinstance(message.body, Submission) else intake.ack
