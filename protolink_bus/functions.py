@@ -23,6 +23,8 @@ def can_take(function: Any, count: int) -> bool:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
         return False
+    except ValueError:  # a built-in may not tell
+        return True
     return True
 
 

@@ -53,6 +53,7 @@ class Timetable:
     def after(self, moment: datetime) -> Iterator[datetime]:
         local = moment.astimezone(self.zone)
         wall = local.replace(tzinfo=None)
+        moments: Iterator[datetime]
         if self._is_hourly:
             # In an hour that comes twice, what the clock has shown already is still to come.
             repeated = local.replace(fold=1).astimezone(UTC) - moment

@@ -19,7 +19,6 @@ async def test_the_next_and_last_runs_are_shown(empty, nats, until):
 
         await until(has_settled)
     listed = empty("agents").stdout
-    print(listed, empty("agents", "show", "reporter").stdout)
     assert re.search(r"often .* UTC .*\(completed\)", listed)
     assert re.search(r"yearly +30 2 1 1 \* +Asia/Tokyo +\d{4}-01-01 02:30 \(in .*\) +none", listed)
     assert re.search(r"broken .* task= failed with RuntimeError", listed)
@@ -27,4 +26,4 @@ async def test_the_next_and_last_runs_are_shown(empty, nats, until):
     found = {each["name"]: each for each in empty.json("agents", "schedules", "reporter")}
     assert found["yearly"]["next_run"].endswith("-12-31T17:30:00Z")
     assert found["often"]["last_task_id"] == agent.seen[0].id
-    assert "Did you mean 'reporter'" in empty("agents", "schedules", "reporer", status=1).stderr
+    assert "Did you mean 'reporter'" in empty("agents", "schedules", "reporer", status=4).stderr

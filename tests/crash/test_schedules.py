@@ -97,7 +97,7 @@ async def test_a_frozen_replica_that_wakes_after_the_run_has_expired_does_not_st
 ):
     start, build = datetime(2031, 1, 1, 0, 30, tzinfo=UTC), partial(reporter, "0 * * * *")
     set_clock(workers, start)
-    frozen = await workers.start(build, partial(prepare, point, signal.SIGSTOP))
+    frozen = await workers.start(build, partial(prepare, point, signal.SIGSTOP), retention=0.1)
     set_clock(workers, start + timedelta(hours=1))
     await until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
     other = await workers.start(build, prepare, retention=0.1)
@@ -109,6 +109,7 @@ async def test_a_frozen_replica_that_wakes_after_the_run_has_expired_does_not_st
     other.kill()
     set_clock(workers, time := start + timedelta(hours=2))
     frozen.thaw()
+    await until(lambda: len(workers.names()) > 1)
     await until(partial(has_run_up_to, client, time))
     assert workers.names() == ["0 * * * * 01 02:00 CET", "0 * * * * 01 03:00 CET"]
 

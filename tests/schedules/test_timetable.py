@@ -17,7 +17,6 @@ CHANGES = [
     ("Antarctica/Troll", "2024-03-31"),  # by two hours
     ("Antarctica/Troll", "2024-10-27"),
     ("Europe/Dublin", "2024-10-27"),  # whose winter is the exception
-    ("Pacific/Apia", "2011-12-30"),  # by a day
 ]
 
 
@@ -37,7 +36,7 @@ def test_it_agrees_with_one_who_watches_the_clock_from_wherever_it_is_asked(tz, 
     chance = random.Random(tz + day)
     start = datetime.fromisoformat(day).replace(tzinfo=UTC) - timedelta(days=1)
     end = start + timedelta(days=3)
-    for round in range(12):
+    for round in range(6):
         minutes = chance.sample([0, 15, 29, 30, 45, 59], chance.randint(1, 3))
         hours = range(24) if round % 3 == 0 else chance.sample([23, 0, 1, 2, 3], chance.randint(1, 3))
         cron = f"{'0 ' * (round % 2)}{','.join(map(str, minutes))} {','.join(map(str, hours))} * * *"

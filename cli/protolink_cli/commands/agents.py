@@ -15,9 +15,7 @@ from protolink_cli.terminal.text import as_json, brief, plural
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "show", "remove", "schedules"), default="list")
-    parser.add_argument(
-        "name", nargs="?", metavar="NAME", help="the agent to show, remove, or list schedules of"
-    )
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the agent to show, remove, or list schedules of")
     parser.add_argument("--role", help="list only agents with this role")
     parser.add_argument("--tag", action="append", default=[], help="list only agents with this tag")
     parser.add_argument("--skill", help="list only agents with this skill or tool")

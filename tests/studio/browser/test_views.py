@@ -75,7 +75,6 @@ async def test_the_registry_shows_the_next_and_last_runs_of_a_schedule(studio, b
         await expect(yearly).to_contain_text(re.compile(r"Europe/Berlin.*Next run.*\d:\d\d.*Last runNone yet"))
         await expect(often).to_contain_text("Completed")
         await expect(broken).to_contain_text("task= failed with ZeroDivisionError")
-        await page.screenshot(path="/tmp/t/sched.png")
     await expect(often).to_contain_text("Needs a worker")
     await often.get_by_role("link").click()
     await expect(page.get_by_text("Tick.").first).to_be_visible()

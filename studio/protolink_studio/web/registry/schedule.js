@@ -15,6 +15,7 @@ export function scheduleRuns(schedule, isUp) {
     last_run && last_task_id && last_state
       ? [h("a", { href: href("runs", "task", last_task_id) }, at(last_run)), stateBadge(last_state)]
       : last_run && [at(last_run), badge("No longer kept")];
+  const whose = tz !== Intl.DateTimeFormat().resolvedOptions().timeZone && h("small", { class: "muted" }, "your time");
   const hasSkipped = last_skipped && (!last_run || Date.parse(last_skipped) > Date.parse(last_run));
   return h(
     "section",
@@ -23,7 +24,7 @@ export function scheduleRuns(schedule, isUp) {
     h(
       "dl",
       {},
-      line("Next run", next_run ? [at(next_run), !isUp && badge("Needs a worker", "warn")] : "None"),
+      line("Next run", next_run ? [at(next_run), whose, !isUp && badge("Needs a worker", "warn")] : "None"),
       line("Last run", last || "None yet"),
       hasSkipped && line("Skipped", at(last_skipped)),
     ),
