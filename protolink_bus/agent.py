@@ -179,6 +179,7 @@ class Agent:
         return f"Agent({self.name!r})"
 
     def add_tool(self, tool: Tool | ToolSource | Callable[..., Any]) -> None:
+        """Add a function, a `Tool`, or a source of tools such as an `MCPServer`."""
         if isinstance(tool, ToolSource):
             self._sources.append(tool)
         else:

@@ -56,6 +56,7 @@ class BlockingClient(BlockingMethods):
 
     @contextmanager
     def watch(self, task_id: str, *, after: str | None = None) -> Iterator[Iterator[RunEvent]]:
+        """Like `AgentClient.watch`, for use with `with` and `for`."""
         thread = self._thread()
         watching = thread.client.watch(task_id, after=after)
         events: Any = thread.wait(watching.__aenter__)
@@ -66,6 +67,7 @@ class BlockingClient(BlockingMethods):
                 thread.wait(partial(watching.__aexit__, None, None, None))
 
     def storage(self, namespace: str, *, ttl: float | None = None) -> BlockingStorage:
+        """Like `AgentClient.storage`, with sync methods."""
         def method(name: str, client: AgentClient) -> Any:
             if client not in storages:
                 storages[client] = client.storage(namespace, ttl=ttl)

@@ -230,6 +230,7 @@ class AgentClient:
         return answered
 
     async def get_task(self, task_id: str) -> Task:
+        """Return the task as it is now, without waiting for it."""
         return await status.get_task(self.mesh, task_id)
 
     async def get_tree(self, task_id: str) -> list[Task]:
@@ -351,6 +352,7 @@ class AgentClient:
         return await self.mesh.cursors.all()
 
     async def remove_consumer(self, name: str) -> None:
+        """Delete a named consumer, so that tasks can expire without it having read them."""
         await self.mesh.cursors.remove(name)
 
     # People
@@ -369,6 +371,7 @@ class AgentClient:
     async def approvals(
         self, task_id: str | None = None, *, group: str | None = None, tenant: str | None = None
     ) -> list[ApprovalRequest]:
+        """Like `inbox`, but returns only the approval requests."""
         found = await self.inbox(task_id, group=group, tenant=tenant)
         return [each for each in found if isinstance(each, ApprovalRequest)]
 
@@ -387,6 +390,7 @@ class AgentClient:
         await self._answer(request_id, "approval", "approve" if args is None else "edit", args, reason, by)
 
     async def deny(self, request_id: Answered, *, reason: str | None = None, by: str | None = None) -> None:
+        """Refuse an approval request. The action does not run, and raises `DeniedError` in its task."""
         await self._answer(request_id, "approval", "deny", None, reason, by)
 
     async def reply(self, id: Answered, answer: Any, *, by: str | None = None) -> None:
@@ -479,6 +483,7 @@ class AgentClient:
         ]
 
     async def get_agent_card(self, name: str) -> AgentCard:
+        """Return an agent's card. Raises `NotFoundError` if the agent is not registered."""
         cards = await self.mesh.registry.cards()
         if name not in cards:
             raise NotFoundError(f"No agent named {name[:200]!r} is registered.{suggest(name[:200], cards)}")

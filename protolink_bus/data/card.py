@@ -7,6 +7,8 @@ from msgspec import Struct
 
 
 class AgentSkill(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """One thing that an agent can do, as listed on its card."""
+
     id: str
     description: str = ""
     input_schema: dict[str, Any] | None = None
@@ -17,6 +19,8 @@ class AgentSkill(Struct, omit_defaults=True, repr_omit_defaults=True):
 
 
 class AgentCard(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """An agent's entry in the registry: its name, description, skills and running replicas."""
+
     name: str
     description: str = ""
     role: str = "worker"

@@ -24,10 +24,12 @@ class Part(Struct, omit_defaults=True, repr_omit_defaults=True):
 
     @classmethod
     def text(cls, content: str) -> Self:
+        """Plain text."""
         return cls("text", content)
 
     @classmethod
     def json(cls, content: Any) -> Self:
+        """Any JSON value."""
         return cls("json", content)
 
     @classmethod
@@ -37,23 +39,28 @@ class Part(Struct, omit_defaults=True, repr_omit_defaults=True):
 
     @classmethod
     def uri(cls, uri: str, media_type: str | None = None, filename: str | None = None) -> Self:
+        """A link to a file or a page."""
         return cls("uri", uri, media_type, filename)
 
     @classmethod
     def infer(cls, prompt: str, *, user: str | None = None, output_schema: dict[str, Any] | None = None) -> Self:
+        """A prompt for the agent's model, with an optional JSON Schema for the answer."""
         return cls("infer", prompt, metadata=_given(user=user, output_schema=output_schema))
 
     @classmethod
     def infer_output(cls, content: Any) -> Self:
+        """A model's answer."""
         return cls("infer_output", content)
 
     @classmethod
     def tool_call(cls, tool_name: str, args: dict[str, Any] | None = None, call_id: str | None = None) -> Self:
+        """A request to call one of the agent's tools."""
         content = {"tool_name": tool_name, "args": {} if args is None else args}
         return cls("tool_call", content if call_id is None else {**content, "call_id": call_id})
 
     @classmethod
     def tool_output(cls, call_id: str | None = None, result: Any = None, error: str | None = None) -> Self:
+        """The result of a tool call, or its error."""
         return cls("tool_output", result, metadata=_given(call_id=call_id, error=error))
 
     @classmethod
@@ -64,14 +71,17 @@ class Part(Struct, omit_defaults=True, repr_omit_defaults=True):
         confidence: float | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Self:
+        """A routing decision: the key of the chosen route."""
         return cls("route", _given(route_key=route_key, reason=reason, confidence=confidence), metadata=metadata or {})
 
     @classmethod
     def status(cls, state: str, message: str | None = None) -> Self:
+        """A status report."""
         return cls("status", _given(state=state, message=message))
 
     @classmethod
     def error(cls, code: str, message: str, retryable: bool = False) -> Self:
+        """An error, with a code and a message."""
         return cls("error", {"code": code, "message": message, "retryable": retryable})
 
     @classmethod
@@ -87,6 +97,8 @@ class Part(Struct, omit_defaults=True, repr_omit_defaults=True):
 
 
 class Message(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """One message of a task: who sent it, and its parts."""
+
     role: Literal["user", "agent", "assistant", "system"]
     parts: list[Part]
     id: str = field(default_factory=new_id)
@@ -95,10 +107,12 @@ class Message(Struct, omit_defaults=True, repr_omit_defaults=True):
 
     @classmethod
     def user(cls, *content: Any) -> Self:
+        """A message from a user, with one part for each argument."""
         return cls("user", [Part.of(each) for each in content])
 
     @classmethod
     def agent(cls, *content: Any) -> Self:
+        """A message from an agent, with one part for each argument."""
         return cls("agent", [Part.of(each) for each in content])
 
 

@@ -78,6 +78,8 @@ def smaller_budget(one: Budget | None, other: Budget | None) -> Budget | None:
 
 
 class Usage(Struct, omit_defaults=True):
+    """The steps, calls and tokens that a task has used."""
+
     steps: int = 0
     llm_calls: int = 0
     tool_calls: int = 0
@@ -111,6 +113,8 @@ class Memory(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 
 
 class RunContext(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
+    """What a task passes down to its children: its conversation, trace, budget, permissions and metadata."""
+
     session_id: str | None = None
     trace_id: str | None = None
     workspace_uri: str | None = None

@@ -49,6 +49,8 @@ _SEVERITY = {
 
 
 class RunEvent(Struct, tag_field="version", tag=VERSION, omit_defaults=True, repr_omit_defaults=True):
+    """One thing that happened in a task. `type` says what it was, and `payload` has the details."""
+
     type: str
     task_id: str
     agent_name: str

@@ -50,6 +50,8 @@ class Escalation(Struct):
 
 
 class ApprovalRequest(_Request, tag="approval", kw_only=True):
+    """An action that waits for a person to approve or deny it."""
+
     action: RunAction
     reason: str | None = None
     """Why it is asked, if not only because a policy says so."""
@@ -73,6 +75,8 @@ class ApprovalRequest(_Request, tag="approval", kw_only=True):
 
 
 class Question(_Request, tag="question", kw_only=True):
+    """A question from a task, which waits for `client.reply`."""
+
     prompt: str
     output_schema: dict[str, Any] | None = None
     """What the reply must fit."""

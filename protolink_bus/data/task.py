@@ -16,6 +16,8 @@ from protolink_bus.errors import InputRequiredError, TaskFailedError, UsageError
 
 
 class TaskState(StrEnum):
+    """Where a task is in its life. `completed`, `failed`, `canceled` and `rejected` are final."""
+
     SUBMITTED = "submitted"
     WORKING = "working"
     INPUT_REQUIRED = "input-required"
@@ -51,6 +53,8 @@ class TaskOptions(TypedDict, total=False):
 
 
 class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, dict=True):
+    """One request to one agent, with its state and, once it has ended, its result or error."""
+
     id: str = ""
     """Generated if left out. The same id submitted again is the same task."""
     messages: list[Message] = []
@@ -89,6 +93,7 @@ class Task(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True, di
         context: RunContext | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Self:
+        """A task with one message. A string becomes a message from the user."""
         if session_id not in (None, ""):
             context = structs.replace(context or RunContext(), session_id=session_id)
         if budget is not None:

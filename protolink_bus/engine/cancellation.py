@@ -6,11 +6,14 @@ from protolink_bus.errors import CanceledError
 
 
 class CancellationToken:
+    """Lets sync code, which cannot be interrupted, check whether its task was cancelled."""
+
     def __init__(self) -> None:
         self._event = threading.Event()
         self.reason: str | None = None
 
     def cancel(self, reason: str | None = None) -> None:
+        """Mark the token as cancelled. The first reason is kept."""
         if not self._event.is_set():
             self.reason = reason
             self._event.set()
@@ -20,6 +23,7 @@ class CancellationToken:
         return self._event.is_set()
 
     def raise_if_cancelled(self) -> None:
+        """Raise `CanceledError` if the task was cancelled."""
         if self.is_cancelled:
             raise CanceledError(self.reason or "The task was canceled.")
 

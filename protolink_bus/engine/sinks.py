@@ -15,14 +15,19 @@ MAX_BACKLOG_BYTES = 256 * 2**20
 class EventSink(Protocol):
     """Gets each event of a worker's tasks once it is stored. To miss none in a crash, use a named consumer."""
 
-    async def emit(self, event: RunEvent) -> None: ...
+    async def emit(self, event: RunEvent) -> None:
+        """Handle one event."""
+        ...
 
 
 class InMemoryEventSink:
+    """A sink that collects events in the list `events`, for tests."""
+
     def __init__(self) -> None:
         self.events: list[RunEvent] = []
 
     async def emit(self, event: RunEvent) -> None:
+        """Append the event to `events`."""
         self.events.append(event)
 
 

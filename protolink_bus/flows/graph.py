@@ -18,6 +18,7 @@ from protolink_bus.flows.visit import Output, Visit
 from protolink_bus.options import check_count
 
 END = "__END__"
+"""The target of an edge that ends a `Graph`."""
 
 
 class _Edge(NamedTuple):
@@ -55,6 +56,7 @@ class Graph(Flow):
         return self
 
     def add_edge(self, source: str, target: str) -> Self:
+        """Always go to `target` after `source`. The target may be `END`."""
         return self._add(source, _Edge({"": target}))
 
     def add_conditional_edge(
@@ -75,6 +77,7 @@ class Graph(Flow):
         return self
 
     def set_entry_point(self, name: str) -> Self:
+        """Name the node that runs first."""
         check_name("A node's name", name)
         self._entry = name
         return self

@@ -53,6 +53,8 @@ class Turn(Struct, omit_defaults=True, repr_omit_defaults=True, kw_only=True):
 
 
 class Conversation(Struct):
+    """A summary of one conversation, as returned by `client.list_conversations`."""
+
     session_id: str
     turns: int
     """The agent's own, without its delegates'."""

@@ -73,6 +73,7 @@ class Exporter(ABC):
         yield
 
     async def emit(self, event: RunEvent) -> None:
+        """Queue a task for export when its final event arrives."""
         if self._lane is None:
             raise UsageError(f"{type(self).__name__} is not open: give it to Worker(sinks=...) or to feed().")
         self._heard_of.add(event.agent_name)
@@ -81,6 +82,7 @@ class Exporter(ABC):
 
     @asynccontextmanager
     async def attach(self, mesh: Mesh, whole_mesh: bool = False) -> AsyncIterator["_Lane"]:
+        """Export for as long as this context is open. A worker or `feed` opens it."""
         if self._lane is not None:
             raise UsageError(f"This {type(self).__name__} is in use. Give each worker one of its own.")
         self._lane = lane = _Lane(self, mesh)

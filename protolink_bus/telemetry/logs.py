@@ -75,10 +75,12 @@ class Log:
 
     @asynccontextmanager
     async def attach(self, mesh: Mesh) -> AsyncIterator[None]:
+        """Write logs for as long as this context is open. A worker opens it."""
         with self:
             yield
 
     async def emit(self, event: RunEvent) -> None:
+        """Log one event, if it is at or above this log's level."""
         routine = event.type not in _MILESTONES or event.sequence == 1
         level = logging.DEBUG if routine and event.severity == "info" else LEVELS[event.severity]
         if self._users and event.sequence and level >= self.level:

@@ -66,6 +66,7 @@ class RunStore(Exporter):
         self.path, self._table = files.absolute(path), f"{table_prefix}_archive"
 
     async def get_task(self, task_id: str) -> Task:
+        """Return a stored task by its id."""
         rows = await self._use(lambda db: db.execute(self._sql(_TASK), [task_id]).fetchall())
         if not rows:
             raise self._missing(task_id)

@@ -40,6 +40,8 @@ class Note(Struct, omit_defaults=True):
 
 
 class Span(Struct, omit_defaults=True):
+    """One timed operation in a trace, such as a task, a model call or a tool call."""
+
     trace_id: str
     span_id: str
     parent_span_id: str | None

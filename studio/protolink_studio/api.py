@@ -10,6 +10,7 @@ from .server.process import ProjectProcess
 
 
 def generate_studio_code(blueprint: Blueprint | Mapping[str, Any]) -> Generated:
+    """Validate a blueprint, and generate its Python module."""
     return generate(_valid(blueprint))
 
 
