@@ -6,7 +6,7 @@ from protolink_bus.errors import ModelError, UsageError
 
 
 class RetryPolicy(Struct, frozen=True, kw_only=True):
-    """Exponential backoff that obeys `Retry-After`. Times are seconds; `deadline` bounds the sum of the waits."""
+    """Exponential backoff that obeys `Retry-After`. Times are in seconds, and `deadline` limits the total wait."""
 
     max_attempts: int = 8
     initial_delay: float = 0.5
@@ -31,6 +31,7 @@ class RetryPolicy(Struct, frozen=True, kw_only=True):
         return wait if attempt < self.max_attempts and waited + wait <= self.deadline else None
 
     def wait(self, error: Exception, attempt: int) -> float:
+        """The seconds to wait after this attempt, ignoring `max_attempts` and `deadline`."""
         backoff = min(self.initial_delay * 2.0 ** min(attempt - 1, 64), self.max_delay)
         return max(backoff, error.retry_after or 0.0) if isinstance(error, ModelError) else backoff
 

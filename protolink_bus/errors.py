@@ -1,4 +1,4 @@
-"""Every error that the library raises on purpose."""
+"""The library's errors. Some modules add subclasses of their own."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,21 +6,21 @@ from typing import ClassVar
 
 
 class ProtolinkError(Exception):
-    """The base of them all. `code` is stable, and is what crosses a process boundary."""
+    """The base class of the library's errors. `code` is stable, and identifies the error to other processes."""
 
     code: ClassVar[str] = "error"
     public_attributes: ClassVar[tuple[str, ...]] = ()
-    """Those that a failed task's caller gets, if they are text, numbers or None."""
+    """The attributes that a failed task's caller gets to see, if they are text, numbers or None."""
 
 
 class UsageError(ProtolinkError, ValueError):
-    """Something given to the library is wrong."""
+    """The library was called with a wrong argument, or in the wrong place."""
 
     code = "usage"
 
 
 class MissingExtraError(ProtolinkError, ImportError):
-    """An optional part is not installed."""
+    """A feature needs an optional dependency. The message says which extra to install."""
 
     code = "missing_extra"
 
@@ -29,13 +29,13 @@ class MissingExtraError(ProtolinkError, ImportError):
 
 
 class ConflictError(ProtolinkError):
-    """Somebody else wrote first."""
+    """Another client or worker wrote first, as when a request is already answered or a task id is in use."""
 
     code = "conflict"
 
 
 class BusyError(ConflictError):
-    """A conversation has a turn that has not ended."""
+    """A task was submitted with `if_busy="reject"` to a conversation that has an unfinished turn."""
 
     code = "busy"
 
@@ -47,13 +47,16 @@ class InvalidArgumentsError(UsageError):
 
 
 class ToolError(ProtolinkError):
-    """A tool failed, and says why."""
+    """A tool failed. The message says why."""
 
     code = "tool_error"
 
 
 class OutcomeUnknownError(ProtolinkError):
-    """Raised by a tool or step that cannot tell whether its effect happened. The task waits to be settled."""
+    """Raise this in a tool or step that cannot tell whether its side effect happened.
+
+    The task then waits until the tool's `reconcile` function or `client.settle` says what happened.
+    """
 
     code = "outcome_unknown"
 
@@ -73,19 +76,19 @@ class ModelError(ProtolinkError):
 
 
 class TooLargeError(UsageError):
-    """A value is past the size limit."""
+    """A value exceeds the size limit."""
 
     code = "too_large"
 
 
 class BusError(ProtolinkError):
-    """The bus refused something."""
+    """NATS refused an operation."""
 
     code = "bus_error"
 
 
 class BusUnavailableError(BusError):
-    """The bus cannot be reached, or has no JetStream."""
+    """The NATS server cannot be reached, or has no JetStream."""
 
     code = "bus_unavailable"
 
@@ -95,13 +98,13 @@ class LoginError(BusUnavailableError):
 
 
 class PermissionDeniedError(BusError):
-    """The server's permissions do not let this user do that."""
+    """The NATS server's permissions do not allow this user to do the operation."""
 
     code = "permission_denied"
 
 
 class StoreFullError(BusError):
-    """JetStream has no room. Nothing was stored, and nothing was dropped."""
+    """JetStream is out of space. The write was refused, and no stored data was dropped."""
 
     code = "store_full"
 
@@ -119,7 +122,7 @@ class DeletedError(NotFoundError):
 
 
 class TaskFailedError(ProtolinkError):
-    """A task did not complete. `cause` is the code of its failure."""
+    """A task failed, was cancelled or was rejected. It has `task_id`, `state`, and the failure's code in `cause`."""
 
     code = "task_failed"
     public_attributes = ("task_id", "state", "cause")
@@ -132,7 +135,7 @@ class TaskFailedError(ProtolinkError):
 
 
 class InputRequiredError(ProtolinkError):
-    """A task has no result yet, because it waits for a person."""
+    """The task `task_id` has no result yet, because it waits for a person. `client.inbox` lists what it needs."""
 
     code = "input_required"
     public_attributes = ("task_id",)
@@ -143,7 +146,7 @@ class InputRequiredError(ProtolinkError):
 
 
 class AnswerReplacedError(ProtolinkError):
-    """Text that a stream has given is not the task's answer after all. `client.wait` gives the one that is."""
+    """Text that was already streamed is not the task's final answer. `client.wait` returns the real one."""
 
     code = "answer_replaced"
     public_attributes = ("task_id",)
@@ -165,25 +168,25 @@ class InvalidOutputError(ProtolinkError):
 
 
 class RejectedError(ProtolinkError):
-    """An agent does not take this kind of task. Raised by a handler or a hook, it ends the task `rejected`."""
+    """An agent does not accept this task. Raise it in a handler or a hook to end the task as `rejected`."""
 
     code = "rejected"
 
 
 class MiddlewareError(ProtolinkError):
-    """A hook has failed, or returned what cannot be used. No model is told of it: the task fails."""
+    """A middleware hook raised an error or returned an unusable value. The task fails, and the model is not told."""
 
     code = "middleware_error"
 
 
 class DeniedError(ProtolinkError):
-    """A policy or a person did not let an action run."""
+    """A policy or a person denied an action, so it did not run."""
 
     code = "denied"
 
 
 class BudgetExceededError(ProtolinkError):
-    """A budget, or a cap on steps or depth, is spent."""
+    """A budget is used up, or a limit on steps or on delegation depth was reached."""
 
     code = "budget_exceeded"
 
@@ -195,7 +198,11 @@ class WaitTimeoutError(ProtolinkError, TimeoutError):
 
 
 class CanceledError(ProtolinkError):
-    """The task is canceled. Raised by `CancellationToken.raise_if_cancelled`, and by what a clean-up may not do."""
+    """The task was cancelled.
+
+    `CancellationToken.raise_if_cancelled` raises it. So do the calls that clean-up code may not make, such as model
+    calls.
+    """
 
     code = "canceled"
 
@@ -207,13 +214,13 @@ class StepError(ProtolinkError):
 
 
 class WorkerError(ProtolinkError):
-    """A worker has stopped by itself, because a part of it has died."""
+    """A worker stopped because one of its background tasks failed."""
 
     code = "worker_error"
 
 
 class FlowError(ProtolinkError):
-    """A flow cannot go on: it was given no valid route or input, or has reached a limit on visits."""
+    """A flow cannot continue: it got no valid route or input, or reached its limit on visits."""
 
     code = "flow_error"
 

@@ -27,13 +27,15 @@ _ENDINGS = ("completed", "failed", "canceled", "rejected")
 
 
 class Sample(NamedTuple):
+    """One value of a Prometheus metric. `suffix` is appended to the metric's name."""
+
     labels: Mapping[str, str]
     value: float
     suffix: str = ""
 
 
 def metrics_response(prefix: str, families: Mapping[str, Iterable[Sample]]) -> web.Response:
-    """Prometheus's text format. A family's key is its name and its type, such as "tasks_total counter"."""
+    """Render metrics in Prometheus's text format. A family's key is its name and type: "tasks_total counter"."""
     lines = []
     for family, samples in families.items():
         lines.append(f"# TYPE {prefix}_{family}\n")
@@ -44,7 +46,7 @@ def metrics_response(prefix: str, families: Mapping[str, Iterable[Sample]]) -> w
 
 
 def probe_routes(ready: Callable[[], bool], alive: Callable[[], bool] = lambda: True) -> list[web.RouteDef]:
-    """A process is `alive` in an outage too, which a restart would not cure."""
+    """The routes `/healthz` and `/readyz`. Keep `alive` true in a NATS outage, since a restart would not help."""
 
     async def probe(request: web.Request) -> web.Response:
         fine = alive() if request.path == "/healthz" else ready()

@@ -1,4 +1,4 @@
-"""HTTP to addresses that a model or a stranger chose, kept away from the private network.
+"""HTTP requests to untrusted URLs, with private addresses blocked (SSRF protection).
 
 This module imports aiohttp, so load it on first use.
 """
@@ -22,7 +22,7 @@ _ALSO_PRIVATE = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
 
 
 class PrivateAddressError(ProtolinkError):
-    """A request was refused before any connection was made."""
+    """A request to a private address was refused before any connection was made."""
 
     code = "private_address"
 
@@ -46,12 +46,12 @@ def guarded_session(
 
 
 async def check_host(host: str, allow_private: Iterable[str] = ()) -> None:
-    """Raise what a guarded session would for this host, without connecting to it."""
+    """Raise the error that a guarded session would raise for this host, without connecting to it."""
     await _Guard(allow_private, aiohttp.ThreadedResolver()).resolve(host, 0, socket.AF_UNSPEC)
 
 
 def is_public(address: str) -> bool:
-    """Whether an IP address is on the internet at large."""
+    """Whether an IP address is on the public internet."""
     ip = _unwrapped(address)
     if ip.version == 6 and ip not in _GLOBAL_UNICAST:
         return False

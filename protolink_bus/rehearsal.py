@@ -1,4 +1,4 @@
-"""Running code against a journal, with no write, no model call and no effect."""
+"""Replay tasks from their journals, with no writes, model calls or side effects."""
 
 import asyncio
 import json
@@ -38,12 +38,12 @@ FORMAT, VERSION = "protolink-bus tree", 1
 
 
 class Rehearsal(NamedTuple):
-    """How far some code gets on a task's journal."""
+    """The outcome of replaying one task's journal with the current code."""
 
     task_id: str
     agent: str
     mismatch: str | None = None
-    """Why this code cannot go on with the task, if it cannot."""
+    """Why the code does not match the journal, if it does not."""
     state: TaskState = TaskState.WORKING
     """How the code ended, or `working` if it came to a step that has no recorded result."""
     result: Any = None
@@ -51,7 +51,7 @@ class Rehearsal(NamedTuple):
 
 
 async def check_waiting_tasks(*agents: Servable, **settings: Unpack[SettingsOptions]) -> list[Rehearsal]:
-    """The unfinished tasks of these agents that this code would break. The keyword arguments are `Settings`."""
+    """Find the unfinished tasks that these agents' code could not resume. The keyword arguments are `Settings`."""
     async with AgentClient(**settings) as client, _opened(client.mesh, agents) as served:
         some = asyncio.Semaphore(256)
 
@@ -103,7 +103,7 @@ def _by_task(events: Iterable[RunEvent]) -> dict[str, list[RunEvent]]:
 
 
 async def replay(events: Iterable[RunEvent], *agents: Servable) -> list[Rehearsal]:
-    """Run these agents' code on their tasks in a tree's events, one task after another, the root first."""
+    """Replay a task tree's events with these agents' code, one task after another, the root first."""
     mesh = await Mesh.connect(Settings(url=f"memory://{new_id()}"))
     try:
         async with _opened(mesh, agents) as served:

@@ -17,6 +17,8 @@ def _setting(default: Any, about: str, kind: type = str, *, worker: bool = False
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of a client or a worker. Each is also a keyword argument and an environment variable."""
+
     url: str = _setting("nats://127.0.0.1:4222", "NATS URLs, separated by commas, or memory://NAME", secret=True)
     namespace: str | None = _setting(None, "keeps several meshes apart on one server")
     domain: str | None = _setting(None, "the JetStream domain that holds the mesh, as seen from a leaf node")
@@ -55,7 +57,7 @@ class Settings:
 
     @classmethod
     def load(cls, **options: "Unpack[SettingsOptions]") -> Self:
-        """What is given and not None, else the environment, else the defaults."""
+        """Take each setting from its keyword argument if that is not None, else the environment, else the default."""
         given: Mapping[str, Any] = options
         kinds = {each.name: each.metadata["type"] for each in fields(cls)}
         for name in given.keys() - kinds.keys():

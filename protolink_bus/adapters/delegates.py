@@ -15,7 +15,10 @@ _made: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 def agent_tool(agent: Agent | str, description: str = "") -> Callable[[str], Awaitable[str]]:
-    """A function `ask_NAME(prompt)` that delegates to the agent, and gives its answer or why there is none."""
+    """Make a function `ask_NAME(prompt)` to give to another framework as a tool.
+
+    It delegates the prompt to `agent`, and returns the answer, or the error message if that task fails.
+    """
     name = agent if isinstance(agent, str) else agent.name
 
     async def ask(prompt: str) -> str:
@@ -32,5 +35,8 @@ def agent_tool(agent: Agent | str, description: str = "") -> Callable[[str], Awa
 
 
 def is_agent_tool(function: object) -> bool:
-    """Such a tool has no effect of its own, so it may run again, and its task can park while the child works."""
+    """Whether `agent_tool` made this function.
+
+    Such a tool has no side effect of its own, so it may run again, and its task can park while the child works.
+    """
     return inspect.isfunction(function) and function in _made

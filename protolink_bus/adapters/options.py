@@ -16,6 +16,8 @@ Args = dict[str, Any]
 
 @dataclass(frozen=True)
 class Options:
+    """The options that were passed to `wrap`, as an adapter receives them."""
+
     idempotent: Collection[str] = ()
     tool_capabilities: Mapping[str, Sequence[str]] = field(default_factory=dict)
     preview: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Options:
         idempotent: bool = False,
         needs_approval: bool = False,
     ) -> ForeignTool:
-        """One call's tool for `run.call_tool`, with all that was said about that name."""
+        """Make the `ForeignTool` for one `run.call_tool`, with the options that `wrap` was given for this name."""
         preview, reconcile = self.preview.get(name), self.reconcile.get(name)
         return ForeignTool(
             function,
@@ -47,10 +49,11 @@ class Options:
         )
 
     def make_deps(self, task: Task, run: Run) -> Any:
+        """Call `deps` for this task. Returns None if there is no `deps`."""
         return self.deps(task, run) if self.deps else None
 
     def check_names(self, known: Collection[str]) -> None:
-        """A misspelt name would leave a payment unguarded."""
+        """Raise `UsageError` if an option names an unknown tool. A misspelt name would leave a tool unguarded."""
         for option in "idempotent", "tool_capabilities", "preview", "reconcile":
             for name in getattr(self, option):
                 if name not in known:

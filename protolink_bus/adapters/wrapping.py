@@ -33,10 +33,10 @@ _OF_OUR_LOOP = (
 
 
 class Adapter(Protocol):
-    """Runs one framework's agent. It is made once, from that agent and the `Options`."""
+    """Runs one framework's agent. `wrap` constructs it once, with that agent and the `Options`."""
 
     async def answer(self, task: Task, run: Run) -> Any:
-        """Like a handler, it runs again from the top on each resume."""
+        """Run the agent on a task, and return the result. Like a handler, it starts from the top on each resume."""
 
 
 def adapter_module(theirs: object) -> str | None:
@@ -60,11 +60,11 @@ def wrap(
     adapter: Callable[[Any, Options], Adapter] | None = None,
     **agent_options: Unpack[WrapOptions],
 ) -> Agent:
-    """An `Agent` that runs a pydantic-ai agent, an OpenAI Agents SDK agent or a compiled LangGraph graph.
+    """Make an `Agent` from a pydantic-ai agent, an OpenAI Agents SDK agent or a compiled LangGraph graph.
 
-    `idempotent`, `tool_capabilities`, `preview` and `reconcile` say by name what `Tool`'s options say of a tool.
-    `deps(task, run)` gives the framework its dependencies or context, and `run_options` go to its run method.
-    `price` is that of `run.call_model`. The remaining keyword arguments are `Agent`'s, such as `policy` and `budget`.
+    `idempotent`, `tool_capabilities`, `preview` and `reconcile` set `Tool`'s options, by tool name. `deps(task, run)`
+    returns the framework's dependencies or context, and `run_options` are passed to its run method. `price` is as in
+    `run.call_model`. Other keyword arguments go to `Agent`, such as `policy` and `budget`.
     """
     if misplaced := [each for each in _OF_OUR_LOOP if each in agent_options]:
         raise UsageError(f"A wrapped agent keeps its own model, prompt and tools, so wrap takes no {misplaced[0]}.")

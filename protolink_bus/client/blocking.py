@@ -68,6 +68,7 @@ class BlockingClient(BlockingMethods):
 
     def storage(self, namespace: str, *, ttl: float | None = None) -> BlockingStorage:
         """Like `AgentClient.storage`, with sync methods."""
+
         def method(name: str, client: AgentClient) -> Any:
             if client not in storages:
                 storages[client] = client.storage(namespace, ttl=ttl)

@@ -1,4 +1,4 @@
-"""What a client can find out about the state of a server and of the mesh on it. It stores nothing."""
+"""Health checks of a NATS server and the mesh on it, as seen by a client. They store nothing."""
 
 from collections.abc import Awaitable
 from typing import Unpack
@@ -16,7 +16,10 @@ __all__ = ["Finding", "diagnose"]
 async def diagnose(
     *, monitor_url: str | None = None, stuck_after: float = 900, **settings: Unpack[SettingsOptions]
 ) -> list[Finding]:
-    """`monitor_url` is the server's HTTP monitoring address. The other keyword arguments are `Settings`."""
+    """Run the checks of `protolink-bus doctor`, and return what they find.
+
+    `monitor_url` is the server's HTTP monitoring address. The other keyword arguments are `Settings`.
+    """
     if (loaded := Settings.load(**settings)).url.startswith("memory:"):
         raise UsageError("A bus in memory has no server to examine. Give the URL of a nats-server.")
     mesh = Mesh(await bus.connect(loaded), loaded)  # `Mesh.connect` would make the streams

@@ -14,7 +14,7 @@ _UNKNOWN = "application/octet-stream"
 
 
 def opening(task: Task) -> list[ChatMessage]:
-    """Its earlier messages, the artifacts that those do not repeat, and then the prompt."""
+    """Turn a task into chat messages: its earlier messages, any artifacts that they do not repeat, then the prompt."""
     *earlier, prompt = [chat_message(each) for each in task.messages] or [ChatMessage("user")]
     prompt.role = "user"
     if not earlier and not task.artifacts:

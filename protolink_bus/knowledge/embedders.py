@@ -61,7 +61,7 @@ def _default_url() -> str:
 
 
 class OllamaEmbedder:
-    """An embedding model served by Ollama, which is found as for `OllamaLLM`."""
+    """An embedding model served by Ollama, at `base_url` or else `OLLAMA_HOST`."""
 
     def __init__(self, model: str = "nomic-embed-text", *, base_url: str | None = None) -> None:
         self.model, self.base_url = model, OllamaLLM(model, base_url=base_url).base_url

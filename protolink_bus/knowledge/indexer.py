@@ -28,7 +28,7 @@ _PROBE = "A change of embedding model shows in the vector of this sentence."
 
 @dataclass
 class IndexReport:
-    """Counts of documents. `skipped` names each one that could not be read, with the reason."""
+    """How many documents were indexed, unchanged and removed. `skipped` maps unreadable ones to the reason."""
 
     indexed: int = 0
     unchanged: int = 0

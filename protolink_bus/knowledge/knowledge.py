@@ -25,10 +25,11 @@ _MAX_QUERY_CHARS = 100_000
 
 
 class Knowledge:
-    """Files, folders, URLs and text, searched through the tool `search_<name>`.
+    """An index of files, folders, URLs and text, which an agent searches through the tool `search_<name>`.
 
     The index is in memory, or in the SQLite file `path` under `namespace` (by default the name). An `embedder` adds
-    search by meaning to search by words. `on_progress(stage, done, total)` hears of "reading" and "embedding".
+    semantic search to keyword search. `on_progress(stage, done, total)` is called in the stages "reading" and
+    "embedding".
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Knowledge:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Sequence[Tool]]:
-        """Bring the index up to date, so that a wrong source stops a worker at its start and not in a task."""
+        """Update the index. A worker calls this as it starts, so that a bad source fails then and not in a task."""
         try:
             await self.index()
             yield [self.tool]
@@ -78,7 +79,7 @@ class Knowledge:
             return await self._index()
 
     async def search(self, query: str, k: int | None = None) -> list[Passage]:
-        """The `k` best passages, best first. It indexes first if nothing has yet."""
+        """Return the `k` best passages, best first. Builds the index first if that has not been done."""
         k = self.default_k if k is None else k
         if k < 1:
             raise UsageError(f"k must be at least 1, not {k}.")

@@ -17,7 +17,7 @@ _HEADING = re.compile(r"#{1,6} +(\S.*)")
 
 @dataclass(frozen=True)
 class Passage:
-    """`citation` is the source with its lines, page or section. `score` orders the results of one search."""
+    """A search result. `citation` is its source with the lines, page or section. `score` ranks it within one search."""
 
     text: str
     source: str

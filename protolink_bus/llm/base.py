@@ -51,7 +51,7 @@ class LLM(ABC):
     model_params: Mapping[str, Any] = {}
     """Sent with every request, under the provider's own names."""
     supports_tool_calling: bool | None = None
-    """False gives the model JSON actions in place of native tools. None finds out."""
+    """Whether to use native tool calling. False uses JSON actions in the prompt, and None detects it."""
     max_parse_failures: int = 3
     context_window: int | None = None
     """In tokens, if known."""
@@ -63,7 +63,7 @@ class LLM(ABC):
     cached_cost_per_million: float | None = None
     cache_write_cost_per_million: float | None = None
     currency: str = "USD"
-    """With a price for tokens, each call's events record it, and the dashboard adds up the costs."""
+    """The currency of the token prices. Each call's events record the prices, and the dashboard adds up the costs."""
 
     _cache_rates = (1.0, 1.0)
     """What reading and writing the cache cost by default, as multiples of the input's price."""
@@ -94,7 +94,7 @@ class LLM(ABC):
         """Call the model once, passing its text to `on_token` as it comes. Raises `ModelError`."""
 
     async def respond(self, request: Request, on_token: OnToken | None = None) -> Reply:
-        """One attempt at a reply, with any calls in `tool_calls`, whether or not the model has native tools."""
+        """Make one attempt at a reply. Any calls are in `tool_calls`, whether or not the model has native tools."""
         if (limit := self.max_concurrency) is None:
             return await self._send(request, on_token)
         if self._slots is None:

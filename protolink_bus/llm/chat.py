@@ -17,7 +17,7 @@ _FILE_NOTE = "\n[The file "
 
 
 class ToolSpec(Struct, frozen=True, eq=False):
-    """A tool as a model is told of it. It hashes by identity, so that what is derived from it can be cached."""
+    """A tool's description for a model. It hashes by identity, so that values derived from it can be cached."""
 
     name: str
     description: str
@@ -25,6 +25,8 @@ class ToolSpec(Struct, frozen=True, eq=False):
 
 
 class ToolCall(Struct):
+    """A model's request to call a tool."""
+
     id: str
     name: str
     args: dict[str, Any]
@@ -40,6 +42,8 @@ class Attachment(Struct, omit_defaults=True):
 
 
 class ChatMessage(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """One message to or from a model, in a form that is the same for all providers."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     attachments: Sequence[Attachment] = ()
@@ -52,7 +56,7 @@ class ChatMessage(Struct, omit_defaults=True, repr_omit_defaults=True):
     native: dict[str, Any] | None = None
 
     def without(self, extras: Collection[Extra]) -> "ChatMessage":
-        """A note takes the place of each file."""
+        """A copy without its "files", "links" or "reasoning". A note in the text replaces each removed file."""
         if not (extras and (self.attachments or self.native)):
             return self
         notes, kept = "", []
@@ -66,7 +70,7 @@ class ChatMessage(Struct, omit_defaults=True, repr_omit_defaults=True):
 
     @property
     def own_text(self) -> str:
-        """Without those notes."""
+        """The content, without the notes that `without` has added."""
         return self.content.partition(_FILE_NOTE)[0]
 
 
@@ -83,8 +87,10 @@ class Meter(Struct):
 
 
 class Request(Struct):
+    """The input of one model call."""
+
     messages: list[ChatMessage]
-    """The system prompt first."""
+    """The conversation, with the system prompt first."""
     tools: tuple[ToolSpec, ...] = ()
     output_schema: dict[str, Any] | None = None
     """The JSON Schema that the final answer must fit."""
@@ -94,7 +100,7 @@ class Request(Struct):
 
 
 class Reply(Struct, omit_defaults=True):
-    """With `tool_calls` in its message, a request to run them. With a `problem`, unusable. Otherwise the answer."""
+    """The output of one model call: tool calls to run, a `problem` that makes it unusable, or else the answer."""
 
     message: ChatMessage
     input_tokens: int = 0
@@ -104,4 +110,4 @@ class Reply(Struct, omit_defaults=True):
     cached_tokens: int = 0
     """How many of the input tokens came from the provider's prompt cache."""
     cache_write_tokens: int = 0
-    """How many of them were put into it, where that costs extra."""
+    """How many input tokens were written to the prompt cache, where that costs extra."""

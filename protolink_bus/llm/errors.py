@@ -4,31 +4,31 @@ from protolink_bus.errors import ModelError
 
 
 class ContextOverflowError(ModelError):
-    """The conversation does not fit the model's context window. A shorter one may."""
+    """The conversation is too long for the model's context window."""
 
     code = "context_overflow"
 
 
 class RefusalError(ModelError):
-    """The model, or a filter before it, would not answer."""
+    """The model, or a content filter in front of it, refused to answer."""
 
 
 class HeldBackError(ModelError):
-    """The model was not called: another call has met its rate limit, and a backup can be asked meanwhile."""
+    """The model was skipped because another call hit its rate limit. A backup model can be asked meanwhile."""
 
     code = "held_back"
 
 
 class ToolsUnsupportedError(ModelError):
-    """The model or its server takes no native tools."""
+    """The model or its server does not support native tool calling."""
 
 
 class SchemaUnsupportedError(ModelError):
-    """The server will not constrain its output to this schema."""
+    """The server refuses to constrain its output to this schema."""
 
 
 class UnparsedCallError(ModelError):
-    """The server could not read the tool call that its model wrote."""
+    """The server could not parse the tool call that its model wrote."""
 
 
 def may_be_about_content(error: ModelError) -> bool:

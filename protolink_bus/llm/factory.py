@@ -22,7 +22,7 @@ PROVIDERS: dict[str, Callable[..., LLM]] = {
     "llama.cpp-local": LlamaCppLLM,
     **{name: partial(OpenAICompatibleLLM, provider=name) for name in DIALECTS},
 }
-"""What `create_llm` can make. Add your own under a lower-case name."""
+"""The providers that `create_llm` knows. Add your own under a lower-case name."""
 
 
 class ProviderOptions(RemoteOptions, total=False):
@@ -36,7 +36,10 @@ class ProviderOptions(RemoteOptions, total=False):
 
 
 def create_llm(provider: str, model: str | None = None, **options: Unpack[ProviderOptions]) -> LLM:
-    """`create_llm("ollama", model="gemma3")`, or `create_llm("ollama:gemma3")`. An option of None is left unset."""
+    """Create a model: `create_llm("ollama", model="gemma3")`, or `create_llm("ollama:gemma3")`.
+
+    An option whose value is None is left unset.
+    """
     name, _, named_model = (part.strip() for part in provider.partition(":"))
     if name.lower() not in PROVIDERS:
         raise UsageError(f"There is no model provider {name!r}.{suggest(name, PROVIDERS)}")

@@ -27,12 +27,12 @@ _STEP_HEADING = re.compile(r'\AOutput of the step ".*":\n')
 
 
 class MockLLM(LLM):
-    """Entry n of `replies` answers a task's nth model call, and the last entry repeats.
+    """A scripted model for tests. Entry n of `replies` answers a task's nth model call, and the last entry repeats.
 
-    An entry is the raw text of a reply, an object to send as JSON, or a function from the messages to either. It is
-    parsed as a small model's reply is. With no `replies`, the answer is the entry of `mock_responses` whose key is in
-    the agent's own system prompt or else the newest message, and failing that `default_response`.
-    `calls` holds the messages of the latest calls.
+    An entry is the raw text of a reply, an object to send as JSON, or a function that takes the messages and returns
+    either. It is parsed like the reply of a model without native tools. With no `replies`, the answer is the entry of
+    `mock_responses` whose key appears in the agent's own system prompt or else in the newest message. If none does, it
+    is `default_response`. `calls` holds the messages of the latest calls.
     """
 
     provider = "mock"

@@ -18,10 +18,13 @@ Args = dict[str, Any]
 
 @dataclass
 class ForeignTool:
-    """Each function is given the arguments that were judged, as JSON. The options are `Tool`'s."""
+    """Another framework's tool, for `run.call_tool`. The options mean what they do on `Tool`.
+
+    Each of its functions is called with the JSON arguments that the policy checked.
+    """
 
     function: Callable[[Args], Any]
-    """Async, or sync to run in a thread, whose result then counts even if it comes late."""
+    """Async or sync. A sync function runs in a thread, and its result counts even if it arrives late."""
     validated: Args | None = None
     """The call's arguments with their defaults, for the policy and the approver. A resume keeps the first ones."""
     idempotent: bool = False
@@ -31,15 +34,15 @@ class ForeignTool:
     preview: Callable[[Args], Awaitable[Any]] | None = None
     reconcile: Callable[[Args], Awaitable[Any]] | None = None
     returns: Any = Any
-    """As a step's annotation: with `object`, the result comes back with its types, and is still shown as JSON."""
+    """Works like a step's return annotation. With `object`, the result keeps its types, and is still shown as JSON."""
 
     def differing(self, judged: Args) -> list[str]:
-        """The arguments that `validated` has otherwise, as after a resume when a default is random."""
+        """The names of the arguments that differ from `validated`, as a random default does after a resume."""
         return arguments.differing(arguments.show(self.validated or {}, are_from_json=True)[0], judged)
 
 
 def as_shown(args: Args) -> Args:
-    """Validated arguments as a `ForeignTool`'s functions get them. On a resume, that tells which have changed."""
+    """Convert validated arguments to the JSON that a `ForeignTool` gets, to see on a resume which have changed."""
     return arguments.show(args, are_from_json=True)[0]
 
 

@@ -24,26 +24,26 @@ _STOPS = "stops_task"
 
 
 class Middleware:
-    """Override any of these, sync or async. Each gets a copy, and returns that or another value in its place.
+    """Hooks around an agent's model calls and tool calls. Override any of them, with a sync or async method.
 
-    A hook runs inside the step of its call, before anything of its value is recorded or sent. Raise `RejectedError` to
-    stop the task.
+    Each hook gets a copy of a value, and returns the value to use. It runs inside the step of its call, before the
+    value is recorded or sent. Raise `RejectedError` to stop the task.
     """
 
     def before_model(self, request: Request, run: Any) -> Request | Awaitable[Request]:
-        """What the model is sent in this call: its messages and its tools."""
+        """Check or change the messages and tools that the model is sent in this call."""
         return request
 
     def after_model(self, reply: Reply, run: Any) -> Reply | Awaitable[Reply]:
-        """What the model has said. With this hook, text is streamed only once it has returned."""
+        """Check or change the model's reply. With this hook, text is streamed only after it returns."""
         return reply
 
     def before_tool(self, name: str, args: dict[str, Any], run: Any) -> dict[str, Any] | Awaitable[dict[str, Any]]:
-        """The arguments as JSON, before they are validated and judged. Raise `DeniedError` to refuse only this call."""
+        """Check or change the JSON arguments before validation and the policy. `DeniedError` refuses just this call."""
         return args
 
     def after_tool(self, name: str, result: Any, run: Any) -> Any:
-        """The result as JSON."""
+        """Check or change a tool's result, as JSON."""
         return result
 
 

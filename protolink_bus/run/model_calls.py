@@ -32,7 +32,7 @@ class _Hooks(NamedTuple):
 
 
 class ModelCall:
-    """A call under way. Should it end with no reply, its `meter` and its `text` say what it has used."""
+    """A model call in progress. If it ends with no reply, `meter` and `text` say what it has used."""
 
     def __init__(self, task: RunningTask, step: OpenStep, hooks: _Hooks | None) -> None:
         self._task, self._step, self._key, self._hooks = task, step, step.key, hooks
@@ -45,12 +45,12 @@ class ModelCall:
         self.text: list[str] = []
         """The pieces that were streamed."""
         self.estimate_input: Callable[[], int] = int
-        """For a call that was sent and stopped before its server had reported any tokens."""
+        """Estimates the input tokens of a call that was stopped before its server had reported any."""
         self._sent = self._offset = 0
         self._due: asyncio.Handle | None = None
 
     def stream(self, text: str) -> None:
-        """Send the next piece of the reply live: the first at once, and then in a hundred events a second."""
+        """Stream the next piece of the reply. The first is sent at once, and the rest in up to 100 events a second."""
         if self._is_held:
             self._held += len(text)
             return
@@ -60,8 +60,10 @@ class ModelCall:
         self.text.append(text)
 
     def made_here(self) -> None:
-        """For a framework that makes the call outside `respond`. Say it there, so that the timers and asyncio tasks of
-        its HTTP client are not recorded as the code's own."""
+        """Call this where a framework makes its HTTP request, if that is outside `respond`.
+
+        Otherwise the HTTP client's timers and asyncio tasks are recorded as if they were the handler's.
+        """
         working_for.set(self._step)
 
     async def _before(self, request: Request) -> Request:

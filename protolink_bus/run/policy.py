@@ -16,7 +16,7 @@ _LONGEST = 100 * 365 * 86400
 
 @dataclass(frozen=True)
 class RequireApproval:
-    """`"require_approval"` with a group to ask. After `timeout` the request goes to `then`, or else is denied."""
+    """Like `"require_approval"`, with a group to ask. After `timeout` the request goes to `then`, or is denied."""
 
     group: str | None = None
     timeout: float | timedelta | None = None
@@ -41,14 +41,19 @@ Ruling = Effect | RequireApproval
 
 
 class Policy(Protocol):
-    def evaluate(self, action: RunAction, context: RunContext) -> Ruling | Awaitable[Ruling]: ...
+    """Decides whether an action may run. Any object with this `evaluate` method will do."""
+
+    def evaluate(self, action: RunAction, context: RunContext) -> Ruling | Awaitable[Ruling]:
+        """Return "allow", "deny", "require_approval" or a `RequireApproval`. It may be sync or async."""
+        ...
 
 
 class CapabilityPolicy:
-    """An exact rule wins, then the longest `prefix.*`, then `*`, then the default.
+    """A policy that maps capability patterns to "allow", "deny" or "require_approval".
 
-    The strictest effect among an action's capabilities counts. A tool that declares none gets `*` or the default.
-    The first of its capabilities whose rule is a `RequireApproval` says who is asked.
+    An exact rule wins, then the longest `prefix.*`, then `*`, then the default. If an action has several capabilities,
+    the strictest rule applies. A tool that declares none gets `*` or the default. The first capability whose rule is a
+    `RequireApproval` decides who is asked.
     """
 
     def __init__(self, rules: Mapping[str, Ruling] | None = None, default_effect: Ruling = "allow") -> None:
@@ -57,6 +62,7 @@ class CapabilityPolicy:
         check_effects({pattern: as_effect(each) for pattern, each in self.rules.items()})
 
     def evaluate(self, action: RunAction, context: RunContext) -> Ruling:
+        """Return the ruling for the action's capabilities."""
         return effect_of(self.rules, action)
 
 

@@ -72,7 +72,7 @@ def make_current(task: RunningTask) -> None:
 
 
 def current_run() -> "Run":
-    """The run of the handler, tool or step that calls."""
+    """Return the `Run` of the current handler, tool or step. Raises `UsageError` anywhere else."""
     reference = _current.get(None)
     if reference is None or (task := reference()) is None:
         raise UsageError("current_run() works only inside a handler, a tool or a step.")
@@ -80,8 +80,11 @@ def current_run() -> "Run":
 
 
 class Run(Injected):
-    """One task's run. After a crash or a long wait its code starts again from the top, and each call here that has
-    finished gives its recorded result. So all that has an effect, or may differ next time, must go through it."""
+    """The durable operations of one task. A handler gets it as `run`, and so does a tool with a `Run` parameter.
+
+    After a crash or a long wait, the task's code runs again from the top, and each call here that had finished returns
+    its recorded result. So anything that has a side effect or is not deterministic must go through it.
+    """
 
     def __init__(self, task: RunningTask, call: OpenStep | None = None) -> None:
         self.__task = task
@@ -91,10 +94,12 @@ class Run(Injected):
 
     @property
     def task_id(self) -> str:
+        """The id of this task."""
         return self.__task.history.task_id
 
     @property
     def context(self) -> RunContext:
+        """This task's conversation, budget, permissions and metadata."""
         return self.__task.context
 
     @property
@@ -109,14 +114,16 @@ class Run(Injected):
 
     @property
     def cancellation(self) -> CancellationToken:
+        """Lets sync code check whether the task was cancelled."""
         step, execution = self.__current(), self.__task.execution
         return execution.cleanup.token if step and step.is_cleanup and execution.cleanup else execution.token
 
     @property
     def idempotency_key(self) -> str:
-        """For outside APIs. In a tool or step it is the same for every attempt at that call, and for no other.
+        """A key to send to external APIs, so that they can detect a repeated request.
 
-        In a handler, each read gives a new one, which is recorded.
+        In a tool or step it is unique to the call, and the same for every attempt at it. In a handler, each read
+        returns a new key, which is recorded.
         """
         task, step = self.__task, self.__current()
         if step and step.key != HANDLER:
@@ -141,10 +148,10 @@ class Run(Injected):
         capabilities: Sequence[str] = (),
         **kwargs: Any,
     ) -> Any:
-        """Call a sync or async function once, and record its result, which comes back as its annotated type.
+        """Call a sync or async function once, and record its result. The result comes back as its annotated type.
 
-        If a crash cuts it short, it is run again only if it is `idempotent`. Such a step also takes a
-        `RetryPolicy` as `retry=`.
+        If a crash interrupts the call, it runs again only if it is `idempotent`. Otherwise the task waits until someone
+        settles it. An idempotent step also takes a `RetryPolicy` as `retry=`.
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("run.step takes a name, a function and its arguments: run.step('load', load, day).")
@@ -179,10 +186,11 @@ class Run(Injected):
         check: bool = True,
         remember: bool | str = False,
     ) -> Task:
-        """Delegate a task and wait for its end. Raises `TaskFailedError` unless it completes, or `check` is off.
+        """Delegate a task to another agent, wait for it to end, and return it.
 
-        The child inherits this run's context. A budget or permissions in `context`, or the task's, narrow it.
-        It sees nothing of other calls, unless they say `remember=True`, or `remember` with the same name.
+        Raises `TaskFailedError` if it does not complete, unless `check` is false. The child inherits this run's
+        context. A budget or permissions in `context`, or in the task's own, can only tighten it. The child remembers
+        earlier calls only if they and this one pass `remember=True`, or the same name as `remember`.
         """
         task = task if isinstance(task, Task) else Task.create_infer(task)
         child = await delegation.call_agent(self.__task, name_of(agent), task, context, remember)
@@ -195,7 +203,7 @@ class Run(Injected):
     @overload
     async def infer(self, prompt: Task | str, *, output: "TypeForm[T]", instruction: str | None = None) -> T: ...
     async def infer(self, prompt: Task | str, *, output: Any = None, instruction: str | None = None) -> Any:
-        """Let this agent's model work on a prompt, with its tools and delegates, until it answers."""
+        """Run this agent's model loop on a prompt, with its tools and delegates, and return the answer."""
         task = prompt if isinstance(prompt, Task) else Task.create_infer(prompt)
         return await self.__task.served.infer(self, task, output, instruction)
 
@@ -204,7 +212,7 @@ class Run(Injected):
     @overload
     async def ask(self, question: str, *, output: "TypeForm[T]", timeout: Seconds | None = None) -> T: ...
     async def ask(self, question: str, *, output: Any = None, timeout: Seconds | None = None) -> Any:
-        """Ask the caller, and wait for the reply for as long as it takes, or raise `WaitTimeoutError`.
+        """Ask the caller a question, and return the reply. Raises `WaitTimeoutError` after `timeout`, if given.
 
         A reply that does not fit `output`, a type or a JSON Schema, is refused, and the question stays open.
         """
@@ -214,7 +222,7 @@ class Run(Injected):
         return self.__give_back(reply, declared.kind if declared else Any, "ask")
 
     async def sleep(self, duration: float | timedelta) -> None:
-        """Wait for seconds or for weeks, holding no worker."""
+        """Sleep durably, for seconds or for weeks, without occupying a worker."""
         await self.__sleep(as_timedelta(duration), is_deadline=False)
 
     async def __sleep(self, length: timedelta, is_deadline: bool) -> None:
@@ -258,7 +266,7 @@ class Run(Injected):
             timer.cancel()
 
     async def discover(self, *names: str) -> list[AgentCard]:
-        """The cards of these agents, as far as they are registered; with no names, of all that are up."""
+        """Return the cards of those named agents that are registered. With no names, of all agents that are up."""
 
         async def work() -> Any:
             cards = await self._cards()
@@ -269,10 +277,10 @@ class Run(Injected):
         return cards
 
     async def continue_as_new(self, task: Task | str) -> NoReturn:
-        """Stop the code here, and start it again on this task or prompt. Later replays start there.
+        """Stop the handler here, and restart it with this task or prompt. Later replays begin at that restart.
 
-        It is the same task: its caller waits on, and its budget, turn, artifacts and state go on. It is refused with
-        `UsageError` while a step is open.
+        It is still the same task: its caller keeps waiting, and it keeps its budget, turn, artifacts and state. Raises
+        `UsageError` while a step is unfinished.
         """
         if not isinstance(task, Task | str):
             raise UsageError(f"continue_as_new takes a Task or a prompt, not {type(task).__name__}.")
@@ -281,7 +289,7 @@ class Run(Injected):
         raise asyncio.CancelledError
 
     def patched(self, name: str) -> bool:
-        """Guards a change to the code: False for a task that had passed this place before the change, else True.
+        """Guard a code change: False for a task that had passed this point before the change, and otherwise True.
 
         A task gets the same answer for a name until it ends or continues as new.
         """
@@ -297,23 +305,23 @@ class Run(Injected):
         return bool(self.__task.history.steps[key].payload["result"])
 
     def scope(self, label: str) -> AbstractContextManager[None]:
-        """Steps in this block are never mistaken for equal ones outside it."""
+        """A `with` block whose steps are never matched with identical steps outside it."""
         return labelled(label)
 
     def now(self) -> datetime:
-        """The time in UTC, as it was when the task first came here."""
+        """The current time in UTC. It is recorded, so a resume gets the same value."""
         return datetime.fromisoformat(self.__remember("now", lambda: ids.now().isoformat()))
 
     def uuid(self) -> uuid.UUID:
-        """A random id, the same on a resume."""
+        """A random UUID. It is recorded, so a resume gets the same value."""
         return uuid.UUID(self.__remember("uuid", lambda: str(uuid.uuid4())))
 
     def progress(self, message: str, **details: Any) -> None:
-        """Tell those who watch how it is going."""
+        """Report progress to clients, as a `task.progress` event."""
         self._emit("task.progress", None, lambda: to_json({"message": message, **details}, "The progress"))
 
     def stream(self, text: str) -> None:
-        """Inside a step or a tool: send the next piece of text live, like a model's tokens. It is not stored."""
+        """Stream a piece of text from inside a step or a tool, like a model's tokens. It is not stored."""
         task, step = self.__task, self.__current()
         if step is None or not step.begun:
             raise UsageError("run.stream works inside a step or a tool, whose result then takes the text's place.")
@@ -338,7 +346,7 @@ class Run(Injected):
             environment.loop.call_soon_threadsafe(send, context=environment.context)
 
     def artifact(self, content: Any, name: str | None = None) -> None:
-        """Add something to the task beside its result. It stays even if the task fails or is cancelled."""
+        """Add an output to the task, besides its result. It is kept even if the task fails or is cancelled."""
         made = content if isinstance(content, Artifact) else Artifact([Part.of(content)], "output", name)
         self.__on_loop(partial(self.__add_artifact, to_json(made, "The artifact")))
 
@@ -396,10 +404,10 @@ class Run(Injected):
         not_before: Callable[[], datetime | None] | None = None,
         backup: bool = False,
     ) -> Awaitable[Reply]:
-        """Await `respond(call)` as a step that counts as one model call, with the tokens that its `Reply` reports.
+        """For adapters: record `await respond(call)` as one model call, with the tokens that its `Reply` reports.
 
-        `price` has the cost of a million tokens under `input` and `output`, and a `currency`. While `not_before` gives
-        a time, the call waits for it. `backup` marks a model that stands in for another.
+        `price` has the cost of a million tokens under `input` and `output`, and a `currency`. The call is delayed for
+        as long as `not_before` returns a time. `backup` marks a fallback model.
         """
         started: dict[str, Any] = {"provider": provider, "model": model}
         if not metrics:
@@ -413,9 +421,10 @@ class Run(Injected):
     def call_tool(
         self, name: str, args: dict[str, Any], tool: ForeignTool | None = None, *, on_edit: OnEdit | None = None
     ) -> Awaitable[Any]:
-        """A tool call from JSON to JSON, under policy and budget: of one of the agent's own, or of a `tool` given.
+        """For adapters: call one of the agent's own tools, or the given `tool`, under the policy and the budget.
 
-        If an approver has edited the call, `on_edit` gets the changed arguments just before its result or its error.
+        The arguments and the result are JSON. If an approver edited the call, `on_edit` gets the changed arguments just
+        before the call returns or raises.
         """
         if tool is None:
             return self.__call_own_tool(name, args, Any, on_edit)
@@ -434,20 +443,23 @@ class Run(Injected):
         return calls.call_tool(self.__task, self.__bind, name, args, returns, on_edit)
 
     async def record(self, name: str, function: Callable[[], Awaitable[T] | T], key: Any = None) -> T:
-        """A step for code that has no effect, and may decide otherwise next time. No policy or budget sees it.
+        """Record the result of code that is not deterministic but has no side effect. No policy or budget applies.
 
-        It is known by its name and its `key`. The steps that it takes are judged and charged like any others.
+        A resume finds the record by `name` and `key`. Policy and budget do apply to any steps that the function takes.
         """
         returns = returns_of(function)
         result: T = self.__give_back(await calls.record_call(self.__task, name, function, key, returns), returns, name)
         return result
 
     def open_turn(self) -> Awaitable[OpenTurn]:
-        """This task's turn in its conversation. With no conversation, the turn has no past and is not kept."""
+        """For adapters: start this task's conversation turn. Without a conversation it is empty, and is not saved."""
         return open_turn(self.__task)
 
     def vouch_for(self, *packages: str) -> None:
-        """Say that outside steps, the code of these packages waits only for itself. So the task can park inside it."""
+        """For adapters: let the task park while it waits inside the code of these packages.
+
+        This declares that, outside steps, that code waits only for the task's other asyncio tasks.
+        """
         self.__task.execution.vouched |= frozenset(packages)
 
     # For the library's own code on `Run`: the model loop and flows.

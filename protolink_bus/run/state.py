@@ -69,31 +69,31 @@ class _Cell(Stamped):
 
 
 class State:
-    """Four key-value stores, which differ in who shares them."""
+    """The type of `run.state`: four key-value stores, which differ in who shares them."""
 
     def __init__(self, task: RunningTask, in_place: InPlace) -> None:
         self._task, self._in_place = task, in_place
 
     @cached_property
     def conversation(self) -> "Store":
-        """This agent's tasks in this conversation. With none, only this task."""
+        """Shared by this agent's tasks in this conversation. With no conversation, private to this task."""
         task = self._task
         storage, session = place_of(task.served.home, task.context) or (self._of_task(), None)
         return Store(task, self._in_place, "conversation", Folder(storage, state_prefix(session or "")), session)
 
     @cached_property
     def tools(self) -> "Store":
-        """All of this agent's tasks, for good."""
+        """Shared by all of this agent's tasks, and kept until deleted."""
         return Store(self._task, self._in_place, "tools", Folder(self._task.served.home.storage, "state/tools/"), "")
 
     @cached_property
     def task(self) -> "Store":
-        """This task's handler and tools."""
+        """Shared by this task's handler and tools."""
         return Store(self._task, self._in_place, "task", Folder(self._of_task(), "state/task/"), None)
 
     @cached_property
     def flow(self) -> "Store":
-        """Every task of this tree, on whatever agent."""
+        """Shared by every task of this tree, on any agent."""
         history = self._task.history
         storage = JetStreamStorage.of_tree(self._task.mesh, history.task_id)
         return Store(self._task, self._in_place, "flow", storage, history.lineage[0])
@@ -110,7 +110,10 @@ class State:
 
 
 class Store:
-    """JSON values under text keys. Await each method in async code; in a sync tool or step, just call it."""
+    """One of the stores of `run.state`: JSON values under text keys.
+
+    Await each method in async code. In a sync tool or step, just call it.
+    """
 
     def __init__(
         self, task: RunningTask, in_place: InPlace, name: str, storage: Storage, shared_by: str | None
@@ -119,6 +122,8 @@ class Store:
         self._shared_by = task.history.task_id if shared_by is None else shared_by
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the key's value as plain JSON, or else `default`."""
+
         async def read(step: OpenStep) -> list[Any]:
             cell, _ = await self._read(key)
             return [] if cell.value is msgspec.UNSET else [cell.value]
@@ -130,6 +135,8 @@ class Store:
         return self._either_way(get())
 
     def keys(self, prefix: str = "") -> Any:
+        """List the keys that start with `prefix`."""
+
         async def read(step: OpenStep) -> list[str]:
             keys = await self._storage.keys(prefix)
             cells = dict(zip(keys, await for_each(self._read, keys), strict=True))
@@ -140,12 +147,13 @@ class Store:
         return self._either_way(self._step("keys", prefix, None, read))
 
     def set(self, key: str, value: Any, *, ttl: float | None = None) -> Any:
-        """`ttl` is the value's lifetime in seconds."""
+        """Store a value. `ttl` is its lifetime in seconds."""
         stored = to_json(value, f"The value of {key!r}")
         # The step goes by the value as given: as JSON, a set has another order in each process.
         return self._change("set", key, value, partial(self._write, key, lambda _: stored, ttl, False))
 
     def delete(self, key: str) -> Any:
+        """Remove the key, if it is there."""
         write = partial(self._write, key, lambda _: msgspec.UNSET, self._storage.ttl or _DELETED_FOR, False)
         return self._change("delete", key, None, write)
 

@@ -14,7 +14,7 @@ from protolink_bus.storage.base import MAX_VALUE_BYTES
 
 
 class OpenTurn:
-    """`past` is the conversation so far. What `messages` holds at the task's end, whatever end, is added to it."""
+    """A task's turn in a conversation. `past` is the history, and `messages` is added to it however the task ends."""
 
     def __init__(self, home: Home | None = None, place: Place | None = None, bookmark: Bookmark | None = None) -> None:
         self.past: list[ChatMessage] = []

@@ -20,19 +20,21 @@ class StorageError(ProtolinkError):
 
 
 class FormatError(StorageError):
-    """What is stored is damaged, or a later release wrote it. Trying again does not help."""
+    """Stored data is damaged, or was written by a later release. Retrying does not help."""
 
 
 class Entry(NamedTuple):
+    """A stored value, with the revision to pass as `expected` in a compare-and-set."""
+
     value: bytes
     revision: int
 
 
 class Storage(ABC):
-    """Bytes under text keys, with compare-and-set and expiry.
+    """A key-value store of bytes under text keys, with compare-and-set and expiry.
 
-    The public methods check their arguments, so a backend writes only the four abstract ones.
-    `ttl` is the lifetime in seconds of every put that names none.
+    The public methods check their arguments, so a backend implements only the four abstract ones. `ttl` is the default
+    lifetime of a value, in seconds.
     """
 
     def __init__(self, *, namespace: str = "default", ttl: float | None = None) -> None:
@@ -75,7 +77,7 @@ class Storage(ABC):
         return sorted(await self._keys(prefix))
 
     async def aclose(self) -> None:  # noqa: B027 - not every backend holds something
-        """Let go of connections. The next use opens them again, on any event loop."""
+        """Close the connections. The next use opens them again, on any event loop."""
 
     @abstractmethod
     async def _get(self, key: str) -> Entry | None: ...

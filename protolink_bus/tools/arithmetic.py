@@ -83,3 +83,4 @@ def _bits(number: Fraction) -> int:
 
 
 calculator = Tool(_calculate, name="calculator", idempotent=True)
+"""A tool that evaluates an arithmetic expression: `calculator(expression)`."""

@@ -32,3 +32,4 @@ def _now(timezone: Annotated[str, Field(max_length=100)] = "UTC") -> dict[str, A
 
 
 current_datetime = Tool(_now, name="current_datetime", idempotent=True)
+"""A tool that tells the date and time: `current_datetime(timezone="UTC")`."""

@@ -21,13 +21,13 @@ Headers = Mapping[str, str]
 
 
 class MCPServer:
-    """A server that `command` starts, spoken to over stdio, or one at `url`, over streamable HTTP.
+    """The tools of an MCP server: one that `command` starts (stdio), or one at `url` (streamable HTTP).
 
-    The server's hints that a tool is read-only or idempotent count only if it is `trusted`.
-    A tool needs the capability `mcp.<name>`, unless `capabilities` gives a list for all tools, or lists by the
-    server's names for them. `prefix` goes before each name. `include` and `exclude` choose tools by the server's
-    names, or by patterns such as `read_*`. `headers` may be a function, which gets the `Run` before each call, and
-    None when the tools are listed.
+    The server's hints that a tool is read-only or idempotent are used only if it is `trusted`. A tool needs the
+    capability `mcp.<name>`. To change that, give `capabilities` a list for all tools, or a map from the server's tool
+    names to lists. `prefix` is put before each name. `include` and `exclude` select tools by the server's names, or by
+    patterns such as `read_*`. `headers` may be a function, which gets the `Run` before each call, and None when the
+    tools are listed.
     """
 
     def __init__(

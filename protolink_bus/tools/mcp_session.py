@@ -31,7 +31,7 @@ responses: ContextVar[list[httpx2.Response] | None] = ContextVar("responses", de
 
 
 class UnauthorizedError(ToolError):
-    """The server has answered 401, and so other headers may help."""
+    """An MCP server answered 401. Other headers, such as a fresh token, may help."""
 
 
 class Session:

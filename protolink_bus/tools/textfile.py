@@ -21,7 +21,7 @@ _LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r\n|\r|\n|\Z)")
 
 
 class UnreadableError(ToolError):
-    """A file or a page cannot be read as text. The message goes after its name."""
+    """A file or a page cannot be read as text. The message is only the reason, to be shown after the file's name."""
 
     code = "unreadable"
 

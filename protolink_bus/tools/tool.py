@@ -16,7 +16,7 @@ from protolink_bus.options import check_seconds
 from protolink_bus.tools.signature import Signature
 
 RETRY = object()
-"""What a `reconcile` function returns once it knows that the effect did not happen."""
+"""Return this from a `reconcile` function if the side effect did not happen. The tool is then run again."""
 
 
 Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
@@ -123,7 +123,7 @@ class Tool:
 
 
 class ToolTimeoutError(ToolError):
-    """An idempotent tool was given up on."""
+    """An idempotent tool did not finish within its `timeout`."""
 
     code = "tool_timeout"
 
@@ -132,4 +132,6 @@ class ToolTimeoutError(ToolError):
 class ToolSource(Protocol):
     """Tools that exist only while something is open, such as those of an MCP server."""
 
-    def open(self) -> AbstractAsyncContextManager[Sequence[Tool]]: ...
+    def open(self) -> AbstractAsyncContextManager[Sequence[Tool]]:
+        """Return a context manager that yields the tools. A worker keeps it open while it serves the agent."""
+        ...

@@ -133,4 +133,6 @@ def _plain(markup: str | None) -> str:
 
 
 fetch_url = create_fetch_url()
+"""A tool that reads a public web page as text. `create_fetch_url` makes one with other settings."""
 web_search = create_web_search()
+"""A tool that searches the web. `create_web_search` makes one with other settings."""

@@ -42,6 +42,7 @@ class Workspace:
         ]
 
     def open(self) -> AbstractAsyncContextManager[Sequence[Tool]]:
+        """Yield the four tools. This makes a workspace a `ToolSource`."""
         return nullcontext(self.tools)
 
     def read_file(self, path: str, start_line: Annotated[int, Field(ge=1)] = 1) -> str:

@@ -10,7 +10,10 @@ from protolink_bus.errors import BudgetExceededError, CanceledError, OutcomeUnkn
 
 
 class CutShortError(ProtolinkError):
-    """An agent inside a tool or a callback has failed, and the SDK has cancelled an effect beside the failure."""
+    """An OpenAI Agents SDK run inside a tool or callback failed, and the SDK cancelled another call in mid-effect.
+
+    That call may have had its effect. The task fails, so that no model asks for it again.
+    """
 
     code = "cut_short"
 

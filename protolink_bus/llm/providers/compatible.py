@@ -68,7 +68,7 @@ _STATE = re.compile(r"\b(?:reasoning(?:_content|_details|_text|_opaque)?|extra_c
 
 
 class OpenAICompatibleLLM(OpenAISDKLLM):
-    """Any server with `/chat/completions`. `provider` picks a row of `DIALECTS`."""
+    """A model on any server with `/chat/completions`. `provider` selects a known service's settings, as in "gemini"."""
 
     path = "/chat/completions"
     _takes_state = True
@@ -83,7 +83,7 @@ class OpenAICompatibleLLM(OpenAISDKLLM):
         super().__init__(model, **options)
 
     async def generate(self, request: Request, on_token: OnToken | None) -> Reply:
-        """Some servers send reasoning in a field that they then refuse, by its name."""
+        """Call the model. If the server refuses a reasoning field that it sent earlier, that field is left out."""
         if self._takes_state:
             try:
                 return await super().generate(request, on_token)

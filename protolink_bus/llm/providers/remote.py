@@ -62,7 +62,7 @@ class RemoteLLM(LLM):
 
     service: Service
     sdk = ""
-    """The package whose clients it takes."""
+    """The package whose client objects `client=` accepts."""
     call_id = ANY_CALL_ID
 
     def __init__(self, model: str | None = None, **options: Unpack[RemoteOptions]) -> None:
