@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 NATS_SERVER_BIN ?= $(CURDIR)/.tools/nats-newest/nats-server
 export NATS_SERVER_BIN
 
-.PHONY: demo test lint test-model screenshots
+.PHONY: demo test lint test-model screenshots reference
 
 demo: .venv/.runtime $(NATS_SERVER_BIN)
 	$(BIN)/protolink-bus demo
@@ -18,6 +18,9 @@ test-model: .venv/.dev $(NATS_SERVER_BIN)
 
 screenshots: .venv/.dev $(NATS_SERVER_BIN) .tools/chromium/chromium
 	$(BIN)/python -m scripts.screenshots
+
+reference: .venv/.dev
+	$(BIN)/python -m scripts.reference
 
 lint: .venv/.dev studio/node_modules
 	$(BIN)/ruff check .
