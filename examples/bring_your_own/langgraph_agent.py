@@ -1,12 +1,16 @@
 """A LangChain agent, served as it is: protolink-bus serve examples/bring_your_own/langgraph_agent.py"""
 
 import os
+import sys
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_openai import ChatOpenAI
 
 from protolink_bus.adapters import wrap
+
+if not os.environ.get("OPENAI_API_KEY"):
+    sys.exit("Set OPENAI_API_KEY. For a local server, set it to anything, and set OPENAI_BASE_URL and MODEL.")
 
 
 def get_weather(city: str) -> str:

@@ -4,13 +4,17 @@ OPENAI_API_KEY=... protolink-bus dev examples/bring_your_own/openai_agents_agent
 """
 
 import os
+import sys
 
 from agents import Agent, OpenAIChatCompletionsModel, function_tool
 from openai import AsyncOpenAI
 
 from protolink_bus.adapters import wrap
 
-client = AsyncOpenAI(base_url=os.environ.get("OPENAI_BASE_URL"), api_key=os.environ.get("OPENAI_API_KEY", "none"))
+if not os.environ.get("OPENAI_API_KEY"):
+    sys.exit("Set OPENAI_API_KEY. For a local server, set it to anything, and set OPENAI_BASE_URL and MODEL.")
+
+client = AsyncOpenAI()
 model = OpenAIChatCompletionsModel(os.environ.get("MODEL", "gpt-4.1-mini"), client)
 
 

@@ -4,10 +4,14 @@ It needs OPENAI_API_KEY, and takes OPENAI_BASE_URL and MODEL.
 """
 
 import os
+import sys
 
 from pydantic_ai import Agent
 
 from protolink_bus.adapters import wrap
+
+if not os.environ.get("OPENAI_API_KEY"):
+    sys.exit("Set OPENAI_API_KEY. For a local server, set it to anything, and set OPENAI_BASE_URL and MODEL.")
 
 agent = Agent(f"openai-chat:{os.environ.get('MODEL', 'gpt-5-mini')}", instructions="You help a shop's customers.")
 

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 from protolink_bus import Agent, CapabilityPolicy, MockLLM
-from protolink_bus.errors import ToolError, UsageError
+from protolink_bus.errors import ToolError
 
 if not (WORKSPACE := os.environ.get("CODE_WORKSPACE")):
-    raise UsageError("Set CODE_WORKSPACE to the folder that the code assistant works in.")
+    sys.exit("Set CODE_WORKSPACE to the folder that the code assistant works in.")
 
 
 def writer(name, description, prompt):

@@ -52,7 +52,7 @@ async function entryOf(streams, message) {
   }
 }
 
-/** Every event of a task's tree. A live message only says that it is time to read the journal again. */
+/** Every event of a task's tree. Live messages can be lost, so they only trigger another read of the journal. */
 async function* events(nats, streams, id) {
   let ring;
   const live = nats.subscribe(`${prefix}.events.*.${token(id)}.>`, { callback: () => ring?.() });

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from protolink_bus import Agent, MockLLM
+from protolink_bus import Agent, MockLLM, ProtolinkError
 from protolink_bus.flows import Parallel, Pipeline
 
 REQUEST = "Review this: def find(db,name): return db.execute(f\"select * from users where name='{name}'\")"
@@ -31,4 +31,7 @@ review = Pipeline(
 )
 
 if __name__ == "__main__":
-    print(asyncio.run(review.execute(" ".join(sys.argv[1:]) or REQUEST)).raise_for_state().result)
+    try:
+        print(asyncio.run(review.execute(" ".join(sys.argv[1:]) or REQUEST)).raise_for_state().result)
+    except ProtolinkError as error:
+        sys.exit(str(error))

@@ -74,4 +74,7 @@ def create_app(**settings):
 
 
 if __name__ == "__main__":
-    web.run_app(create_app(), host="127.0.0.1", port=int(sys.argv[1]) if sys.argv[1:] else 8080)
+    try:
+        web.run_app(create_app(), host="127.0.0.1", port=int(sys.argv[1]) if sys.argv[1:] else 8080)
+    except (ProtolinkError, OSError) as error:
+        sys.exit(str(error))

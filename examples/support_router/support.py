@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from protolink_bus import Agent, MockLLM
+from protolink_bus import Agent, MockLLM, ProtolinkError
 from protolink_bus.flows import Pipeline, Router
 
 
@@ -39,4 +39,7 @@ support = Pipeline(
 )
 
 if __name__ == "__main__":
-    print(asyncio.run(support.execute(" ".join(sys.argv[1:]) or "I was charged twice.")).raise_for_state().result)
+    try:
+        print(asyncio.run(support.execute(" ".join(sys.argv[1:]) or "I was charged twice.")).raise_for_state().result)
+    except ProtolinkError as error:
+        sys.exit(str(error))

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from protolink_bus import Agent, AgentClient, MockLLM, Worker
+from protolink_bus import Agent, AgentClient, MockLLM, ProtolinkError, Worker
 from protolink_bus.flows import Parallel, Pipeline
 
 
@@ -54,6 +54,9 @@ async def of_a_sample():
 
 
 if __name__ == "__main__":
-    book = asyncio.run(of_the_mesh(Path(sys.argv[1])) if sys.argv[1:] else of_a_sample())
-    for agent, total in sorted(book["totals"].items()):
-        print(agent, *(f"{name}={amount}" for name, amount in total.items()))
+    try:
+        book = asyncio.run(of_the_mesh(Path(sys.argv[1])) if sys.argv[1:] else of_a_sample())
+        for agent, total in sorted(book["totals"].items()):
+            print(agent, *(f"{name}={amount}" for name, amount in total.items()))
+    except (ProtolinkError, OSError) as error:
+        sys.exit(str(error))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from protolink_bus import Agent, AgentClient, CapabilityPolicy, MockLLM, Run, Worker
+from protolink_bus import Agent, AgentClient, CapabilityPolicy, MockLLM, ProtolinkError, Run, Worker
 from protolink_bus.errors import ToolError
 from protolink_bus.flows import Pipeline
 
@@ -85,4 +85,7 @@ async def main(wish):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(" ".join(sys.argv[1:]) or "Three nights somewhere warm."))
+    try:
+        asyncio.run(main(" ".join(sys.argv[1:]) or "Three nights somewhere warm."))
+    except ProtolinkError as error:
+        sys.exit(str(error))

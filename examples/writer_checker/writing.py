@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 
-from protolink_bus import Agent, MockLLM, Task
+from protolink_bus import Agent, MockLLM, ProtolinkError, Task
 from protolink_bus.flows import END, Graph
 
 MODEL = os.environ.get("LLM_PROVIDER")
@@ -62,7 +62,10 @@ writing = (
 )
 
 if __name__ == "__main__":
-    request = " ".join(sys.argv[1:]) or "Announce version 2, which starts twice as fast, in one sentence."
-    for made in asyncio.run(writing.execute(request)).raise_for_state().artifacts:
-        if made.name != "brief":
-            print(f"{made.name}: {made.parts[-1].content}")
+    try:
+        request = " ".join(sys.argv[1:]) or "Announce version 2, which starts twice as fast, in one sentence."
+        for made in asyncio.run(writing.execute(request)).raise_for_state().artifacts:
+            if made.name != "brief":
+                print(f"{made.name}: {made.parts[-1].content}")
+    except ProtolinkError as error:
+        sys.exit(str(error))

@@ -665,6 +665,7 @@ def test_what_cannot_be_made_durable_is_refused(tools, options, message):
 async def test_the_example_runs_on_a_real_model(client, serve, local_model, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{local_model}/v1")
     monkeypatch.setenv("MODEL", "smollm2")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
     await serve(
         runpy.run_path(str(Path(__file__).parents[2] / "examples/bring_your_own/openai_agents_agent.py"))["shop"]
     )

@@ -18,7 +18,15 @@ from tests.docs.context import COMPILED_ONLY, PRELUDES
 ROOT = Path(__file__).parents[2]
 PAGES = [
     page
-    for pattern in ("*.md", "docs/*.md", "docs/*/*.md", "deploy/*.md", "subjects/*.md", "examples/*/*.md")
+    for pattern in (
+        "*.md",
+        "docs/*.md",
+        "docs/*/*.md",
+        "deploy/*.md",
+        "subjects/*.md",
+        "examples/*.md",
+        "examples/*/*.md",
+    )
     for page in sorted(ROOT.glob(pattern))
 ]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
