@@ -31,7 +31,7 @@ class Reader(ExitStack):
         if command.startswith("export "):
             self.exports += f"{command}\n"
             return
-        stays = re.match("protolink-bus (dev|serve|server) ", command)
+        stays = re.match("protolink-bus (dev|serve|server) |python app.py", command)
         options = {"cwd": self.folder, "env": self.env, "encoding": "utf-8", "timeout": 90, "dimensions": (50, 200)}
         terminal = pexpect.spawn("sh", ["-c", f"{self.exports}{'exec ' * bool(stays)}{command}"], **options)
         self.callback(terminal.close, force=True)
@@ -61,7 +61,7 @@ class Reader(ExitStack):
 
 def follow_tutorial(folder, scripts):
     text = (ROOT / "docs/tutorial.md").read_text()
-    for port in "4300", "8301", "8302":
+    for port in "4300", "8301", "8302", "8303":
         text = re.sub(rf"\b{port}\b", str(free_port()), text)
     instructions = list(INSTRUCTION.finditer(text))
     assert sum(not each["stop"] for each in instructions) == len(re.findall("^```(?!sh)\\w", text, re.MULTILINE))
@@ -82,4 +82,4 @@ def follow_tutorial(folder, scripts):
 @pytest.mark.timeout(300)
 def test_the_tutorial_runs_word_for_word_on_the_wheel(tmp_path):
     follow_tutorial(tmp_path, install_wheel(tmp_path / ".venv", "testing"))
-    assert (tmp_path / "refunds.txt").read_text() == "8: 25\n"
+    assert (tmp_path / "refunds.txt").read_text() == "8: 25\n7: 40\n"
