@@ -39,6 +39,7 @@ class Received(NamedTuple):
         return self.data.decode()
 
     def json(self) -> Any:
+        """Parse the message's data as JSON."""
         return msgspec.json.decode(self.data)
 
 
