@@ -72,8 +72,8 @@ def _serve(folder, build, prepare, settings):
 
 
 class WorkerProcess:
-    def __init__(self, *arguments):
-        self._process = _context.Process(target=_serve, args=arguments, daemon=True)
+    def __init__(self, target, *arguments):
+        self._process = _context.Process(target=target, args=arguments, daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
@@ -124,12 +124,16 @@ class Workers:
 
     async def start(self, build, prepare=None, **settings):
         """Returns once the worker takes tasks, or was killed. `prepare` runs first in its process."""
-        worker = WorkerProcess(self.folder, build, prepare, self.settings | settings)
-        self._started.append(worker)
+        worker = self.run(_serve, self.folder, build, prepare, self.settings | settings)
         while not (self.folder / f"ready-{worker.pid}").exists() and worker.exit_code != -signal.SIGKILL:
             assert worker.exit_code is None, "the worker did not start"
             await asyncio.sleep(0.01)
         return worker
+
+    def run(self, function, *arguments):
+        """Any module-level function, in a process of its own."""
+        self._started.append(process := WorkerProcess(function, *arguments))
+        return process
 
     def kill_all(self):
         for worker in self._started:
