@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,10 +33,16 @@ class Erasure(msgspec.Struct):
     """Those that are canceled, but have not ended in time, and so are still there. Their workers may be down."""
     unreachable: list[str] = []
     """The agents that have a storage of their own, and for which no worker has emptied it."""
+    shared: list[str] = []
+    """Root tasks of no conversation, whose code has used this one, and which are unfinished or have used others too.
+
+    They are left as they are. Cancel and delete them, if the rest of their work may go.
+    """
 
     @property
     def is_complete(self) -> bool:
-        return not (self.unfinished or self.unreachable)
+        """Whether nothing is left that erasure can find."""
+        return not (self.unfinished or self.unreachable or self.shared)
 
 
 class _Root(NamedTuple):
@@ -47,6 +54,8 @@ class _Root(NamedTuple):
 
 
 async def delete_task(mesh: Mesh, task_id: str) -> None:
+    if not isinstance(task_id, str):
+        raise UsageError(f"Delete a task by its id, not by {task_id!r:.200}.")
     if task_id != root_of(task_id):
         raise UsageError(f"Task {task_id} was delegated. Delete its root, {root_of(task_id)}, with its whole tree.")
     try:
@@ -88,6 +97,7 @@ async def erase(mesh: Mesh, tenant: str | None, agent: str | None, session_id: s
         if time.monotonic() > deadline:
             report.unfinished += [root.id for root in await search.more()]
             break
+    report.shared = search.shared
     if left_over := search.marked + report.removed:
         await removal.remove(mesh, left_over)
     if agent is None or session_id is None:
@@ -148,6 +158,9 @@ class _Search:
         self._seen: set[str] = set()
         self.marked: list[str] = []
         """Those that were marked before. Nothing tells any more whose they are, or whether all is gone."""
+        self.shared: list[str] = []
+        self._unbound: dict[str, _Root] = {}
+        """Those of no conversation. Their code may have named this one for a delegate."""
 
     async def more(self) -> list[_Root]:
         """Those that it has not found before. The queues are listed first, since tasks go from there to journals."""
@@ -161,18 +174,50 @@ class _Search:
             if id not in self._seen and self._agent in (None, agent) and id == under_tenant(self._tenant, id)
         ]
         self._seen.update(id for id, _ in possible)
-        return [root for root in await for_each(lambda task: self._examine(*task), possible) if root]
+        roots = [root for root in await for_each(lambda task: self._examine(*task), possible) if root]
+        return roots + await self._by_delegates()
+
+    async def _by_delegates(self) -> list[_Root]:
+        """The ended trees that have used this conversation, and no other."""
+        mesh, unbound, self._unbound = self._mesh, self._unbound, {}
+        if not unbound:
+            return []
+        journals = await mesh.bus.subjects(mesh.subjects.journal_stream, f"{mesh.subjects.prefix}.journal.>")
+        children = [(id, agent) for id, agent in map(locate, journals) if id not in unbound and root_of(id) in unbound]
+        used: dict[str, set[str]] = defaultdict(set)
+        for (id, _), child in zip(
+            children, await for_each(lambda task: self._submission(*task), children), strict=True
+        ):
+            if child is None:  # a removal was cut short
+                await self._note_if_marked(root_of(id), unbound[root_of(id)].agent)
+            elif (context := child[1].task.context) and context.memory and context.memory.session_id is not None:
+                used[root_of(id)].add(context.memory.session_id)
+        found = []
+        for root in (unbound[id] for id, sessions in used.items() if self._session_id in sessions):
+            head = await mesh.journals.head(root.id, root.agent)
+            if len(used[root.id]) == 1 and head and head.state.ended:
+                found.append(root)
+            else:
+                self.shared.append(root.id)
+        return found
 
     async def _examine(self, task_id: str, agent: str) -> _Root | None:
         if not (found := await self._submission(task_id, agent)):
-            head = await self._mesh.journals.head(task_id, agent)
-            self.marked += [task_id] if head and head.replica == DELETED else []
+            await self._note_if_marked(task_id, agent)
             return None
         seq, submission = found
         context = submission.task.context or RunContext()
-        if context.tenant != self._tenant or self._session_id not in (None, context.session_id):
+        root = _Root(seq, task_id, agent, session_of(submission))
+        if context.tenant != self._tenant:
             return None
-        return _Root(seq, task_id, agent, session_of(submission))
+        if self._session_id is not None and context.session_id is None:
+            self._unbound[task_id] = root
+        return root if self._session_id in (None, context.session_id) else None
+
+    async def _note_if_marked(self, task_id: str, agent: str) -> None:
+        head = await self._mesh.journals.head(task_id, agent)
+        if head and head.replica == DELETED:
+            self.marked.append(task_id)
 
     async def _submission(self, task_id: str, agent: str) -> tuple[int, Submission] | None:
         journals = self._mesh.journals

@@ -30,6 +30,8 @@ class Inquiry(msgspec.Struct, omit_defaults=True):
     session_id: str = ""
     owner: str = ""
     """For what the agent remembers as a delegate: whose conversation that lies under."""
+    until: float | None = None
+    """When the client gives up, by the server's clock. A worker that was frozen must not delete what came later."""
 
 
 class TenantInquiry(msgspec.Struct):
@@ -96,12 +98,6 @@ async def forget_conversation(mesh: Mesh, agent: str, session_id: str, tenant: s
 
 async def erase_tenant(mesh: Mesh, tenant: str) -> list[str]:
     """Remove all that agents remember of it. Gives those whose own storage could not be reached."""
-    agents = f"{mesh.subjects.storage}.agents."
-    stored = await mesh.bus.subjects(
-        mesh.subjects.storage_stream, f"{agents}*.{tenant_prefix(tenant).replace('/', '.')}>"
-    )
-    for agent in {untoken(subject.removeprefix(agents).partition(".")[0]) for subject in stored}:
-        await _perform(storage_of(mesh, agent, None), Inquiry("clear"), tenant)
 
     async def is_cleared(agent: str) -> bool:
         with suppress(StorageError):
@@ -109,8 +105,14 @@ async def erase_tenant(mesh: Mesh, tenant: str) -> list[str]:
             return True
         return False
 
-    elsewhere = [name for name, card in (await mesh.registry.cards()).items() if card.capabilities.get(OWN_STORAGE)]
-    return [name for name, done in zip(elsewhere, await for_each(is_cleared, elsewhere), strict=True) if not done]
+    own = [name for name, card in (await mesh.registry.cards()).items() if card.capabilities.get(OWN_STORAGE)]
+    unreachable = [name for name, done in zip(own, await for_each(is_cleared, own), strict=True) if not done]
+    agents, folder = f"{mesh.subjects.storage}.agents.", tenant_prefix(tenant).replace("/", ".")
+    stored = await mesh.bus.subjects(mesh.subjects.storage_stream, f"{agents}*.{folder}>")
+    for agent in {untoken(subject.removeprefix(agents).partition(".")[0]) for subject in stored}:
+        if agent not in unreachable:  # whose marks still lead to what it has
+            await _perform(storage_of(mesh, agent, None), Inquiry("clear"), tenant)
+    return unreachable
 
 
 async def _marks_in(mesh: Mesh, agent: str, session_id: str, tenant: str | None) -> list[Mark]:
@@ -141,6 +143,7 @@ async def _inquire_of_delegate(mesh: Mesh, mark: Mark, inquiry: Inquiry, tenant:
 
 
 async def _ask_worker(mesh: Mesh, agent: str, inquiry: Inquiry, tenant: str | None) -> Any:
+    inquiry = replace(inquiry, until=await mesh.registry.now() + mesh.settings.outage_timeout)
     question = encode(inquiry if tenant is None else TenantInquiry(tenant, inquiry))
     body = await mesh.bus.request(_subject(mesh, agent), question, mesh.settings.outage_timeout)
     if body is None:
@@ -178,7 +181,10 @@ class Answering:
 
     async def _answer(self, mesh: Mesh, data: bytes, reply: str) -> None:
         try:
-            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), *_read(data))))
+            inquiry, tenant = _read(data)
+            if inquiry.until and inquiry.until < await mesh.registry.now():
+                raise StorageError(f"A worker for {self._agent!r} got the request too late. Try again.")
+            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), inquiry, tenant)))
         except (ProtolinkError, msgspec.DecodeError) as error:
             body = encode(Response(failure=Failure.of(error).for_callers()))
         if len(body) > mesh.bus.max_payload:

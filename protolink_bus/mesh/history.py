@@ -208,6 +208,8 @@ class History:
 
     def _held(self, event: RunEvent) -> None:
         self.held = msgspec.convert(event.payload, Held)
+        if self.held.begins:  # at most it has taken its turn
+            self.state = TaskState.SUBMITTED
 
     def _admitted(self, event: RunEvent) -> None:
         if self.held and self.held.begins:

@@ -63,12 +63,17 @@ class Queued(msgspec.Struct):
     lane: str = PLAIN
 
 
-def session_of(submission: Submission) -> Session | None:
-    """The conversation in which the task must wait its turn. A delegated task never does, and a delayed one not yet."""
+def conversation_of(submission: Submission) -> Session | None:
+    """The one of which the task is a turn. A delegated task is none."""
     context = submission.task.context
-    if context is None or context.session_id is None or submission.parent or submission.due:
+    if context is None or context.session_id is None or submission.parent:
         return None
     return Session(context.session_id, context.tenant)
+
+
+def session_of(submission: Submission) -> Session | None:
+    """The conversation in which the task must wait its turn. A delayed one has not joined it yet."""
+    return None if submission.due else conversation_of(submission)
 
 
 def lane_of(submission: Submission) -> str:
@@ -98,7 +103,7 @@ class Queues:
         if not (is_accepted or submission.parent or self._room.take(len(data))):  # a child is part of accepted work
             await self._room.require(len(data))
         task_id = submission.task.id
-        subject = self._subjects.queue(agent, "submit", session_of(submission), task_id, lane_of(submission))
+        subject = self._subjects.queue(agent, "submit", conversation_of(submission), task_id, lane_of(submission))
         try:  # noqa: SIM105 (the hot path)
             await self._objects.append(self._stream, subject, data, 0, task_id)
         except ConflictError:
@@ -156,7 +161,7 @@ class Queues:
         if lane not in (LANES if isinstance(body, Submission) and not body.due else (PLAIN, SIGNALS)):
             return None
         if isinstance(body, Submission):
-            session = session_of(body)
+            session = conversation_of(body)
             valid = body.task.id == task_id and about == (session.topic if session else NONE) and body.is_well_formed()
         elif isinstance(body, Answer):
             valid = kind == ANSWER_KINDS.get(body.verdict, "settlements") and about == topic(body.request_id)
@@ -167,6 +172,13 @@ class Queues:
         if not valid or message.relayed or too_deep(data) or place(task_id) != f"{root}.{child}":
             return None
         return Queued(agent, task_id, body, data, message.seq, message.time, lane)
+
+    async def delayed(self, agent: str, session: Session) -> AsyncIterator[Queued]:
+        """The turns that have yet to join a conversation."""
+        subject = f"{self._subjects.prefix}.tasks.{token(agent)}{SIGNALS}.submit.{session.topic}.*.*"
+        async for message in self._bus.scan(self._stream, subject):
+            if queued := await self.read(message):
+                yield queued
 
     async def get(self, seq: int) -> Queued | None:
         message = await self._bus.get(self._stream, seq)

@@ -30,7 +30,7 @@ from protolink_bus.settings import SettingsBesideUrl, SettingsOptions
 from protolink_bus.testing.crashes import Crashes
 from protolink_bus.tools.tool import Tool
 from protolink_bus.triggers.schedule import ScheduleTrigger
-from protolink_bus.worker import delays
+from protolink_bus.worker.delays import Delays
 from protolink_bus.worker.serving import Servable
 from protolink_bus.worker.worker import Worker
 
@@ -193,7 +193,7 @@ class MeshTester:
         if isinstance(timer.body, Wake):
             await self.client.mesh.queues.wake(timer.agent, timer.task_id, Wake())
         else:
-            await delays.release(self.client.mesh, timer)
+            await Delays(self.client.mesh).release(timer)
 
     def _lines(self) -> list[Line]:
         environments = (each.environment for worker in self._workers if worker.ready for each in worker._dispatchers)

@@ -18,7 +18,8 @@ from protolink_bus.mesh.limits import PLACE
 from protolink_bus.mesh.queues import Queued
 from protolink_bus.mesh.room import ROOM_PAUSE
 from protolink_bus.run.task import ServedAgent
-from protolink_bus.worker import delays, endings
+from protolink_bus.worker import endings
+from protolink_bus.worker.delays import Delays
 from protolink_bus.worker.intake import Intake
 from protolink_bus.worker.program import AgentProgram, tool_name
 
@@ -41,6 +42,7 @@ class Dispatcher:
         self._running = running
         """The worker's tasks in memory, by id."""
         self.intake = Intake(self.environment, agent.name, self._start, self._settle)
+        self._delays = Delays(self._mesh)
         self._reading: dict[str, asyncio.Event] = {}
         self._mismatched: OrderedDict[str, _Mismatched] = OrderedDict()
 
@@ -105,7 +107,7 @@ class Dispatcher:
             if (left := (body.due - now()).total_seconds()) > 0 and not await cancels.find([task_id]):
                 self.intake.give_back(message, min(left, MAX_SLEEP))
             else:
-                await delays.release(self._mesh, message)
+                await self._delays.release(message)
                 self.intake.ack(message)
             return False
         if isinstance(body, Cancel) and not await cancels.find([task_id]):
@@ -139,7 +141,7 @@ class Dispatcher:
             if self._may_have_expired(message) and not await mesh.queues.get(message.seq):
                 return intake.forget
             if isinstance(message.body, Cancel) and (queued := await mesh.queues.find(task_id)):
-                await delays.release(mesh, queued)  # so that it ends now
+                await self._delays.release(queued)  # so that it ends now
             return None if isinstance(message.body, Submission) else intake.ack
         holds = head.holder == message.seq
         if head.state.ended:

@@ -47,7 +47,12 @@ async def run(args: Namespace) -> Exit:
         _print_report(erasure)
     if erasure.is_complete:
         return Exit.COMPLETED
-    note(("Something is left. ", "red"), "Run this again once those tasks have ended and those agents are up.")
+    if erasure.unfinished or erasure.unreachable:
+        note(("Something is left. ", "red"), "Run this again once those tasks have ended and those agents are up.")
+    if erasure.shared:
+        note(
+            ("Other work has used this conversation. ", "red"), "If it may go too, use `task cancel` and `task delete`."
+        )
     return Exit.FAILED
 
 
@@ -66,5 +71,6 @@ def _print_report(erasure: Erasure) -> None:
             "Removed": plural(len(erasure.removed), "task tree"),
             "Not ended": "\n".join(erasure.unfinished),
             "Storage not reached": "\n".join(erasure.unreachable),
+            "Shared with other work": "\n".join(erasure.shared),
         }
     )
