@@ -25,6 +25,8 @@ async def list_schedules(mesh: Mesh, agent: str | None) -> list[Schedule]:
 async def _add_runs(mesh: Mesh, schedule: Schedule) -> None:
     if not (record := (await mesh.schedules.load(schedule.agent, schedule.name)).record):
         return
+    if record.cron:  # after a rollback, an older card's may be the one in force
+        schedule.cron, schedule.tz = record.cron, record.tz
     schedule.next_run, schedule.last_skipped, schedule.problem = record.next, record.skipped, record.problem
     if record.last:
         schedule.last_run, schedule.last_task_id = record.last.time, record.last.task_id

@@ -17,6 +17,7 @@ Moment = Annotated[datetime, Meta(tz=True)]
 class ScheduledRun(Struct):
     time: Moment
     task_id: Name
+    started_at: Moment
 
 
 class ScheduleRecord(Struct, omit_defaults=True):

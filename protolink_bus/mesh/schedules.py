@@ -14,8 +14,10 @@ from protolink_bus.errors import ConflictError
 from protolink_bus.mesh.registry import Registry
 from protolink_bus.mesh.subjects import Subjects, token
 
-MISSED_AFTER = timedelta(minutes=1)
-"""A time that nobody has dealt with for this long counts as missed."""
+
+def is_served(card: AgentCard) -> bool:
+    """Whether a replica of this very card is up."""
+    return len(card.replicas) > len(card.outdated_replicas)
 
 
 class StoredSchedule:
@@ -61,10 +63,12 @@ class Schedules:
         """Before a card is registered. A schedule that it brings back has missed nothing while it was removed."""
         if not (listed := self.listed(card)):
             return
-        before, now = self.listed((await self._registry.cards()).get(card.name)), await self.now()
-        for name in listed.keys() - before.keys():
+        before, now = (await self._registry.cards()).get(card.name), await self.now()
+        if before and before.replicas and not is_served(before):  # older replicas have kept theirs going
+            return
+        for name in listed.keys() - self.listed(before).keys():
             stored = await self.load(card.name, name)
-            if (record := stored.record) and record.next and now - record.next > MISSED_AFTER:
+            if (record := stored.record) and record.next and record.next < now:
                 with suppress(ConflictError):  # a replica that has it is still at work
                     # With no expression, the record is one that its next reader must fit to its own.
                     await stored.save(ScheduleRecord("", "", now, last=record.last))

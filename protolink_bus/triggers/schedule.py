@@ -8,7 +8,7 @@ finds the first without the last goes on from there, and the task's id comes fro
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from time import monotonic
 from typing import Any, Literal, get_args
@@ -25,7 +25,7 @@ from protolink_bus.flows import Flow
 from protolink_bus.functions import can_take
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.history import History
-from protolink_bus.mesh.schedules import MISSED_AFTER, StoredSchedule
+from protolink_bus.mesh.schedules import StoredSchedule, is_served
 from protolink_bus.mesh.status import locate
 from protolink_bus.options import check_count
 from protolink_bus.triggers.timetable import SECOND, Timetable
@@ -34,6 +34,8 @@ from protolink_bus.triggers.trigger import MAX_RETRY_DELAY, Trigger, running
 Overlap = Literal["skip", "wait", "allow"]
 
 MAX_CATCH_UP = 1000
+MISSED_AFTER = timedelta(minutes=1)
+"""A time that nobody has dealt with for this long counts as missed."""
 MAKING_TIMEOUT = 60.0
 """For a `task=` function. One that hung would stop its schedule without a word."""
 _PAUSE = 0.1
@@ -143,8 +145,8 @@ class ScheduleTrigger(Trigger):
         if is_missed and self._catch_up == 0:
             return await self._skip(stored, record, time, "it was missed")
         if self._overlap != "allow" and record.last and await _has_ended(mesh, record.last) is False:
-            # After downtime, the last run may be unfinished only because its worker was down too.
-            if self._overlap == "wait" or is_missed:
+            # After downtime, the last run may be unfinished only because its worker was down too, or it is late itself.
+            if self._overlap == "wait" or is_missed or record.last.started_at >= time:
                 return self._pause(now, min(max((now - time).total_seconds() / 4, _PAUSE), lease / 4))
             return await self._skip(stored, record, time, "the last run is unfinished")
         return await self._start(mesh, stored, record, time)
@@ -156,9 +158,7 @@ class ScheduleTrigger(Trigger):
     async def _is_replaced(self, mesh: Mesh) -> bool:
         """Whether a newer deploy is up, which has changed this schedule or removed it."""
         card = (await mesh.registry.cards()).get(self.agent.name)
-        if card is None or len(card.replicas) == len(card.outdated_replicas):
-            return False
-        return mesh.schedules.listed(card).get(self.name) != self.listing
+        return card is not None and is_served(card) and mesh.schedules.listed(card).get(self.name) != self.listing
 
     async def _load(self, mesh: Mesh) -> tuple[StoredSchedule, ScheduleRecord]:
         """The record, which is made or changed to fit our expression."""
@@ -179,7 +179,7 @@ class ScheduleTrigger(Trigger):
 
     async def _skip(self, stored: StoredSchedule, record: ScheduleRecord, time: datetime, why: str) -> float:
         await stored.save(self._settled(replace(record, skipped=time), time))
-        log().warning("a schedule skips a time", agent=self.agent.name, trigger=self.name, time=str(time), cause=why)
+        log().warning("a schedule skips a time", agent=self.agent.name, trigger=self.name, due=str(time), cause=why)
         return 0
 
     async def _start(self, mesh: Mesh, stored: StoredSchedule, record: ScheduleRecord, time: datetime) -> float:
@@ -193,7 +193,7 @@ class ScheduleTrigger(Trigger):
         if task is None:
             await stored.save(self._settled(record, time))
             return 0
-        run, lease = ScheduledRun(time, task.id), mesh.settings.lease
+        run, lease = ScheduledRun(time, task.id, await mesh.schedules.now()), mesh.settings.lease
         # An id stops a second task only until the first has expired, so our leave to queue it must run out.
         deadline = monotonic() + lease
         await stored.save(replace(record, starting=run))
@@ -213,7 +213,7 @@ class ScheduleTrigger(Trigger):
         self, mesh: Mesh, stored: StoredSchedule, record: ScheduleRecord, time: datetime, problem: str, error: Exception
     ) -> float:
         """The time stays due. The record has no word of the error's own, since every observer can read it."""
-        self.complain("a scheduled time started no task, and will be tried again", error, time=str(time))
+        self.complain("a scheduled time started no task, and will be tried again", error, due=str(time))
         if (record := replace(record, starting=None, problem=problem)) != stored.record:
             await stored.save(record)
         now = await mesh.schedules.now()

@@ -14,6 +14,7 @@ import pytest
 from protolink_bus import Agent, AgentClient, Limit, Task
 from protolink_bus.bus.nats import NatsBus
 from protolink_bus.concurrency import for_each
+from protolink_bus.storage import SQLiteStorage
 from tests.crash.checks import requests
 from tests.crash.faults import die
 from tests.crash.matrix import crash_everywhere, finish, last_marks
@@ -149,6 +150,24 @@ async def test_an_erasure_that_is_cut_short_at_any_write_is_finished_by_the_next
         assert await subjects_with(client, CARD) == [], f"killed before write {number}"
     assert number > 20 and await subjects_with(client, CARD) == []
     assert sorted(each.id for each in await client.list_tasks()) == sorted(others)
+
+
+def keeper(path):
+    return Agent("keeper", llm="mock", storage=SQLiteStorage(path))
+
+
+async def test_a_thawed_worker_does_not_carry_out_an_erasure_that_was_given_up(workers, client, settings, tmp_path):
+    frozen = await workers.start(build := partial(keeper, tmp_path / "memory.db"))
+    frozen.freeze()
+    async with AgentClient(**settings, outage_timeout=1) as impatient:
+        assert (await impatient.erase(tenant="acme")).unreachable == ["keeper"]
+    other = await workers.start(build)
+    await client.ask("keeper", "Hello.", **of("acme", session_id="s"))
+    other.terminate()
+    await other.exited()
+    frozen.thaw()
+    await client.ask("keeper", "Hello again.", **of("acme", session_id="s"))
+    assert len(await client.export_conversation("keeper", "s", tenant="acme")) == 2
 
 
 def erase_and_die(settings, what, number):

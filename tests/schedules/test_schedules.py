@@ -91,6 +91,16 @@ async def test_after_downtime_the_latest_missed_times_run_one_after_another(mesh
     assert agent.ran == [*ran, "06:00"]
 
 
+async def test_catching_up_does_not_skip_a_time_that_has_only_just_come(mesh, set_clock):
+    agent = reporter(takes=10, catch_up=3)
+    await (await mesh.serve(agent)).stop()
+    set_clock("2031-01-01 03:00:05")
+    await mesh.serve(agent)
+    await mesh.skip(40)
+    await mesh.skip(1)
+    assert agent.ran == ["01:00", "02:00", "03:00"]
+
+
 async def test_a_missed_time_waits_for_a_run_that_the_downtime_has_cut_short(mesh, set_clock):
     worker = await mesh.serve(agent := reporter(takes=2.75 * HOUR))
     await mesh.skip(HOUR)
@@ -143,18 +153,20 @@ async def test_of_two_deploys_the_newer_counts_for_as_long_as_it_is_up(mesh):
     await newer.stop()
     await mesh.skip(HOUR)
     assert sorted(old.ran + new.ran) == ["00:40", "01:00", "02:00", "02:20"]
+    assert (await shown(mesh)).cron == "0,20 * * * *"
 
 
-async def test_a_removed_schedule_stops_and_has_missed_nothing_when_it_comes_back(mesh):
+@pytest.mark.parametrize(("away", "ran"), [(2 * HOUR, "03:00"), (HOUR / 2 + timedelta(seconds=5), "02:00")])
+async def test_a_removed_schedule_stops_and_has_missed_nothing_when_it_comes_back(mesh, away, ran):
     agent, without = reporter(), reporter(None)
     old = await mesh.serve(agent)
     await mesh.serve(without)
-    await mesh.skip(2 * HOUR)
+    await mesh.skip(away)
     assert await mesh.client.schedules() == []
     await old.stop()
     await mesh.serve(agent)
     await mesh.skip(HOUR)
-    assert agent.ran + without.ran == ["03:00"]
+    assert agent.ran + without.ran == [ran]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -39,6 +40,18 @@ async def test_it_joins_its_conversation_when_it_is_due(mesh):
     await mesh.client.reply(asker, "yes")
     await mesh.idle()
     assert agent.log == ["early", "early", "delayed", "late"]
+
+
+async def test_turns_join_in_the_order_of_their_times_on_any_number_of_replicas(mesh):
+    agent, names = desk(), [f"t{number}" for number in range(30)]
+    await (await mesh.serve(agent)).stop()
+    await mesh.client.submit("desk", "last", delay=2, **of(session_id="s"))
+    for name in names:
+        await mesh.client.submit("desk", name, delay=0.001, **of(session_id="s"))
+    await asyncio.gather(*(mesh.serve(agent) for _ in range(3)))
+    await drained(mesh.client)
+    await mesh.idle()
+    assert agent.log == [*names, "last"]
 
 
 @pytest.mark.parametrize(

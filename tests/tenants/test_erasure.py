@@ -84,6 +84,43 @@ async def test_a_marker_is_in_no_message_afterwards_and_the_rest_is_whole(mesh, 
     assert await client.ask("shop", "card-new", **of(tenant, session_id="s")) == "Noted card-new."
 
 
+def router():
+    """Its own tasks have no conversation. A prompt is a card, and the conversations in which to file it."""
+    agent = Agent("router")
+
+    @agent.handler
+    async def handle(task, run):
+        card, *sessions = task.prompt.split()
+        for session_id in sessions:
+            await run.call("back", card, **of(session_id=session_id))
+
+    return agent
+
+
+async def test_a_conversation_that_a_call_has_named_goes_with_its_tree_unless_that_has_others(mesh):
+    await mesh.serve(router(), shop()[1])
+    client, prompts = mesh.client, [f"{CARD} ann", f"{CARD} ann bob", f"{OTHER} bob"]
+    own, shared, other = [(await client.send_task("router", each)).id for each in prompts]
+    erasure = await client.erase(agent="router", session_id="ann")
+    assert (erasure.removed, erasure.shared, erasure.is_complete) == ([own], [shared], False)
+    await client.delete_task(shared)
+    assert (await client.erase(agent="router", session_id="ann")).is_complete
+    assert [each.id for each in await client.list_tasks()] == [other]
+    assert [each.session_id for each in await client.list_conversations("router")] == ["bob"]
+
+
+async def test_a_delegates_storage_that_was_out_of_reach_is_still_found_by_its_conversation(mesh):
+    back = shop(storage=(storage := MemoryStorage()))[1]
+    await mesh.serve(router())
+    worker = await mesh.serve(back)
+    await mesh.client.send_task("router", f"{CARD} ann", **of("acme"))
+    await worker.stop()
+    assert (await mesh.client.erase(tenant="acme")).unreachable == ["back"]
+    await mesh.serve(back)
+    assert (await mesh.client.erase(tenant="acme", agent="router", session_id="ann")).is_complete
+    assert await storage.keys() == []
+
+
 async def test_a_deleted_task_is_gone_and_its_id_stays_taken(mesh):
     await mesh.serve(*shop())
     client, order = mesh.client, Task.create_infer(CARD, id="order-1")

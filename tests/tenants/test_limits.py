@@ -104,7 +104,8 @@ async def test_a_task_takes_its_turn_first_and_then_its_place(mesh, until, linge
     await mesh.idle()
     await fill(mesh, until, agent)
     await mesh.client.cancel_task(turns[0])
-    await held(mesh.client, turns[1])
+    assert (await held(mesh.client, turns[1])).state == "submitted"
+    assert [each.id for each in await mesh.client.list_tasks(state="submitted")] == [turns[1]]
     agent.release("first")
     assert await results(mesh.client, turns[1:]) == ["b", "c"]
     assert (agent.log, agent.most) == (["first", "b", "c"], 1)
