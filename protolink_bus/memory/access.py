@@ -23,6 +23,8 @@ from protolink_bus.storage import Storage, StorageError
 
 OWN_STORAGE = "own_storage"
 """The capability on the card of an agent whose memory is not on the bus."""
+SHORT_TRIES = (1, 1, 1, 1, 2, 2)
+"""Seconds. The server picks a worker at random, and that one may be frozen."""
 
 
 class Inquiry(msgspec.Struct, omit_defaults=True):
@@ -143,9 +145,12 @@ async def _inquire_of_delegate(mesh: Mesh, mark: Mark, inquiry: Inquiry, tenant:
 
 
 async def _ask_worker(mesh: Mesh, agent: str, inquiry: Inquiry, tenant: str | None) -> Any:
-    inquiry = replace(inquiry, until=await mesh.registry.now() + mesh.settings.outage_timeout)
-    question = encode(inquiry if tenant is None else TenantInquiry(tenant, inquiry))
-    body = await mesh.bus.request(_subject(mesh, agent), question, mesh.settings.outage_timeout)
+    longest = mesh.settings.outage_timeout
+    for timeout in *(each for each in SHORT_TRIES if each < longest), longest:
+        inquiry = replace(inquiry, until=await mesh.registry.now() + timeout)
+        question = encode(inquiry if tenant is None else TenantInquiry(tenant, inquiry))
+        if (body := await mesh.bus.request(_subject(mesh, agent), question, timeout)) is not None:
+            break
     if body is None:
         raise StorageError(f"Agent {agent!r} has a storage of its own, and none of its workers answered. Start one.")
     if (data := await mesh.objects.resolve(body)) is not body:
@@ -182,9 +187,13 @@ class Answering:
     async def _answer(self, mesh: Mesh, data: bytes, reply: str) -> None:
         try:
             inquiry, tenant = _read(data)
-            if inquiry.until and inquiry.until < await mesh.registry.now():
-                raise StorageError(f"A worker for {self._agent!r} got the request too late. Try again.")
-            body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), inquiry, tenant)))
+            left = None if inquiry.until is None else inquiry.until - await mesh.registry.now()
+            if left is not None and left <= 0:
+                return
+            async with asyncio.timeout(left):
+                body = encode(Response(await _perform(storage_of(mesh, self._agent, self._storage), inquiry, tenant)))
+        except TimeoutError:  # the client asks again, or has given up
+            return
         except (ProtolinkError, msgspec.DecodeError) as error:
             body = encode(Response(failure=Failure.of(error).for_callers()))
         if len(body) > mesh.bus.max_payload:

@@ -184,6 +184,9 @@ class Queues:
         message = await self._bus.get(self._stream, seq)
         return await self.read(message) if message else None
 
+    async def is_stored(self, message: Queued) -> bool:
+        return await self._bus.get(self._stream, message.seq) is not None
+
     async def find(self, task_id: str) -> Queued | None:
         """The submission of a task that may have no journal yet."""
         message = await self._bus.last(self._stream, f"{self._subjects.prefix}.tasks.*.submit.*.{place(task_id)}")

@@ -9,7 +9,7 @@ from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.cursors import parse_cursor
 from protolink_bus.mesh.journals import locate
-from protolink_bus.mesh.subjects import token
+from protolink_bus.mesh.subjects import SIGNALS, token
 
 
 class Retention:
@@ -61,8 +61,11 @@ class Retention:
             if entry.replica:
                 ended[message.subject] = entry.state.ended
         queued = f"{subjects.prefix}.tasks.*.{{}}.*.{token(root)}.*"
-        if not all(ended.values()) or await mesh.bus.last(subjects.tasks_stream, queued.format("submit")):
+        if not all(ended.values()):
             return
+        async for message in mesh.bus.scan(subjects.tasks_stream, queued.format("submit")):
+            if not message.subject.split(".")[-5].endswith(SIGNALS):  # a delayed one stays after its task is canceled
+                return
         await mesh.bus.clear(subjects.tasks_stream, queued.format("*"))
         for family, rest in (("ledger", ""), ("cancel", ".*"), ("inbox", ".*.*"), ("ids", "")):
             await mesh.bus.clear(subjects.records_stream, subjects.tree(family, root) + rest)

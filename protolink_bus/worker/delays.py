@@ -53,7 +53,8 @@ class Delays:
 
     async def _submit(self, message: Queued) -> None:
         mesh, submission = self._mesh, replace(status.submission_of(message), due=None)
-        if not await mesh.journals.head(message.task_id, message.agent):
+        # With no journal, it may also have ended and expired while we held it. That removes its message first.
+        if not await mesh.journals.head(message.task_id, message.agent) and await mesh.queues.is_stored(message):
             await mesh.queues.submit(message.agent, submission, is_accepted=True)
         session = conversation_of(submission)
         if session and submission.if_busy == "interrupt" and not await mesh.cancels.find([message.task_id]):

@@ -57,7 +57,7 @@ class Dispatcher:
     def _start(self, delivery: Delivery, is_first: bool) -> None:
         """Holds a slot, which it gives back or passes on to an execution."""
         message = self._mesh.queues.decode(delivery, delivery.data) if is_first and self.intake.is_open else None
-        if message and self._is_new(message):
+        if message and self._is_new(message) and self._is_known_to_fit(message):
             self._execute(History(message.task_id, message.agent), message)
         else:
             self.environment.background.start(self._handle(delivery, is_first))
@@ -67,9 +67,10 @@ class Dispatcher:
         body = message.body
         if type(body) is not Submission or body.due or message.task_id in self._running or self._lacks_tool(body.task):
             return False
-        if self._may_have_expired(message):
-            return False
-        return body.parent is not None or self._mesh.room.begin(len(message.data))
+        return not self._may_have_expired(message)
+
+    def _is_known_to_fit(self, message: Queued) -> bool:
+        return not _is_root(message) or self._mesh.room.begin(len(message.data))
 
     def _may_have_expired(self, message: Queued) -> bool:
         """While we were frozen with it, another worker may have run it, and its journal may be gone again."""
@@ -90,7 +91,8 @@ class Dispatcher:
                 log().warning("dropped junk from a queue", subject=delivery.subject)
                 self.intake.ack(delivery)
                 return False
-            if is_first and self._is_new(message):
+            is_new = is_first and self._is_new(message) and await self._has_room(message)
+            if is_new and message.task_id not in self._running:  # with no more reads, or later ones would overtake it
                 return self._execute(History(message.task_id, message.agent), message)
             return await self._pass_on(message, has_slot)
         except Exception as error:
@@ -138,7 +140,7 @@ class Dispatcher:
             if wake.step == PLACE and self.environment.line and (head is None or head.state.ended):
                 self.environment.line.tell(Ticket(task_id, "ended"))
         if head is None:
-            if self._may_have_expired(message) and not await mesh.queues.get(message.seq):
+            if self._may_have_expired(message) and not await mesh.queues.is_stored(message):
                 return intake.forget
             if isinstance(message.body, Cancel) and (queued := await mesh.queues.find(task_id)):
                 await self._delays.release(queued)  # so that it ends now
@@ -205,8 +207,7 @@ class Dispatcher:
 
     async def _has_room(self, message: Queued) -> bool:
         """A child is part of a tree that has begun, and a canceled task only ends."""
-        is_root = isinstance(message.body, Submission) and message.body.parent is None
-        if not is_root or await self._mesh.room.may_begin(len(message.data)):
+        if not _is_root(message) or await self._mesh.room.may_begin(len(message.data)):
             return True
         return self._mesh.cancels.possible(message.task_id)
 
@@ -242,6 +243,10 @@ class Dispatcher:
                 if len(self._mismatched) > MAX_MISMATCHES:
                     self._mismatched.popitem(last=False)
             self.intake.retry(message)
+
+
+def _is_root(message: Queued) -> bool:
+    return isinstance(message.body, Submission) and message.body.parent is None
 
 
 def _is_held_back(head: JournalEntry | None) -> bool:

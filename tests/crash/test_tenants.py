@@ -162,6 +162,8 @@ async def test_a_thawed_worker_does_not_carry_out_an_erasure_that_was_given_up(w
     async with AgentClient(**settings, outage_timeout=1) as impatient:
         assert (await impatient.erase(tenant="acme")).unreachable == ["keeper"]
     other = await workers.start(build)
+    while not (await client.erase(tenant="acme")).is_complete:
+        pass
     await client.ask("keeper", "Hello.", **of("acme", session_id="s"))
     other.terminate()
     await other.exited()

@@ -6,7 +6,7 @@ import pytest
 from protolink_bus import Budget, Task
 from protolink_bus.errors import UsageError
 from tests.crash.checks import drained
-from tests.tenants.making import desk, of
+from tests.tenants.making import desk, of, subjects_with
 
 DAY = timedelta(days=1)
 
@@ -73,6 +73,16 @@ async def test_a_canceled_one_ends_at_once_and_never_runs(mesh):
     assert (await mesh.client.cancel_task(task_id)).state == "canceled"
     await mesh.skip(2 * DAY)
     assert agent.log == []
+
+
+async def test_a_canceled_one_expires_long_before_it_was_due(mesh, until):
+    await mesh.serve(desk(), retention=0.2)
+    await mesh.client.cancel_task(await mesh.client.submit("desk", Task.create("a", id="reminder"), delay=DAY))
+
+    async def is_gone():
+        return not await subjects_with(mesh.client, "reminder")
+
+    await until(is_gone)
 
 
 async def test_a_repeated_submit_runs_once(mesh):
