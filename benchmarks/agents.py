@@ -5,7 +5,7 @@ import json
 import os
 
 from benchmarks.peers import TEXT
-from protolink_bus import Agent, CapabilityPolicy, MockLLM, Tool
+from protolink_bus import Agent, CapabilityPolicy, Limit, MockLLM, Tool
 
 
 async def echo(text: str) -> str:
@@ -18,6 +18,11 @@ async def slow() -> None:
     await asyncio.sleep(0.2)
 
 
+async def stuck() -> None:
+    """Wait until it is canceled."""
+    await asyncio.Event().wait()
+
+
 def reply(messages):
     if (turn := sum(each.role == "assistant" for each in messages)) < 5:
         return json.dumps({"type": "tool_call", "tool": "echo", "args": {"text": f"{turn}{TEXT}"}})
@@ -26,6 +31,8 @@ def reply(messages):
 
 tools = Agent("echo", "echo", tools=[echo, slow])
 loop = Agent("loop", "echo", tools=[echo], llm=MockLLM([reply]))
+roomy = Agent("roomy", tools=[echo], limits=[Limit(concurrency=1000)])
+limited = Agent("limited", tools=[echo, stuck], limits=[Limit(concurrency=5, per="tenant")])
 steps = Agent("steps", "echo")
 guarded = Agent(
     "echo",
