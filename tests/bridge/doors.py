@@ -15,9 +15,9 @@ _HTTP = {"trust_env": False, "verify": ssl.create_default_context()}  # making o
 
 
 @asynccontextmanager
-async def mcp_client(address, who="ann", **options):
+async def mcp_client(address, who="ann", headers=None, **options):
     async with (
-        httpx2.AsyncClient(headers={"X-API-Key": KEYS[who]}, **_HTTP, timeout=60) as http,
+        httpx2.AsyncClient(headers=headers or {"X-API-Key": KEYS[who]}, **_HTTP, timeout=60) as http,
         mcp.Client(streamable_http_client(f"{address}/mcp", http_client=http), **options) as client,
     ):
         yield client

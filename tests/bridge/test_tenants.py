@@ -1,14 +1,20 @@
 """The tenant that a bridge gives each caller's tasks."""
 
 import asyncio
+import json
+import re
+from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
+from mcp.types import ElicitResult
 
 from protolink_bridges import JWT, Bridge
 from protolink_bus.errors import UsageError
 from tests.bridge import crew
 from tests.bridge.calling import Caller, Refused, Screen, message, state
 from tests.bridge.doors import KEYS, SIGN_IN, Chat, filling, mcp_client, openai_client
+from tests.bridge.test_mcp import HELLO, rpc
 from tests.bridge.test_push import LOCAL
 from tests.bridge.test_safety import SECRET, bearer
 
@@ -96,6 +102,93 @@ async def test_an_mcp_call_under_a_tenant_asks_and_names_its_task(expose, client
         result = await tools.call_tool("helper", {"prompt": "ask", "conversation": "one"})
     [row] = await client.list_tasks(tenant="key:bob")
     assert (result.content[0].text, result.meta["protolink/task_id"]) == ("Hello, Ada.", row.id)
+
+
+async def post_mcp(call, body, headers):
+    accept = {"Accept": "application/json, text/event-stream"}
+    return await call.http.post(f"{call.bridge.address}/mcp", json=body, headers=accept | headers)
+
+
+async def next_message(response):
+    async for line in response.content:
+        if line.startswith(b"data: {"):
+            return json.loads(line.removeprefix(b"data: "))
+    return None
+
+
+@pytest.mark.parametrize(
+    "claims", [{"org": "globex", "scope": "a2a:approve"}, {"org": "acme"}], ids=["another tenant", "no right"]
+)
+async def test_an_mcp_session_takes_no_token_of_another_tenant_or_right(expose, http, claims):
+    manager, clerk, paid = crew.office()
+    call, approver = await expose(manager, clerk, **BY_CLAIM, mcp=True), {"org": "acme", "scope": "a2a:approve"}
+    opened = await post_mcp(
+        call, rpc("initialize", **HELLO | {"capabilities": {"elicitation": {}}}), bearer(**approver)
+    )
+    await opened.read()
+    session = {"Mcp-Session-Id": opened.headers["Mcp-Session-Id"]}
+    pay = rpc("tools/call", name="manager", arguments={"prompt": "70"})
+    calling = await post_mcp(call, pay, session | bearer(**approver))
+    form = await next_message(calling)
+    yes = {"jsonrpc": "2.0", "id": form["id"], "result": {"action": "accept", "content": {"decision": "approve"}}}
+    cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": pay["id"]}}
+
+    other = session | bearer(**claims)
+    assert [(await post_mcp(call, body, other)).status for body in (yes, cancel)] == [404, 404]
+    assert (await http.delete(f"{call.bridge.address}/mcp", headers=other)).status == 404
+    assert paid == []
+    await post_mcp(call, yes, session | bearer(**approver, jti="renewed"))
+    assert ((await next_message(calling))["result"]["content"][0]["text"], paid) == ("paid", [70])
+
+
+async def test_a_round_of_mcp_goes_by_the_token_that_brings_the_answer(expose):
+    manager, clerk, paid = crew.office()
+    address = (await expose(manager, clerk, **BY_CLAIM, mcp=True)).bridge.address
+    call = {"name": "manager", "arguments": {"prompt": "70"}, "allow_input_required": True}
+
+    async def send(**claims):
+        async with mcp_client(address, headers=bearer(**claims), elicitation_callback=filling()) as tools:
+            return await tools.session.call_tool(**call)
+
+    asked = await send(org="acme", scope="a2a:approve")
+    yes = {id: ElicitResult(action="accept", content={"decision": "approve"}) for id in asked.input_requests}
+    call |= {"input_responses": yes, "request_state": asked.request_state}
+    assert "There is no task" in (await send(org="globex", scope="a2a:approve")).content[0].text
+    assert "is not finished" in (await send(org="acme")).content[0].text and paid == []
+    assert (await send(org="acme", scope="a2a:approve")).content[0].text == "paid"
+
+
+async def test_a_subject_has_its_sessions_streams_and_webhooks_for_each_tenant(expose, http, hook):
+    call = await expose(crew.helper(), **BY_CLAIM, mcp=True, max_streams=1, allowed_webhooks=LOCAL)
+    acme, globex = bearer(org="acme"), bearer(org="globex")
+    hello = rpc("initialize", **HELLO)
+    assert [(await post_mcp(call, hello, who)).status for who in (acme, acme, globex)] == [200, 429, 200]
+    async with AsyncExitStack() as streams:
+        for who in acme, globex:
+            caller = Caller(http, call.url, **who)
+            task = await caller.send("ask", configuration={"taskPushNotificationConfig": {"url": hook.url}})
+            assert await anext(await streams.enter_async_context(caller.stream("SubscribeToTask", id=task["id"])))
+
+
+async def test_a_subject_has_its_rate_for_each_tenant(expose, http):
+    call = await expose(crew.helper(), **BY_CLAIM, rate=0.001)
+    acme, globex = (Caller(http, call.url, **bearer(org=org)) for org in ("acme", "globex"))
+    await acme("ListTasks")
+    with pytest.raises(Refused, match="LIMIT_EXCEEDED"):
+        await acme("ListTasks")
+    await globex("ListTasks")
+
+
+async def test_a_conversation_is_erased_by_the_session_that_task_get_shows(expose, client, shell):
+    sent = await as_ann(await expose(crew.helper(), **BY_CALLER)).send("Hello", contextId="desk")
+    erase = partial(asyncio.to_thread, shell, "erase", "--agent", "helper", "--tenant", "key:ann", "--yes", "--session")
+    missed = await erase("desk")
+    assert "No task was found" in missed.stderr and "contextId" in missed.stderr
+    assert "Memory" in missed.stdout and "0 task trees" not in missed.stdout
+    shown = (await asyncio.to_thread(shell, "task", "get", sent["id"])).stdout
+    erased = await erase(re.search(r"^Session +(\S+)$", shown, re.MULTILINE)[1])
+    assert "1 task tree" in erased.stdout and "Memory" in erased.stdout and not erased.stderr
+    assert await client.list_tasks() == []
 
 
 async def test_the_command_takes_the_tenant_from_the_caller(serve, bridge_process, http, client):

@@ -32,6 +32,11 @@ class Caller(NamedTuple):
     expires: float | None = None
     tenant: str | None = None
 
+    @property
+    def account(self) -> str:
+        """What sessions and limits go by. The same `id` under another tenant is somebody else."""
+        return self.id if self.tenant is None else repr((self.id, self.tenant))
+
 
 @dataclass(frozen=True)
 class JWT:

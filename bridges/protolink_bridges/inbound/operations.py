@@ -75,7 +75,7 @@ class Operations:
         async def begin() -> Task:
             webhook: AbstractAsyncContextManager[object] = nullcontext()
             if config := (request.configuration or _DEFAULTS).task_push_notification_config:
-                webhook = self._push.adding(task.id, config, call.caller.id, call.legacy)
+                webhook = self._push.adding(task.id, config, call.caller.account, call.legacy)
             async with webhook:
                 await act()
             return await client.get_task(task.id) if message.task_id else task
@@ -132,7 +132,7 @@ class Operations:
         if not config.task_id:
             raise A2AError(Reason.INVALID_PARAMS, "A webhook needs a taskId.")
         task = await self._own(call, config.task_id)
-        async with self._push.adding(task.id, config, call.caller.id, call.legacy) as stored:
+        async with self._push.adding(task.id, config, call.caller.account, call.legacy) as stored:
             return stored
 
     async def get_push(self, call: Call, query: a2a.PushQuery) -> a2a.PushConfig:

@@ -45,7 +45,7 @@ class Service:
         raise A2AError(Reason.VERSION_NOT_SUPPORTED, f"{asked} is not served here. Send A2A-Version: 1.0.")
 
     async def perform(self, method: str, params: Any, agent: str | None, caller: Caller, legacy: bool = False) -> Any:
-        self.limits.count_request(caller.id)
+        self.limits.count_request(caller.account)
         if caller.expires and caller.expires < time.time():  # a socket can outlive its token
             raise A2AError(Reason.UNAUTHENTICATED, "The token has expired.")
         if method not in METHODS:
@@ -62,7 +62,7 @@ class Service:
         self, method: str, params: Any, agent: str | None, caller: Caller, legacy: bool = False
     ) -> AsyncIterator[Stream]:
         """`perform` for the two streaming methods. Errors may still come until the first item has."""
-        with self.limits.stream(caller.id):
+        with self.limits.stream(caller.account):
             async with aclosing(await self.perform(method, params, agent, caller, legacy)) as updates:
                 yield updates
 

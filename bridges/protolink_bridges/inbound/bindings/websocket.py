@@ -22,10 +22,10 @@ def routes(service: Service, prefix: str) -> list[web.RouteDef]:
 
 async def _connect(service: Service, request: web.Request) -> web.StreamResponse:
     caller = await http.identify(service, request)
-    service.limits.count_request(caller.id)
+    service.limits.count_request(caller.account)
     service.is_legacy(http.version(request) or "1.0")
     agent = await service.directory.find(request.match_info.get("agent"))
-    with service.limits.stream(caller.id):
+    with service.limits.stream(caller.account):
         socket = web.WebSocketResponse(heartbeat=30, max_msg_size=service.max_body, compress=False)
         await socket.prepare(request)
         await _Connection(service, socket, agent.name, caller).serve()

@@ -25,7 +25,7 @@ class Door(ABC):
 
     async def _admit(self, request: web.Request) -> Caller:
         caller = await http.identify(self._service, request)
-        self._service.limits.count_request(caller.id)
+        self._service.limits.count_request(caller.account)
         return caller
 
 

@@ -83,12 +83,10 @@ class MCPDoor(Door):
                 self._check_room(caller)
             room: AbstractContextManager[None] = nullcontext()
             if method == "tools/call" or request.method == "GET":
-                room = service.limits.stream(caller.id, drain=method == "tools/call")
-            # The SDK shows a session only to the user who opened it.
-            user = AuthenticatedUser(AccessToken(token="", client_id=caller.id, scopes=[]))
+                room = service.limits.stream(caller.account, drain=method == "tools/call")
             with room:
                 note = partial(self._note_session, caller, request)
-                app = self._manager.handle_request
+                app, user = self._manager.handle_request, _user(caller)
                 return await asgi.serve(app, self._background, request, body, note, user=user, caller=caller)
         except A2AError as error:
             # MCP has its own meanings for A2A's codes.
@@ -103,12 +101,20 @@ class MCPDoor(Door):
                 del sessions[first]
             if not sessions:
                 del self._sessions[who]
-        if len(self._sessions.get(caller.id, ())) >= most:
+        if len(self._sessions.get(caller.account, ())) >= most:
             raise A2AError(Reason.LIMIT_EXCEEDED, f"The limit is {most} open sessions for each caller.")
 
     def _note_session(self, caller: Caller, request: web.Request, response: web.StreamResponse) -> None:
         if response.status < 400 and (id := response.headers.get(_SESSION)):
-            sessions = self._sessions.setdefault(caller.id, {})
+            sessions = self._sessions.setdefault(caller.account, {})
             sessions.pop(id, None)
             if request.method != "DELETE":
                 sessions[id] = time.monotonic()
+
+
+def _user(caller: Caller) -> AuthenticatedUser:
+    """The SDK shows a session only to the user who opened it.
+
+    The right to approve is part of that, since a call is not told which token has sent the answer to its form.
+    """
+    return AuthenticatedUser(AccessToken(token="", client_id=repr((caller.account, caller.may_approve)), scopes=[]))

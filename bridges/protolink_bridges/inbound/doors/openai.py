@@ -68,7 +68,7 @@ class OpenAIDoor(Door):
         turn = Turn(self._client, self._receipts, caller, chat)
         with turn.held:
             if chat.stream:
-                turn.held.enter_context(service.limits.stream(caller.id, drain=True))
+                turn.held.enter_context(service.limits.stream(caller.account, drain=True))
             plan = await turn.plan(headers.get("Idempotency-Key"), headers.get("X-Stainless-Retry-Count", "0") != "0")
             head = {"id": f"chatcmpl-{plan.task_id}", "created": int(time.time()), "model": chat.model}
             if not chat.stream:
