@@ -11,6 +11,7 @@ from rich.console import Console
 
 from protolink_bus import AgentClient, RunEvent, Task
 from protolink_bus.errors import ConflictError, NotFoundError, WaitTimeoutError
+from protolink_bus.mesh import status
 from protolink_cli.options import add_json_option, hint, seconds
 from protolink_cli.running import Exit, first, on_signal
 from protolink_cli.terminal.output import note, print_json, print_text, stderr
@@ -160,10 +161,19 @@ async def _ask(client: AgentClient, request: Request, answer: Answerer) -> bool:
         return True
 
 
+async def tell_of_delay(client: AgentClient, task_id: str) -> bool:
+    """Say until when a task is delayed, if it is."""
+    if due := status.submission_of(await status.locate(client.mesh, task_id)).due:
+        note((f"The task is delayed until {due.astimezone():%Y-%m-%d %H:%M:%S %Z}.", "yellow"))
+    return due is not None
+
+
 async def _tell_of_absence(client: AgentClient, task_id: str, view: TreeView, quiet: bool) -> None:
     """A task that is delayed, or whose agent is down, has no events. So this says why nothing moves."""
     task, told = await client.get_task(task_id), set[str]()
     why = None if quiet or task.state.ended else task.status_message
+    if why and await tell_of_delay(client, task_id):
+        why = None
     while True:
         await asyncio.sleep(1)
         cards = await client.discover(down=True, hidden=True)

@@ -13,8 +13,9 @@ import msgspec
 from protolink_bus.bus import Stored
 from protolink_bus.bus.base import EVERYTHING
 from protolink_bus.data.context import RunContext, check_tenant
+from protolink_bus.data.ids import now
 from protolink_bus.data.task import Task, TaskState, TaskSummary
-from protolink_bus.data.wire import Submission
+from protolink_bus.data.wire import JournalEntry, Submission
 from protolink_bus.errors import NotFoundError, UsageError
 from protolink_bus.mesh import Mesh
 from protolink_bus.mesh.journals import locate
@@ -85,7 +86,7 @@ async def summaries(
                         return
                     if wanted(row) and not await mesh.journals.head(row.id, row.agent):
                         queued.add(row.id)
-                        yield await _with_state(mesh, row)
+                        yield await _with_state(mesh, row, found.body.due)
     subject = EVERYTHING if agent is None else f"{subjects.prefix}.journal.*.{child}.{who}"
     async for page in _backwards(mesh, subjects.journal_stream, subject, int(cursor[2]) * (cursor[1] == "j"), since):
         rows = []
@@ -134,7 +135,7 @@ def _row(task: Task, agent: str, message: Stored, source: str) -> TaskSummary:
     return TaskSummary(task.id, agent, TaskState.SUBMITTED, title_of(task), at, at, context, f"{source}{message.seq}")
 
 
-async def _with_state(mesh: Mesh, row: TaskSummary) -> TaskSummary:
+async def _with_state(mesh: Mesh, row: TaskSummary, due: datetime | None = None) -> TaskSummary:
     head = await mesh.journals.head(row.id, row.agent)
     if head and head.state.ended:
         row.state, row.updated_at = head.state, head.events[-1].timestamp if head.events else row.updated_at
@@ -144,4 +145,15 @@ async def _with_state(mesh: Mesh, row: TaskSummary) -> TaskSummary:
     except NotFoundError:  # it has just expired
         return row
     row.state, row.updated_at = task.state, task.updated_at or row.updated_at
+    if head and _is_held(head, task):
+        row.waiting = "held"
+    elif due and due > now() and task.state is TaskState.SUBMITTED:
+        row.waiting, row.due = "delayed", due
     return row
+
+
+def _is_held(head: JournalEntry, task: Task) -> bool:
+    """Only a limit keeps a task that has a journal from beginning. One that has begun parks as it is held."""
+    if task.state is TaskState.SUBMITTED:
+        return head.state is TaskState.SUBMITTED
+    return task.state is TaskState.WORKING and any(event.type == "task.held" for event in head.events[-1:])

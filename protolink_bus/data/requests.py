@@ -36,6 +36,8 @@ class _Request(Struct, tag_field="kind", omit_defaults=True, repr_omit_defaults=
     """Of what is asked. An answer must quote it."""
     created_at: datetime = field(default_factory=now)
     expires_at: datetime | None = None
+    tenant: str | None = None
+    """Its task's. The inbox fills it in, and events do not have it."""
 
     @property
     def kind(self) -> str:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Self, TypedDict, Unpack, get_origin
+from typing import Any, Literal, Self, TypedDict, Unpack, get_origin
 
 from msgspec import Struct, field, structs
 
@@ -191,3 +191,7 @@ class TaskSummary(Struct, omit_defaults=True):
     context: RunContext
     cursor: str
     """Pass it as `before` for the next page."""
+    waiting: Literal["held", "delayed"] | None = None
+    """Whether a limit holds it back, or it is not yet due."""
+    due: datetime | None = None
+    """When a delayed task joins its queue."""

@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from msgspec import structs
+
 from protolink_bus.bus import Bus
 from protolink_bus.data.ids import now, short_hash, under_tenant
 from protolink_bus.data.requests import VERDICTS, Answer, ApprovalRequest, InboxRequest
@@ -74,7 +76,7 @@ class Inbox:
         # An answer that has left the queue since the journal was read is in the journal by now.
         await self._journals.read_on(history)
         still_open = {each.id for each in history.requests.values()}
-        return [_as_of_now(each) for each in found if each.id in still_open]
+        return [structs.replace(_as_of_now(each), tenant=history.tenant) for each in found if each.id in still_open]
 
     async def stored_answer(self, request: InboxRequest) -> Answer | None:
         """The first valid answer in the queue."""

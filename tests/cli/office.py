@@ -3,9 +3,9 @@
 import asyncio
 from pathlib import Path
 
-from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
+from protolink_bus import Agent, CapabilityPolicy, Limit, MockLLM, Task
 from protolink_bus.errors import OutcomeUnknownError
-from protolink_bus.flows import Parallel, Pipeline, Step
+from protolink_bus.flows import END, Graph, Parallel, Pipeline, Step
 
 clerk = Agent("clerk", "Does sums.", version="2.7.1", policy=CapabilityPolicy({"write": "require_approval"}))
 
@@ -81,3 +81,16 @@ async def invert(number):
 
 
 batch = Parallel.map(Step(invert, idempotent=True), max_concurrency=1, collect_failures=True, name="batch")
+twice = Pipeline([Parallel.map(invert, [1, 0], collect_failures=True), Parallel.map(str, [1, 2, 3])], name="twice")
+rounds = Graph(name="rounds").add_node("each", Parallel.map(invert, collect_failures=True))
+rounds.add_node("mend", lambda results: [1] if len(results) > 1 else [])
+rounds.add_edge("each", "mend").add_conditional_edge("mend", lambda task: bool(task.result), {True: "each", False: END})
+
+narrow = Agent("narrow", limits=[Limit(concurrency=1)])
+
+
+@narrow.handler
+async def occupy(task, run):
+    if task.prompt == "ask":
+        await run.ask("Go on?")
+    await run.step("dawdle", asyncio.Event().wait, idempotent=True)

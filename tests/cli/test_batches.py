@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cli.shell import finish
 
 
@@ -19,3 +21,20 @@ def test_a_terminal_gets_a_bar_and_get_tells_how_far_it_is(office):
     assert (batch["done"], batch["failed"], batch["total"]) == (2, 1, 4)
     terminal.sendintr()
     finish(terminal)
+
+
+@pytest.mark.parametrize(
+    ("flow", "lines"),
+    [
+        ("twice", ["map: 1 of 2 done, 1 failed", "map #2: 3 of 3 done"]),
+        ("rounds", ["each: 1 of 2 done, 1 failed", "each #2: 1 of 1 done"]),
+    ],
+)
+def test_maps_at_one_path_are_told_apart(office, flow, lines):
+    followed = office("task", "submit", flow, "[1, 0]", "--id", flow).stderr
+    shown = office("task", "get", flow).stdout
+    assert all(line in followed and line in shown for line in lines)
+    assert [(each["number"], each["failed"]) for each in office.json("task", "get", flow)["batches"]] == [
+        (1, 1),
+        (2, 0),
+    ]

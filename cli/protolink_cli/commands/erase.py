@@ -45,6 +45,8 @@ async def run(args: Namespace) -> Exit:
         print_json(msgspec.structs.asdict(erasure) | {"is_complete": erasure.is_complete})
     else:
         _print_report(erasure)
+    if not (erasure.removed or erasure.unfinished or erasure.shared):
+        _note_no_task(args)
     if erasure.is_complete:
         return Exit.COMPLETED
     if erasure.unfinished or erasure.unreachable:
@@ -65,10 +67,18 @@ def _what(args: Namespace) -> str:
     return f"the conversation {args.session!r} of {args.agent!r}, which belongs to {whose}"
 
 
+def _note_no_task(args: Namespace) -> None:
+    note(("No task was found. ", "yellow"), "The tasks have expired or were erased before, or a name is wrong.")
+    if args.session:
+        note("`task get ID` shows a task's agent, session and tenant. A bridge's contextId is not its session.")
+
+
 def _print_report(erasure: Erasure) -> None:
+    but = ", except in the storage that was not reached" if erasure.unreachable else ""
     print_fields(
         {
-            "Removed": plural(len(erasure.removed), "task tree"),
+            "Removed": plural(len(erasure.removed), "task tree") if erasure.removed else "no task",
+            "Memory": f"whatever agents remembered of it is erased{but}",
             "Not ended": "\n".join(erasure.unfinished),
             "Storage not reached": "\n".join(erasure.unreachable),
             "Shared with other work": "\n".join(erasure.shared),

@@ -1,7 +1,7 @@
 """The progress of a flow's maps."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Self
 
 from rich.text import Text
 
@@ -19,12 +19,8 @@ class Batch:
     done: int
     failed: int
     total: int
-
-    @classmethod
-    def of(cls, event: RunEvent) -> Self:
-        """From a `workflow.progress`."""
-        counts = (event.payload[name] for name in ("done", "failed", "total"))
-        return cls(event.task_id, event.agent_name, tuple(event.payload["path"]), *counts)
+    number: int
+    """From 1, among the maps that have run at this path: those of one name, or one in a loop or a retry."""
 
     @property
     def key(self) -> tuple[str, tuple[str, ...]]:
@@ -41,7 +37,8 @@ class Batch:
         return ended > 0 and 10 * ended // self.total > 10 * (ended - 1) // self.total
 
     def __str__(self) -> str:
-        where = f"{' / '.join(self.path)}: " if self.path else ""
+        again = f" #{self.number}" if self.number > 1 else ""
+        where = f"{' / '.join(self.path)}{again}: " if self.path else ""
         failed = f", {self.failed:,} failed" if self.failed else ""
         return f"{where}{self.done:,} of {self.total:,} done{failed}"
 
@@ -50,3 +47,22 @@ class Batch:
         red = max(_BAR_WIDTH * self.failed // self.total, 1) if self.failed else 0
         green = max(filled - red, 0)
         return styled(("█" * green, "green"), ("█" * red, "red"), ("░" * (_BAR_WIDTH - green - red), "dim"))
+
+
+class Batches:
+    """Tells a tree's maps apart. Those at one path run one after another, and each begins by reporting nothing done."""
+
+    def __init__(self) -> None:
+        self._begun: Counter[tuple[str, tuple[str, ...]]] = Counter()
+
+    def read(self, event: RunEvent) -> Batch:
+        """Give it each `workflow.progress`, in order."""
+        path, done, failed, total = (event.payload[name] for name in ("path", "done", "failed", "total"))
+        key = event.task_id, tuple(path)
+        if not (done or failed):
+            self._begun[key] += 1
+        return Batch(event.task_id, event.agent_name, tuple(path), done, failed, total, self._begun[key])
+
+    def is_over(self, batch: Batch) -> bool:
+        """One that was cut short is over too, once the next has begun."""
+        return batch.is_finished or batch.number < self._begun[batch.key]

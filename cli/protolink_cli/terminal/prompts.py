@@ -64,6 +64,8 @@ def show_request(request: Request, console: Console = stderr, *, whole: bool = F
     else:
         title = f"{request.agent} was cut short in {request.action.name}. Did it happen?"
         lines = [*_action(request, whole), styled(("idempotency key: ", "dim"), request.idempotency_key)]
+    if request.tenant:
+        lines.append(styled(("tenant: ", "dim"), request.tenant))
     if request.expires_at:
         lines.append(styled((f"expires {request.expires_at.astimezone():%Y-%m-%d %H:%M:%S}", "dim")))
     edge = styled(("┃ ", "yellow"))

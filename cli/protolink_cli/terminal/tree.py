@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from protolink_bus import Part, RunEvent
-from protolink_cli.terminal.batches import Batch
+from protolink_cli.terminal.batches import Batch, Batches
 from protolink_cli.terminal.output import STATE_STYLES, stderr, styled
 from protolink_cli.terminal.text import asked, brief, call, duration, headline, plural
 
@@ -56,6 +56,7 @@ class TreeView:
         self._colours: dict[str, str] = {}
         self._busy: dict[tuple[str, str | None], tuple[str, str]] = {}
         """By task and step: the agent, and what it does or has streamed."""
+        self._maps = Batches()
         self._batches: dict[object, Batch] = {}
         """The maps that are under way."""
         self._live: Live | None = None
@@ -106,7 +107,7 @@ class TreeView:
             if artifact.get("kind", "result") == "result" and artifact["parts"]:
                 node.result = artifact["parts"][-1].get("content")
         elif event.type == "workflow.progress":
-            self._progress(node, Batch.of(event))
+            self._progress(node, self._maps.read(event))
         elif event.type in ("workflow.node.failed", "workflow.node.canceled"):
             self._batches.pop((event.task_id, tuple(event.payload["path"])), None)
         elif said := _remark(event, node):

@@ -172,3 +172,12 @@ async def test_a_map_has_a_bar_that_moves_and_is_the_same_after_a_reload(studio,
     for _ in ("live", "after a reload"):
         await expect(page.locator(".batch span")).to_have_text("9 of 10 done, 1 failed")
         await page.reload()
+
+
+async def test_maps_at_one_path_have_a_bar_each(studio, bus):
+    page, invert = studio.page, Parallel.map(lambda number: 1 / number, [1, 0], collect_failures=True)
+    await bus.serve(Pipeline([invert, Parallel.map(str, [1, 2, 3]), *[invert] * 5], name="flow"))
+    await studio.visit(f"runs/task/{await bus.client.submit('flow', 'go')}", bus=bus.settings)
+    await expect(page.locator(".batches small")).to_have_text("and 1 more, with 1 failed item")
+    for name, counts in ("flow / map", "1 of 2 done, 1 failed"), ("flow / map #2", "3 of 3 done"):
+        await expect(page.get_by_role("progressbar", name=name, exact=True)).to_have_attribute("aria-valuetext", counts)

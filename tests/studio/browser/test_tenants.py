@@ -3,8 +3,10 @@
 import pytest
 from playwright.async_api import expect
 
-from protolink_bus import Agent, MockLLM, RunContext
+from protolink_bus import Agent, Limit, MockLLM, RunContext
+from protolink_bus.errors import NotFoundError
 from tests.studio.browser.test_runs import open_runs
+from tests.tenants.making import desk
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 
@@ -60,6 +62,7 @@ async def test_the_inbox_filters_by_tenant(studio, bus):
     await send_as_each(bus, "curious")
     await studio.visit("runs/inbox", bus=bus.settings)
     await expect(questions).to_have_count(3)
+    await expect(page.locator(".request header .chip")).to_have_text([f"tenant {ACME}", "tenant globex"])
     await page.get_by_label("Tenant").fill(ACME)
     for _ in ("as typed", "after a reload"):
         await expect(questions).to_have_text(["From Acme"])
@@ -96,3 +99,57 @@ async def test_telemetry_totals_by_tenant(studio, bus):
     await page.get_by_role("link", name=ACME).click()
     await expect(page.locator("h1")).to_have_text(f"Telemetry of {ACME}")
     await expect(page.locator(".stat b").first).to_have_text("2")
+
+
+@pytest.mark.parametrize("tenant", [".", "..", "..."])
+async def test_a_tenant_of_only_dots_has_its_telemetry(studio, bus, tenant):
+    await bus.serve(parrot())
+    await bus.client.send_task("parrot", "Hello", context=RunContext(tenant=tenant))
+    await studio.visit("telemetry/1h/tenant", bus=bus.settings)
+    await studio.page.get_by_role("link", name=tenant, exact=True).click()
+    for _ in ("as clicked", "after a reload"):
+        await expect(studio.page.locator("h1")).to_have_text(f"Telemetry of {tenant}")
+        await studio.page.reload()
+
+
+async def test_held_and_delayed_runs_say_so_once(studio, bus, until):
+    page, agent = studio.page, desk(Limit(concurrency=1))
+    await bus.serve(agent)
+    await bus.client.submit("desk", "first hold")
+    await until(lambda: agent.at_work)
+    held = await bus.client.submit("desk", "second", context=RunContext(session_id="ann"))
+    await bus.client.submit("desk", "third", delay=3600)
+    await studio.visit("runs", bus=bus.settings)
+    for title, state in ("first", "Working"), ("second", "Held"), ("third", "Delayed"):
+        await expect(page.locator(".runs tr", has_text=title).locator("td").first).to_have_text(state)
+    reason = (await bus.client.get_task(held)).status_message
+    await studio.visit("chat/desk/ann", bus=bus.settings)
+    await expect(page.locator(".turn .notice")).to_have_text(reason)
+    await expect(page.locator(".turn .step")).to_have_count(0)
+
+
+@pytest.mark.parametrize("how", ["deleted", "expired"])
+async def test_a_chat_that_is_shown_from_memory_drops_what_is_erased(studio, bus, until, how):
+    page = studio.page
+    await bus.serve(parrot(), **{"retention": 0.1} if how == "expired" else {})
+    await studio.visit("chat/parrot?tenant=acme", bus=bus.settings)
+    await page.get_by_label("Message parrot").fill("My secret")
+    await page.keyboard.press("Enter")
+    [conversation] = await until(lambda: bus.client.list_conversations("parrot", tenant="acme"))
+    [turn] = await until(lambda: bus.client.export_conversation("parrot", conversation.session_id, tenant="acme"))
+    if how == "deleted":
+        await bus.client.wait(turn.task_id)
+        await bus.client.delete_task(turn.task_id)
+
+    async def is_gone():
+        try:
+            return not await bus.client.get_task(turn.task_id)
+        except NotFoundError:
+            return True
+
+    await until(is_gone)
+    await page.reload()
+    await expect(page.locator(".turn")).to_contain_text("From the agent's memory")
+    await bus.client.erase(tenant="acme")
+    await expect(page.locator("body")).not_to_contain_text("My secret")
+    await expect(page.locator(".answer", has_text="Turn 1")).to_have_count(0)

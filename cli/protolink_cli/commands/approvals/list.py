@@ -32,9 +32,9 @@ async def run(args: Namespace) -> None:
             show_request(request, stdout, whole=True)
             print_text(f"{how_to_answer(request, args)}\n\n")
     else:
-        table = [("REQUEST", "KIND", "AGENT", "GROUP", "ASKED", "WHAT")]
+        table = [("REQUEST", "KIND", "TENANT", "AGENT", "GROUP", "ASKED", "WHAT")]
         for each in requests:
-            group = getattr(each, "group", None) or ""
-            table.append((each.id, each.kind, each.agent, group, ago(each.created_at), summary(each)))
+            whose, group = each.tenant or "", getattr(each, "group", None) or ""
+            table.append((each.id, each.kind, whose, each.agent, group, ago(each.created_at), summary(each)))
         heading, *rows = zip(*(column for column in zip(*table, strict=True) if any(column[1:])), strict=True)
         print_table(heading, rows)

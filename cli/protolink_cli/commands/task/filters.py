@@ -38,6 +38,6 @@ def print_tasks(tasks: list[TaskSummary]) -> None:
     rows: list[list[str | tuple[str, str]]] = []
     for each in tasks:
         whose = [each.context.tenant or ""] * has_tenants
-        state = (each.state, STATE_STYLES.get(each.state, ""))
+        state = (f"{each.state} ({each.waiting})" if each.waiting else each.state, STATE_STYLES.get(each.state, ""))
         rows.append([each.id, *whose, each.agent, state, ago(each.created_at), brief(each.title)])
     print_table(("TASK", *["TENANT"] * has_tenants, "AGENT", "STATE", "CREATED", "REQUEST"), rows)

@@ -10,7 +10,7 @@ import msgspec
 from protolink_bus import AgentClient, RunContext, Task, Usage
 from protolink_cli.following import describe
 from protolink_cli.options import add_bus_options, add_json_option, connect
-from protolink_cli.terminal.batches import Batch
+from protolink_cli.terminal.batches import Batch, Batches
 from protolink_cli.terminal.output import STATE_STYLES, print_fields, print_json, print_table, print_text, stdout
 from protolink_cli.terminal.prompts import how_to_answer, show_request
 from protolink_cli.terminal.text import as_text, asked, brief, duration, plural
@@ -94,10 +94,11 @@ async def _origins(client: AgentClient, tree: list[Task]) -> list[Origin]:
 
 async def _batches(client: AgentClient, task_id: str) -> list[Batch]:
     """Each map of the tree as it stands, the unfinished first."""
+    maps = Batches()
     async with aclosing(client.events(task_id, follow=False)) as events:
-        reports = (Batch.of(event) async for event in events if event.type == "workflow.progress")
-        newest = {batch.key: batch async for batch in reports}
-    return sorted(newest.values(), key=lambda batch: batch.is_finished)
+        reports = (maps.read(event) async for event in events if event.type == "workflow.progress")
+        newest = {(batch.key, batch.number): batch async for batch in reports}
+    return sorted(newest.values(), key=maps.is_over)
 
 
 def _parent(task: Task) -> str | None:
@@ -127,7 +128,7 @@ def _print_task(task: Task, total: Usage | None, batches: list[Batch]) -> None:
             "Created": f"{task.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
             "Took": took if task.state.ended else None,
             "Request": asked(task.messages[-1].parts) if task.messages else None,
-            "Progress": "\n".join(f"{each.agent}  {each}" for each in batches[:BATCHES_SHOWN]),
+            "Progress": _progress(batches),
             "Budget": ", ".join(f"{name}={limit}" for name, limit in budget.items()),
             "Usage": _usage(task.usage or Usage()),
             "Tree usage": _usage(total) if total else None,
@@ -136,6 +137,13 @@ def _print_task(task: Task, total: Usage | None, batches: list[Batch]) -> None:
             "Error": task.error,
         }
     )
+
+
+def _progress(batches: list[Batch]) -> str:
+    lines = [f"{each.agent}  {each}" for each in batches[:BATCHES_SHOWN]]
+    if rest := batches[BATCHES_SHOWN:]:
+        lines.append(f"and {len(rest):,} more, with {plural(sum(each.failed for each in rest), 'failed item')}")
+    return "\n".join(lines)
 
 
 def _usage(usage: Usage) -> str:

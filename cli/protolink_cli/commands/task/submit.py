@@ -6,7 +6,7 @@ from typing import Any
 from protolink_bus import Budget, RunContext, Task
 from protolink_bus.data.context import PRIORITIES
 from protolink_bus.errors import UsageError
-from protolink_cli.following import add_detach_option, add_follow_options, follow_or_detach
+from protolink_cli.following import add_detach_option, add_follow_options, follow_or_detach, tell_of_delay
 from protolink_cli.options import add_bus_options, connect, count, json_value, path, seconds, tenant, text_or_stdin
 from protolink_cli.running import Exit
 
@@ -37,6 +37,8 @@ async def run(args: Namespace) -> Exit:
     task = _task(args)
     async with connect(args) as client:
         task_id = await client.submit(args.agent, task, if_busy=args.if_busy, delay=args.delay)
+        if args.delay and args.detach and not args.quiet:  # following tells of it otherwise
+            await tell_of_delay(client, task_id)
         return await follow_or_detach(client, task_id, args)
 
 

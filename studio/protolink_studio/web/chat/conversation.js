@@ -6,7 +6,7 @@ import { fill, h, sync } from "../ui/dom.js";
 import { moment } from "../ui/format.js";
 import { scrollToEnd } from "../ui/steady.js";
 import { composer } from "./composer.js";
-import { addTurn, chatAddress, conversations, isNamed, newId } from "./conversations.js";
+import { addTurn, chatAddress, conversations, forgetConversation, isNamed, newId } from "./conversations.js";
 import { chatTurn, rememberedTurn } from "./turn.js";
 
 /** @import { Run } from "../mesh/run.js" */
@@ -19,6 +19,9 @@ import { chatTurn, rememberedTurn } from "./turn.js";
 const AT_ONCE = 20;
 const STEER = "A message reaches the turn that runs or waits, and does not queue behind it.";
 
+/** @param {Turn} turn */
+const fromMemory = (turn) => turn.hasExpired && turn.remembered;
+
 export class Conversation {
   /** @type {Map<string, Turn>} */ #turns = new Map();
   #limit = AT_ONCE;
@@ -27,6 +30,8 @@ export class Conversation {
   #before = "";
   #since = "";
   #recalling = 0;
+  #needsMemory = false;
+  #recallNow = () => {};
   #steers = h("input", { type: "checkbox" });
   #list = h("div", { class: "turns" });
   #reached = h("span", { class: "muted", role: "status" });
@@ -74,9 +79,10 @@ export class Conversation {
   /** Read the turns so far, unless there are none from before `since`, and then those that others send. */
   #watch(since = "") {
     this.#since = since;
+    this.#needsMemory = !since;
+    this.#recallNow = poll(this.signal, 3000, () => this.#recall());
     const load = async () => {
       const isFirst = !this.#since;
-      if (isFirst) this.#recall();
       const page = await this.#search({ since: this.#since });
       this.#since = page.since;
       if (isFirst || page.next) this.#searchedTo(page);
@@ -88,9 +94,21 @@ export class Conversation {
     });
   }
 
+  /** No task tells when a turn that is shown from memory is erased, so the memory is read for as long as one is. */
   async #recall() {
-    /** An agent with a storage of its own answers only while it is up, and its tasks tell enough. @type {Remembered[]} */
-    const memory = await read("memory", this.query, this.signal).catch(() => []);
+    if (!this.#needsMemory && ![...this.#turns.values()].some(fromMemory)) return;
+    this.#needsMemory = false;
+    /** An agent with a storage of its own answers only while it is up, and its tasks tell enough. @type {Remembered[] | null} */
+    const memory = await read("memory", this.query, this.signal).catch(() => null);
+    if (!memory) return this.#draw();
+    const kept = new Set(memory.map(({ id }) => id));
+    for (const turn of this.#turns.values()) {
+      if (!turn.remembered || kept.has(turn.id)) continue;
+      turn.remembered = undefined;
+      if (!turn.hasExpired) continue;
+      forgetConversation(turn.id);
+      this.onTurn();
+    }
     for (const turn of memory) this.#add(turn.id, Date.parse(turn.created_at ?? "") || 0).remembered = turn;
     this.#draw();
   }
@@ -135,10 +153,9 @@ export class Conversation {
     const shown = all.filter(({ isOpened }) => isOpened);
     this.#hint.hidden = all.length > 0;
     this.#top.hidden = !this.#before && shown.length === all.length;
-    const past = (/** @type {Turn} */ turn) => turn.hasExpired && turn.remembered;
     /** @param {Turn} turn */
     const create = (turn) => {
-      const remembered = past(turn);
+      const remembered = fromMemory(turn);
       if (remembered) return rememberedTurn(remembered);
       return chatTurn(turn.id, this.signal, (draw, run) => {
         draw();
@@ -150,7 +167,7 @@ export class Conversation {
       shown,
       ({ id }) => id,
       create,
-      (turn) => String(Boolean(past(turn))),
+      (turn) => String(Boolean(fromMemory(turn))),
     );
   }
 
@@ -170,8 +187,9 @@ export class Conversation {
     if (turn.isDeleted) return;
     Object.assign(turn, { isDeleted: true, hasExpired: true });
     for (const each of this.#turns.values()) each.remembered = undefined;
+    this.#needsMemory = true;
     clearTimeout(this.#recalling);
-    this.#recalling = setTimeout(() => this.#recall(), 250); // once, for all the turns that went together
+    this.#recalling = setTimeout(this.#recallNow, 250); // once, for all the turns that went together
   }
 
   /** Keep the newest text in view, unless the reader has scrolled up or is about to answer a request. */

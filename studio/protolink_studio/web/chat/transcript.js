@@ -64,6 +64,7 @@ function blocksOf(root, open) {
     const { span } = row;
     if (span.parent === root && span.text.trim() && makesCalls(span)) blocks.push({ key: span.id, text: span.text });
     if (span === root || span.kind === "llm" || span.kind === "restore") continue;
+    if (span.parent === root && isOfLimit(span)) continue; // the turn's notice tells of that
     const rows = blocks.at(-1)?.rows;
     if (rows) rows.push(row);
     else blocks.push({ key: span.id, rows: [row] });
@@ -74,6 +75,9 @@ function blocksOf(root, open) {
   // The task may know of a request before its event has come.
   return blocks.concat([...unplaced].map(([key, request]) => ({ key, request })));
 }
+
+/** @param {Span} span */
+const isOfLimit = ({ events }) => ["task.held", "task.admitted"].includes(events[0]?.type);
 
 /** @param {Span} span */
 const makesCalls = ({ kind, output }) => kind === "llm" && output?.message.tool_calls?.length > 0;

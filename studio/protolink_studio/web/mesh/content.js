@@ -19,12 +19,14 @@ export const STATES = {
   rejected: ["Rejected", "bad"],
 };
 
-/** Those that only a step has, and that of a run which is cleaning up. @type {typeof STATES} */
+/** Those that only a step has, and those of a run which is cleaning up or may not work yet. @type {typeof STATES} */
 const ALL_STATES = {
   ...STATES,
   denied: ["Denied", "bad"],
   unknown: ["May have happened", "warn"],
   canceling: ["Canceling", "warn"],
+  held: ["Held", "warn"],
+  delayed: ["Delayed", ""],
 };
 
 /** @param {string} state */

@@ -103,7 +103,7 @@ export class RequestCard {
 }
 
 /** @param {Request} request @param {boolean} linked @param {HTMLElement} group */
-function heading({ kind, agent, action, created_at, expires_at, task_id }, linked, group) {
+function heading({ kind, agent, tenant, action, created_at, expires_at, task_id }, linked, group) {
   const verb = { approval: "asks to run", question: "has a question", outcome: "cannot tell what became of" }[kind];
   return h(
     "header",
@@ -111,6 +111,7 @@ function heading({ kind, agent, action, created_at, expires_at, task_id }, linke
     icon(kind === "outcome" ? "warning" : "person"),
     h("span", {}, h("b", {}, agent), ` ${verb} `, action && h("code", {}, action.name)),
     action?.capabilities?.map((name) => h("span", { class: "chip" }, name)),
+    tenant && h("span", { class: "chip" }, `tenant ${tenant}`),
     group,
     h("span", { class: "spacer" }),
     h("small", { class: "muted" }, expires_at ? `expires ${moment(expires_at)}` : moment(created_at)),

@@ -107,7 +107,8 @@ export class Tree {
   /** @type {Map<string, Span>} */ #tasks = new Map();
   /** @type {Map<string, Span>} */ #steps = new Map();
   /** The state of each member of a flow, by name. @type {Map<string, string>} */ members = new Map();
-  /** Each map of a flow, by its task and path. @type {Map<string, Batch>} */ batches = new Map();
+  /** Each run of a flow's map, in the order in which they began. @type {Batch[]} */ batches = [];
+  /** The newest of them, by task and path. @type {Map<string, Batch>} */ #newestBatches = new Map();
   /** The ids of the tasks whose end has not been recorded. @type {Set<string>} */ unfinished = new Set();
   /** The effects that are under way, or were given up on. @type {Set<Span>} */ effects = new Set();
   /** The newest try at each model call that has no reply, by its task and scope. @type {Map<string, Span>} */
@@ -221,9 +222,20 @@ export class Tree {
     return task;
   }
 
-  /** @param {Span} task @param {RunEvent} event */
+  /**
+   * The maps at one path run one after another, and each begins by reporting nothing done.
+   * @param {Span} task @param {RunEvent} event
+   */
   #progress(task, { task_id, payload: { path, done, failed, total } }) {
-    this.batches.set(JSON.stringify([task_id, path]), { name: [task.name, ...path].join(" / "), done, failed, total });
+    const key = JSON.stringify([task_id, path]);
+    const last = this.#newestBatches.get(key);
+    if (last && done + failed > 0) return void Object.assign(last, { done, failed });
+    if (last) last.isOver = true;
+    const number = (last?.number ?? 0) + 1;
+    const name = [task.name, ...path].join(" / ") + (last ? ` #${number}` : "");
+    const batch = { name, number, done, failed, total };
+    this.batches.push(batch);
+    this.#newestBatches.set(key, batch);
   }
 
   /** @param {Span} task @param {RunEvent} event @param {number} at */

@@ -28,6 +28,7 @@ export interface Request {
   agent: string;
   created_at: string;
   expires_at?: string;
+  tenant?: string;
   prompt?: string;
   reason?: string;
   group?: string;
@@ -84,10 +85,15 @@ export interface Summary {
   title: string;
   created_at: string;
   updated_at: string | null;
+  waiting?: "held" | "delayed";
+  due?: string;
   context?: Task["context"];
 }
 export interface Batch {
   name: string;
+  number: number;
+  /** Another has begun at its path. */
+  isOver?: boolean;
   done: number;
   failed: number;
   total: number;

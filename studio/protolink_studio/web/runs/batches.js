@@ -1,6 +1,7 @@
 // A progress bar for each map of a flow.
 
 import { fill, h, styled } from "../ui/dom.js";
+import { plural } from "../ui/format.js";
 
 /** @import { Batch } from "../mesh/types.js" */
 
@@ -10,18 +11,20 @@ const SHOWN = 6;
 /** @param {number} value */
 const inFull = (value) => value.toLocaleString("en");
 /** @param {Batch} batch */
-const isFinished = ({ done, failed, total }) => done + failed >= total;
+const isFinished = ({ done, failed, total, isOver }) => isOver || done + failed >= total;
 
 /** @param {HTMLElement} parent @param {Batch[]} batches In the order in which they began. */
 export function showBatches(parent, batches) {
   const unfinishedFirst = [...batches.filter((each) => !isFinished(each)), ...batches.filter(isFinished)];
   const shown = new Set(unfinishedFirst.slice(0, SHOWN));
-  const more = batches.length - shown.size;
+  const rest = batches.filter((each) => !shown.has(each));
+  const failed = rest.reduce((sum, each) => sum + each.failed, 0);
+  const more = `and ${inFull(rest.length)} more${failed ? `, with ${plural(failed, "failed item")}` : ""}`;
   parent.hidden = !batches.length;
   fill(
     parent,
     batches.filter((each) => shown.has(each)).map(bar),
-    more > 0 && h("small", { class: "muted" }, `and ${inFull(more)} more`),
+    rest.length > 0 && h("small", { class: "muted" }, more),
   );
 }
 

@@ -190,11 +190,11 @@ export function runList(firstAgent, source, signal) {
 }
 
 /** @param {Summary} run @param {string} section */
-function row({ id, agent, state, title, created_at, updated_at, context }, section) {
+function row({ id, agent, state, waiting, due, title, created_at, updated_at, context }, section) {
   // A snapshot holds a delegated task only inside its run.
   const address = href("runs", section, live ? id : id.split("~")[0]);
   const cells = [
-    stateBadge(state),
+    h("span", { title: due && `Until ${moment(due)}` }, stateBadge(waiting ?? state)),
     h("a", { href: address, class: "clip", title: id }, title || id),
     h(
       "span",

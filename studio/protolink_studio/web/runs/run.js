@@ -69,7 +69,7 @@ export function runPage(id, source, signal) {
       stat("Tokens", count(input_tokens + output_tokens), `${count(input_tokens)} in · ${count(output_tokens)} out`),
       stat("Resumes", count(tree.resumes)),
     );
-    showBatches(batches, [...tree.batches.values()]);
+    showBatches(batches, tree.batches);
     requests.show(run.requests);
     timeline.draw(root, now);
     const version = (/** @type {typeof root} */ span) => JSON.stringify([span.version, span.usage, span.budget]);

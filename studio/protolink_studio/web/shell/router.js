@@ -8,9 +8,14 @@ import { boot } from "./boot.js";
  * @typedef {{name: import("../ui/icons.js").IconName, title: string, load: () => Promise<{mount: Mount}>}} View
  */
 
+/** A browser resolves "." and "..", even if they are escaped. So a name of only dots gets two more. @param {string} name */
+const toSegment = (name) => encodeURIComponent(name).replace(/^\.+$/, "..$&");
+/** @param {string} segment */
+const fromSegment = (segment) => decodeURIComponent(segment).replace(/^\.\.(\.+)$/, "$1");
+
 /** The address of a view, such as `href("runs", id)`. A static file keeps it after the `#`. @param {string[]} path */
 export function href(...path) {
-  return `${boot.served ? "" : "#"}/${path.map(encodeURIComponent).join("/")}`;
+  return `${boot.served ? "" : "#"}/${path.map(toSegment).join("/")}`;
 }
 
 /** The address that is open, as `href` gives it, with its query. */
@@ -52,7 +57,7 @@ export function startRouter(views, outlet, onChange) {
     onChange(view);
     try {
       const { mount } = await view.load();
-      if (!signal.aborted) await mount(root, { path: path.map(decodeURIComponent), signal });
+      if (!signal.aborted) await mount(root, { path: path.map(fromSegment), signal });
     } catch (error) {
       if (!signal.aborted) root.replaceChildren(emptyState("warning", `${view.title} did not open`, String(error)));
     }
