@@ -26,4 +26,4 @@ async def test_the_next_and_last_runs_are_shown(empty, nats, until):
     found = {each["name"]: each for each in empty.json("agents", "schedules", "reporter")}
     assert found["yearly"]["next_run"].endswith("-12-31T17:30:00Z")
     assert found["often"]["last_task_id"] == agent.seen[0].id
-    assert "Did you mean 'reporter'" in empty("agents", "schedules", "reporer", status=4).stderr
+    assert "Did you mean 'reporter'" in empty("agents", "schedules", "reporer", status=2).stderr

@@ -37,7 +37,7 @@ def test_an_empty_tenant_does_not_pass_for_every_tenant(shell):
     assert "A tenant must be printable text" in shell("task", "cancel", "--tenant", "", status=2).stderr
 
 
-@pytest.mark.parametrize(("flags", "status"), [(["--detach"], 0), (["--timeout", "0.9"], 3), (["--timeout", "2"], 3)])
+@pytest.mark.parametrize(("flags", "status"), [(["--detach"], 0), (["--timeout", "0.9"], 1), (["--timeout", "2"], 1)])
 def test_a_delay_is_told_at_once_and_only_once(office, flags, status):
     shown = office("task", "submit", "parrot", "Later", "--delay", "1h", *flags, status=status, TZ="UTC").stderr
     [told] = [line for line in shown.splitlines() if "delayed until" in line]
