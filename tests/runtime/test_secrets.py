@@ -94,7 +94,7 @@ HOLDERS = {
     "langsmith": lambda key: LangSmith(api_key=key),
     "remote agent": lambda key: Peer(None, URL(LOCAL), key, None),
     "jwt": JWT,
-    "bridge key": lambda key: Authenticator(None, {"ann": key}, ()),
+    "bridge key": lambda key: Authenticator(None, {"ann": key}, (), None),
 }
 
 
