@@ -135,7 +135,8 @@ async def test_a_share_is_not_rounded_to_the_whole_and_costs_fit_their_card(stud
     await expect(page.locator(".stat", has_text="Failures")).to_have_text("Failures24999.6%")
     await page.get_by_role("link", name="Show all").click()
     amounts = [r"^[\d,]+\.\d\d USD$", r"^[\d,]+\.\d\d EUR$", r"^0\.0+\d\d? CHF$"]
-    await expect(page.locator(".amount")).to_have_text([re.compile(each) for each in amounts])
+    for where in ".stat", ".figures":
+        await expect(page.locator(f"{where} .amount")).to_have_text([re.compile(each) for each in amounts])
     for width in 390, 1024, 1440:
         await page.set_viewport_size({"width": width, "height": 800})
         assert await page.locator(".stat").evaluate_all("all => all.every((it) => it.scrollWidth <= it.clientWidth)")

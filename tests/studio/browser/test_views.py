@@ -274,7 +274,7 @@ async def test_charts_state_their_window_and_survive_a_reload(studio, bus):
         await page.reload()
     await bus.client.ask("hermit", "Go")
     await page.get_by_role("link", name="By model").click()
-    await expect(page.locator(".figures td:is(:first-child, :nth-child(n+6))")).to_have_text(
+    await expect(page.locator(".figures td:is(:first-child, :nth-child(n+6)):visible")).to_have_text(
         ["mock:tiny", str(poem.usage.input_tokens), str(poem.usage.output_tokens)]
     )
     await page.locator(".plot").first.press("ArrowLeft")
