@@ -5,12 +5,15 @@ import logging
 import random
 import time
 
-from protolink_bus import Agent, CapabilityPolicy, MockLLM, Task
+from protolink_bus import Agent, CapabilityPolicy, Limit, MockLLM, Task
 from protolink_bus.background import running
 from protolink_bus.bus.nats import NatsBus
 from protolink_bus.errors import TaskFailedError
 from protolink_bus.flows import Parallel, Pipeline
 from tests import processes
+
+PLACES = 2
+"""For each tenant of the agent `limited`."""
 
 
 async def call(name):
@@ -150,13 +153,16 @@ def build():
     async def release(what: str) -> str:
         return await pay(what)
 
+    limited = Agent("limited", limits=[Limit(concurrency=PLACES, per="tenant"), Limit(rate=50, period=1)])
+
     @clerk.handler
+    @limited.handler
     async def handle(task, run):
         errand, *arguments = task.prompt.split()
         return await getattr(Errands(run), errand)(*arguments)
 
     flow = Pipeline([payer("first"), Parallel([payer("left"), payer("right")])], name="flow")
-    return [clerk, bank, analyst(), teller(), flow]
+    return [clerk, limited, bank, analyst(), teller(), flow]
 
 
 def keep_log():

@@ -4,8 +4,10 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 
 from protolink_bus import RunEvent
+from tests.chaos.agents import PLACES
 from tests.chaos.jobs import Order, trace
 
 STARTS = {"action.started", "llm.call.started"}
@@ -191,7 +193,23 @@ class Checker:
                 if (used := len({call["name"] for call in self.calls[id]})) != allowed:  # fewer: one was charged twice
                     yield f"{id} made {used} calls on {order.budget}"
 
+    def no_limit_passed(self):
+        """A step whose result comes straight after its start was at work all that time, in its task's owner."""
+        changes = defaultdict(list)
+        for id, order in self.orders.items():
+            for start, end in pairwise(self.journals[id]) if order.tenant else ():
+                if (start.type, end.type) == ("action.started", "action.completed"):
+                    changes[order.tenant] += [(place(start), 1, id), (place(end), -1, id)]
+        for tenant, each in changes.items():
+            at_work = 0
+            for _, change, id in sorted(each):
+                if (at_work := at_work + change) > PLACES:
+                    yield f"{id} made {at_work} tasks of {tenant} at work"
+
     def no_timer_early(self):
+        for id, order in self.orders.items():
+            if order.due and any(each.type in STARTS and each.timestamp < order.due for each in self.journals[id]):
+                yield f"{id} began before {order.due}"
         for id, events in self.journals.items():
             due = {each.step: each.payload["due"] for each in events if each.type == "timer.started"}
             for event in events:

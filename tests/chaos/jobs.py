@@ -5,21 +5,24 @@ import json
 from collections import defaultdict
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import aiohttp
 
-from protolink_bus import Budget, Task
+from protolink_bus import Budget, RunContext, Task
 from protolink_bus.data.ids import new_id
 from protolink_bus.errors import ConflictError, NotFoundError, StoreFullError
 from tests.bridge.calling import Caller, Refused, Screen, message
 from tests.chaos.agents import payment
 
 TURNS = 3
+BURST = 4
 MIX = {
     **{"tool": 6, "chain": 3, "loop": 3, "delegate": 2, "flow": 1, "timer": 2, "count": 2, "stream": 2},
     **{"approve": 1, "deny": 1, "question": 1, "cancel": 1, "race": 1, "budget": 1, "turns": 1, "chat": 1},
-    **{"timeout": 1, "impatient": 1, "interrupt": 1, "retry": 1},
+    **{"timeout": 1, "impatient": 1, "interrupt": 1, "retry": 1, "limited": 1, "delayed": 1},
 }
 """The kinds of job, with their weights."""
 
@@ -35,6 +38,8 @@ class Order:
     result: Any = ...
     budget: Budget | None = None
     counter: str | None = None
+    tenant: str | None = None
+    due: datetime | None = None
     follows: str | None = None
     """The turn before it."""
     retries: str | None = None
@@ -63,14 +68,14 @@ class Jobs:
     orders: dict[str, Order] = field(default_factory=dict)
     resent: int = 0
 
-    async def _submit(self, random, agent, task, order):
+    async def _submit(self, random, agent, task, order, **options):
         task = Task.create_infer(task) if isinstance(task, str) else task
         if random.random() < 0.2:  # an id of the caller's choosing, and submitted twice
             task.id = f"chosen-{task.id}"
-            await once_there_is_room(random.choice(self.stage.clients).submit, agent, task)
-        await once_there_is_room(random.choice(self.stage.clients).submit, agent, task)
-        self.orders[task.id] = order
-        return task.id
+            await once_there_is_room(partial(random.choice(self.stage.clients).submit, **options), agent, task)
+        id = await once_there_is_room(partial(random.choice(self.stage.clients).submit, **options), agent, task)
+        self.orders[id] = order
+        return id
 
     async def _await(self, random, id):
         client, order = random.choice(self.stage.clients), self.orders[id]
@@ -190,6 +195,21 @@ class Jobs:
     async def budget(self, random):
         on, budget = random.choice([("tools", Budget(max_tool_calls=2)), ("models", Budget(max_llm_calls=2))])
         await self._do(random, "clerk", Task.create_infer(f"spend {on}", budget=budget), Order("budget", budget=budget))
+
+    async def limited(self, random):
+        """More tasks of one tenant than it has places. Those that wait give theirs up, and need one again."""
+        tenant, ids = f"tenant-{random.randrange(8)}", []
+        for prompt, pays in random.choices([("chain", ["a", "b", "c"]), ("sleep 0.5", ["late"])], k=BURST):
+            context = RunContext(tenant=tenant, priority=random.choice(["high", "normal", "low"]))
+            order = Order("limited", pays, tenant=tenant)
+            ids.append(await self._submit(random, "limited", prompt, order, context=context))
+        for id in ids:
+            await self._await(random, id)
+
+    async def delayed(self, random):
+        delay = timedelta(seconds=random.uniform(0.1, 3))
+        order = Order("delayed", ["direct"], due=datetime.now(UTC) + delay)
+        await self._await(random, await self._submit(random, "bank", payment("direct"), order, delay=delay))
 
     async def turns(self, random):
         await self._converse(random, "clerk", [("turn", Order("turns", ["turn"], result=n + 1)) for n in range(TURNS)])

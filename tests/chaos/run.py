@@ -20,7 +20,7 @@ import aiohttp
 from protolink_bus import AgentClient
 from tests.chaos import agents
 from tests.chaos.checker import Evidence, check
-from tests.chaos.jobs import MIX, TURNS, Jobs, Person, trace
+from tests.chaos.jobs import BURST, MIX, TURNS, Jobs, Person, trace
 from tests.chaos.stage import FAULTS, Stage
 
 AT_ONCE = 100
@@ -32,7 +32,7 @@ def plan(random, tasks, faults, mix):
     gap = due = tasks / (len(faults) + 1)
     while count < tasks:
         steps += random.choices(list(mix), list(mix.values()))
-        count += TURNS if steps[-1] in ("turns", "chat") else 1
+        count += {"turns": TURNS, "chat": TURNS, "limited": BURST}.get(steps[-1], 1)
         while faults and count >= due:
             steps.append(faults.pop())
             due += gap

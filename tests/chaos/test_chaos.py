@@ -28,6 +28,7 @@ def test_the_promises_hold_under_every_kind_of_fault(evidence):
     assert check(evidence) == {}, summary(evidence)
     assert evidence.faults == dict.fromkeys(FAULTS, 2)
     assert {order.kind for order in evidence.orders.values()} == set(MIX)
+    assert any(each.type == "task.held" for each in evidence.events)
     assert any(each.type == "task.resumed" and each.payload["reason"] == "crash" for each in evidence.events)
 
 
@@ -69,6 +70,7 @@ FORGERIES = {
     "only_what_was_approved_runs": lambda e: e.events.remove(event_of(e, "approval.decided", "approve")),
     "cancel_reaches_the_tree": lambda e: setattr(order_of(e, "delegate")[1], "kind", "cancel"),
     "no_budget_passed": lambda e: setattr(order_of(e, "budget")[1], "budget", Budget(max_tool_calls=1)),
+    "no_limit_passed": lambda e: [setattr(order, "tenant", "one") for order in e.orders.values()],
     "no_timer_early": lambda e: event_of(e, "timer.started", "timer").payload.update(due="2999-01-01T00:00:00Z"),
     "no_gap_in_a_stream": lambda e: e.followed.pop(100),
     "turns_in_order": swap_turns,
